@@ -1,0 +1,85 @@
+"""Turns a command line into a `Config`, and `Config` into help."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any, Literal, get_args, get_origin
+
+from rayft.cli.recipe import read_recipe
+from rayft.config import Config, check_name
+from rayft.errors import InputError
+
+
+def split_flags(words: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """The words before the first flag, and the words after each flag. Of a repeated flag, the last counts."""
+    leading: list[str] = []
+    flags: dict[str, list[str]] = {}
+    values = leading
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            name = name.replace("-", "_")
+            # A repeated --dataset adds to the list: dropping a data set in silence would be worse.
+            earlier = flags.get(name, []) if _takes_list(name) else []
+            values = flags[name] = earlier + ([value] if equals else [])
+        else:
+            values.append(word)
+    return leading, flags
+
+
+def build_config(leading: list[str], flags: dict[str, list[str]]) -> Config:
+    if len(leading) > 1:
+        raise InputError(f"Expected at most one recipe before the flags, and got: {' '.join(leading)}")
+    settings = read_recipe(leading[0]) if leading else {}
+    overrides = {name: _flag_value(name, values) for name, values in flags.items()}
+    if overrides.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+        settings.pop("global_batch_size", None)
+    if "global_batch_size" in overrides:
+        settings.pop("per_device_train_batch_size", None)
+        settings.pop("gradient_accumulation_steps", None)
+    if "num_train_epochs" in overrides:
+        settings.pop("max_steps", None)
+    return Config(**settings | overrides)
+
+
+def _takes_list(name: str) -> bool:
+    return name in Config.model_fields and get_origin(Config.model_fields[name].annotation) is list
+
+
+def _flag_value(name: str, values: list[str]) -> Any:
+    check_name(name)
+    if not values:
+        if Config.model_fields[name].annotation in (bool, bool | None):
+            return True
+        raise InputError(f"--{name} needs a value.")
+    if _takes_list(name):
+        return values
+    if len(values) > 1:
+        raise InputError(f"--{name} takes one value, and got {len(values)}. Quote spaces; a recipe goes first.")
+    return values[0]
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def describe_setting(name: str) -> str:
+    field = Config.model_fields[name]
+    text = field.description or ""
+    if choices := _choices(field.annotation):
+        text = f"{' | '.join(choices)}: {text}"
+    if field.is_required():
+        return f"{text} (required)"
+    if field.default in (None, [], {}):
+        return text
+    default = " ".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+    return f"{text} (default: {default})"
+
+
+def settings_help() -> str:
+    return "\n".join(
+        textwrap.fill(describe_setting(name), 118, initial_indent=f"  --{name:<29}", subsequent_indent=" " * 33)
+        for name in Config.model_fields
+    )

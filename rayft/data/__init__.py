@@ -1,0 +1,1 @@
+"""From files to the micro-batches of each step."""

@@ -1,0 +1,105 @@
+"""What flows from the tokenizers to the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Origin(NamedTuple):
+    """Where a row is. `line` counts from the byte at `offset`, as a byte range does not know the lines before it."""
+
+    source: str
+    line: int
+    offset: int = 0
+
+
+class BadRow(Exception):
+    """Why a row cannot be used. Rejects are counted by `reason`; `detail` is about this row alone."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail[:300]
+
+
+class Reject(NamedTuple):
+    origin: Origin
+    reason: str
+    detail: str
+
+
+class Example(NamedTuple):
+    """Token ids, and for each whether it is a label. The first never is, since nothing predicts it."""
+
+    ids: np.ndarray
+    learned: np.ndarray
+
+
+@dataclass(slots=True)
+class Row:
+    """One row of the data: its examples, or why it has none."""
+
+    origin: Origin
+    examples: Sequence[Example] = ()
+    reject: Reject | None = None
+    format: str = ""
+    truncated: bool = False
+
+
+@dataclass
+class Tally:
+    """The account of some rows."""
+
+    kept: int = 0
+    truncated: int = 0
+    rejects: list[Reject] = field(default_factory=list)
+    validation: bool = False
+
+    def add(self, row: Row) -> None:
+        if row.reject:
+            self.rejects.append(row.reject)
+        else:
+            self.kept += 1
+            self.truncated += row.truncated
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    """Examples laid end to end, with no padding."""
+
+    ids: np.ndarray
+    learned: np.ndarray
+    lengths: list[int]
+
+    @classmethod
+    def join(cls, examples: Sequence[Example]) -> MicroBatch:
+        """With no examples this is a filler: it has no labels, but keeps its rank in step with the others."""
+        examples = examples or [Example(np.zeros(2, np.int32), np.zeros(2, bool))]
+        ids, learned = zip(*examples, strict=True)
+        return cls(np.concatenate(ids), np.concatenate(learned), [len(x) for x in ids])
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's totals over all ranks, or those of a part of the validation pass that follows that step."""
+
+    step: int
+    epoch: float
+    progress: tuple[float, float]
+    examples: int
+    tokens: int
+    label_tokens: int
+    ends_pass: bool
+    validation: bool
+
+
+@dataclass
+class Share:
+    """One rank's part of a batch. Rank 0 also gets the account of the rows that are seen for the first time."""
+
+    batch: Batch
+    micro_batches: list[MicroBatch]
+    tally: Tally

@@ -1,0 +1,78 @@
+"""The feed: one actor that cuts the tokenizers' stream into steps and hands each rank its share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from rayft.config import Config
+from rayft.data.encoder import RowRules, Vocabulary
+from rayft.data.examples import Share
+from rayft.data.pipeline import PoolSize, TokenizerPool
+from rayft.data.shares import Dealer
+from rayft.data.steps import Course
+from rayft.data.windows import Corpus
+
+_STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class FeedOrder:
+    config: Config
+    train: Corpus
+    validation: Corpus | None
+    vocabulary: Vocabulary
+    rules: RowRules
+    pool: PoolSize
+
+
+class Feed:
+    def __init__(self, ranks: int) -> None:
+        # After the shares comes None, or the error that ended them.
+        self._queues: list[asyncio.Queue[Share | Exception | None]] = [
+            asyncio.Queue(_STEPS_AHEAD) for _ in range(ranks)
+        ]
+
+    async def run(self, order: FeedOrder, dealer: Dealer) -> None:
+        ending = None
+        try:
+            pool = await asyncio.to_thread(TokenizerPool, order.vocabulary, order.rules, order.pool)
+            deals = map(dealer.deal, Course(order.config, order.train, order.validation, pool.map))
+            while shares := await asyncio.to_thread(next, deals, None):
+                for queue, share in zip(self._queues, shares, strict=True):
+                    await queue.put(share)
+        except Exception as error:
+            ending = error
+        for queue in self._queues:
+            await queue.put(ending)
+
+    async def next(self, rank: int) -> Share | Exception | None:
+        return await self._queues[rank].get()
+
+
+def start_feed(order: FeedOrder, dealer: Dealer) -> Any:
+    """The feed and its tokenizers live as long as the process that calls this."""
+    options = {"num_cpus": 0, "max_concurrency": dealer.ranks + 1, "scheduling_strategy": "DEFAULT"}
+    feed = ray.remote(Feed).options(**options).remote(dealer.ranks)
+    feed.run.remote(order, dealer)
+    return feed
+
+
+def receive(feed: Any, rank: int) -> Iterator[Share]:
+    """A rank's shares. The next one is fetched while this one is computed."""
+
+    def fetch() -> Share | Exception | None:
+        return ray.get(feed.next.remote(rank))
+
+    fetcher = ThreadPoolExecutor(1)
+    upcoming = fetcher.submit(fetch)
+    while isinstance(share := upcoming.result(), Share):
+        upcoming = fetcher.submit(fetch)
+        yield share
+    if share is not None:
+        raise share

@@ -1,0 +1,143 @@
+"""The Ray Data pool of tokenizer actors.
+
+One Dataset serves a whole run. Its source is a queue of windows, filled only a little ahead of their use: Ray Data's own
+back-pressure counts bytes, so it would tokenize gigabytes ahead, on cores that training needs.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+from ray.util.queue import Queue
+
+from rayft.data.encoder import EncodedWindow, Encoder, RowRules, Vocabulary
+from rayft.data.windows import Window
+from rayft.errors import InputError, TrainingError, first_line
+
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    least: int
+    most: int
+    cpus_each: int = 1
+
+
+def _block(value: object) -> pa.Table:
+    return pa.table({"pickled": pa.array([pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
+
+
+def _value(block: pa.Table) -> Any:
+    return pickle.loads(block["pickled"][0].as_buffer())
+
+
+class _QueuedWindows(ray.data.Datasource):
+    def __init__(self, queue: Queue) -> None:
+        super().__init__()
+        self.queue = queue
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        queue, unknown = self.queue, BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(lambda: map(_block, iter(queue.get, None)), unknown)]
+
+
+class Tokenize:
+    def __init__(self, vocabulary: ray.ObjectRef, rules: RowRules) -> None:
+        self.encoder = Encoder(ray.get(vocabulary), rules)
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        try:
+            return _block(next(self.encoder.map([_value(block)])))
+        except OSError as error:
+            return _block(InputError(f"A tokenizer cannot read the data: {first_line(error)}\nEvery node must see it."))
+        except InputError as error:
+            return _block(error)
+
+
+class TokenizerPool:
+    def __init__(self, vocabulary: Vocabulary, rules: RowRules, size: PoolSize) -> None:
+        self._size = size
+        self._queue = Queue(actor_options={"num_cpus": 0})
+        self._pending: deque[tuple[Window, Future[EncodedWindow]]] = deque()
+        self._lock = threading.Lock()
+        self._error: Exception | None = None
+
+        # A retry of the read task could not get back the windows that it had taken from the queue.
+        dataset = ray.data.read_datasource(
+            _QueuedWindows(self._queue), override_num_blocks=1, num_cpus=0, max_retries=0
+        )
+        dataset.context.execution_options.preserve_order = True
+        dataset.context.target_max_block_size = 1  # Each window moves on at once, as a block of its own.
+        dataset.context.enable_progress_bars = False
+        dataset = dataset.map_batches(
+            Tokenize,
+            fn_constructor_args=(ray.put(vocabulary), rules),
+            batch_size=1,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(min_size=size.least, max_size=size.most),
+            num_cpus=size.cpus_each,
+            max_task_retries=_ATTEMPTS - 1,
+            runtime_env={"env_vars": {"TOKENIZERS_PARALLELISM": "false"}},
+        )
+        self._collector = threading.Thread(target=self._collect, args=(dataset,), daemon=True)
+        self._collector.start()
+
+    def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
+        """The windows, encoded, in order. It looks further ahead whenever it has to wait, which grows the pool."""
+        windows, ahead = iter(windows), 2 * self._size.least
+        futures: deque[Future[EncodedWindow]] = deque()
+        while True:
+            futures.extend(map(self._submit, islice(windows, ahead - len(futures))))
+            if not futures:
+                return
+            if not futures[0].done():
+                ahead = min(ahead + 1 + ahead // 4, 3 * self._size.most + 1)
+            yield futures.popleft().result()
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._collector.join()
+        self._queue.shutdown(force=True)
+
+    def _submit(self, window: Window) -> Future[EncodedWindow]:
+        future: Future[EncodedWindow] = Future()
+        with self._lock:
+            if self._error:
+                future.set_exception(self._error)
+                return future
+            self._pending.append((window, future))
+        self._queue.put(window)
+        return future
+
+    def _collect(self, dataset: ray.data.Dataset) -> None:
+        try:
+            for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                if len(block):
+                    result, future = _value(block), self._pending.popleft()[1]
+                    (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
+        except Exception as error:
+            with self._lock:
+                self._error = self._explain(error)
+                for _, future in self._pending:
+                    future.set_exception(self._error)
+
+    def _explain(self, error: Exception) -> Exception:
+        if not isinstance(error, ray.exceptions.RayActorError) or not self._pending:
+            return TrainingError(f"Tokenizing failed: {error}")
+        chunks = [str(chunk) for chunk, _ in self._pending[0][0].chunks]
+        names = "; ".join(chunks[:3]) + (f"; and {len(chunks) - 3} more" if len(chunks) > 3 else "")
+        return TrainingError(f"A tokenizer died {_ATTEMPTS} times, probably for lack of memory, at: {names}.")

@@ -1,0 +1,1 @@
+"""The driver: checks the input, gets a cluster and starts the workers."""

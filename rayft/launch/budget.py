@@ -1,0 +1,36 @@
+"""Shares the cluster's CPUs between workers and tokenizers, so that neither waits for ever for the other's."""
+
+from __future__ import annotations
+
+from rayft.data.pipeline import PoolSize
+from rayft.errors import InputError
+from rayft.launch.cluster import PROCESSES_PER_CORE, Cluster
+
+
+def size_pool(cluster: Cluster, workers: int, on_gpus: bool, asked: int | None) -> tuple[PoolSize, list[str]]:
+    """The tokenizer pool that fits beside the workers, and a warning if it is smaller than was asked."""
+    if on_gpus and workers > cluster.gpus:
+        raise InputError(f"{workers} workers need {workers} GPUs, and there are {cluster.gpus}. Lower --num_workers.")
+    if cluster.cores and workers > (most := PROCESSES_PER_CORE * cluster.cores):
+        raise InputError(
+            f"{workers} workers are too many for this machine: {cluster.cores} cores x {PROCESSES_PER_CORE} "
+            f"processes each is {most}. Lower --num_workers."
+        )
+    if workers > cluster.cpus:
+        raise InputError(
+            f"{workers} workers x 1 CPU need {workers} CPUs, and the cluster has {cluster.cpus}. "
+            "Lower --num_workers, or add nodes."
+        )
+    spare = max(2, cluster.cores) if cluster.cores else cluster.cpus - workers
+    spare = min(spare, cluster.cpus - workers)
+    warnings = []
+    if asked and asked > max(1, spare):
+        room = f"{cluster.cores} cores" if cluster.cores else f"{cluster.cpus} CPUs less {workers} for the workers"
+        warnings.append(f"dataset_num_proc is {max(1, spare)}, not {asked}: there are {room}.")
+    if not spare:
+        # The workers hold every CPU, so one tokenizer shares theirs.
+        return PoolSize(1, 1, cpus_each=0), warnings
+    if asked:
+        return PoolSize(min(asked, spare), min(asked, spare)), warnings
+    # One tokenizer is hundreds of times as fast as a worker on CPUs.
+    return PoolSize(1, spare if on_gpus else 1), warnings

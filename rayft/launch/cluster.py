@@ -1,0 +1,135 @@
+"""Joins a Ray cluster, or starts a private one that stays on this machine."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import ray
+from ray._private import ray_constants
+from ray._private.utils import get_num_cpus, read_ray_address
+from ray._raylet import AuthenticationTokenLoader
+
+from rayft.errors import InputError, first_line
+
+# Processes may share the cores of a private cluster, or two workers and a tokenizer could never run on two of them.
+PROCESSES_PER_CORE = 4
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    cpus: int
+    gpus: int
+    # Of a private cluster: its folder, and the real cores behind its CPUs.
+    folder: Path | None = None
+    cores: int | None = None
+
+
+@contextmanager
+def connect(address: str | None) -> Iterator[Cluster]:
+    if ray.is_initialized():
+        yield _describe("the Ray of this process")
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "auto-or-local"
+    if address in ("auto", "auto-or-local"):
+        # A head that was killed leaves its address behind.
+        head = read_ray_address()
+        if address == "auto" and not (head and _answers(head)):
+            raise InputError("No Ray head runs on this machine. Start one, or leave --address out for a private Ray.")
+        address = head if head and _answers(head) else "local"
+    with _private() if address == "local" else _joined(address) as cluster:
+        yield cluster
+
+
+def _describe(name: str, folder: Path | None = None, cores: int | None = None) -> Cluster:
+    resources = ray.cluster_resources()
+    return Cluster(name, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), folder, cores)
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    with suppress(OSError, ValueError, OverflowError), socket.create_connection((host.strip("[]"), int(port)), 5):
+        return True
+    return False
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[Cluster]:
+    if "://" in address:
+        raise InputError(
+            "The address must be the head's HOST:PORT (usually port 6379), seen from a node of the cluster. "
+            "From elsewhere, use `ray job submit -- rayft train ...`."
+        )
+    # Ray itself would go on trying for many minutes.
+    if not _answers(address):
+        raise InputError(f"No Ray head answers at {address}. Check --address and RAY_ADDRESS, or use --address local.")
+    try:
+        try:
+            ray.init(address)
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from error
+        yield _describe(f"Ray at {address}")
+    finally:
+        ray.shutdown()
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """The variables under which a Ray head listens on loopback and calls nothing outside the machine.
+
+    Even with usage statistics off, a head asks the cloud metadata addresses where it runs, unless it finds this file.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+        "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+@contextmanager
+def _private() -> Iterator[Cluster]:
+    cores = min(int(get_num_cpus()), usable_cores())
+    # The path of a Unix socket has at most 103 bytes, and Ray's own part of it is 70.
+    parent = None if len(tempfile.gettempdir()) < 18 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="rayft-", dir=parent, ignore_cleanup_errors=True) as name:
+        folder, real_home = Path(name), str(Path.home())
+        environment = quiet_environment(folder) | {
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            # Python finds packages installed with `pip --user` through HOME.
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local")),
+            # Idle workers started ahead would only compete with the real ones.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+        }
+        # Ray read its loopback variable when it was imported, which may have been long before.
+        with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            AuthenticationTokenLoader.instance().reset_cache()
+            try:
+                ray.init(
+                    "local",
+                    num_cpus=(PROCESSES_PER_CORE + 1) * cores,
+                    include_dashboard=False,
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                    _temp_dir=name,
+                )
+                os.environ["HOME"] = real_home
+                yield _describe("a private Ray", folder, cores)
+            finally:
+                ray.shutdown()
+                AuthenticationTokenLoader.instance().reset_cache()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

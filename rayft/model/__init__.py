@@ -1,0 +1,1 @@
+"""The model on the fast path: loading, attention, loss and export."""

@@ -1,0 +1,103 @@
+"""Loads the model and marks what is trained."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from rayft.errors import InputError, first_line
+from rayft.model.loss import Route
+
+if TYPE_CHECKING:
+    from rayft.config import Config
+
+
+def load_model(config: Config, route: Route) -> Any:
+    """The model on the CPU: frozen weights in the run's precision, trained ones in fp32."""
+    dtype = config.torch_dtype if config.train_type == "lora" else "float32"
+    try:
+        lm, found = AutoModelForCausalLM.from_pretrained(
+            config.model,
+            dtype=getattr(torch, str(dtype)),
+            attn_implementation=route.attention,
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot load the weights of {config.model}: {first_line(error)}") from error
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(
+            f"{config.model} lacks {len(missing)} weights, such as {missing[0]}, which would start out random. "
+            "Give a complete causal language model."
+        )
+    if config.gradient_checkpointing:
+        enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+    return make_trainable(lm, config).train()
+
+
+def outline_model(model_config: Any, config: Config) -> Any:
+    """The model that `load_model` would give, with no weights: enough to refuse bad settings early."""
+    with torch.device("meta"):
+        try:
+            lm = AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
+        except ValueError as error:
+            raise InputError(f"{config.model} is not a causal language model: {first_line(error)}") from error
+        if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
+            raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
+        return make_trainable(lm, config)
+
+
+def make_trainable(lm: Any, config: Config) -> Any:
+    towers = _unused_towers(lm)
+    if config.train_type == "full":
+        for name in towers:
+            lm.get_submodule(name).requires_grad_(False)
+        return lm
+    linear_layers = [name for name, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    names = sorted({name.rpartition(".")[2] for name in linear_layers})
+    cure = f"Give all-linear alone, or some of: {', '.join(names)}."
+    all_linear = config.target_modules == ["all-linear"]
+    for target in [] if all_linear else config.target_modules:
+        # PEFT passes over a name that matches nothing, as long as another one does.
+        if not any(f".{name}".endswith(f".{target}") for name, _ in lm.named_modules()):
+            raise InputError(f"target_modules: {config.model} has no layer named {target!r}. {cure}")
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        target_modules="all-linear" if all_linear else config.target_modules,
+        exclude_modules=f"({'|'.join(map(re.escape, towers))})\\..*" if towers else None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
+    )
+    torch.manual_seed(config.seed)
+    try:
+        return get_peft_model(lm, lora)
+    except ValueError as error:
+        raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {cure}") from error
+
+
+def _unused_towers(lm: Any) -> list[str]:
+    """In a multimodal model, the modules that text never passes through. They would get no gradients."""
+    if lm.config.get_text_config() is lm.config:
+        return []
+    decoder = lm.get_decoder()
+    siblings = dict(lm.base_model.named_children())
+    if decoder not in siblings.values():
+        return []
+    return [f"{lm.base_model_prefix}.{name}" for name, module in siblings.items() if module is not decoder]
+
+
+def has_separate_experts(model: nn.Module) -> bool:
+    """Whether experts are modules of their own, so that ranks with different tokens run different modules."""
+    return any(
+        isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict) for module in model.modules()
+    )

@@ -1,0 +1,1 @@
+"""Chooses how a run uses the hardware."""

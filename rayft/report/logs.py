@@ -1,0 +1,56 @@
+"""Keeps the libraries' chatter off the console."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from typing import IO
+
+
+@dataclass
+class Log:
+    """`terminal` is where standard output went before. Everything else that is printed lands in `file`."""
+
+    terminal: IO[str]
+    file: IO[str]
+    taken: int = 0
+
+    def take(self) -> bytes:
+        """What has been printed since the last call."""
+        text = os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size - self.taken, self.taken)
+        self.taken += len(text)
+        return text
+
+
+@contextmanager
+def captured_output() -> Iterator[Log]:
+    """Redirects the file descriptors too, since Ray's C++ core and child processes write to those."""
+    with ExitStack() as stack:
+        file = stack.enter_context(tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace"))
+        streams, terminal = (sys.stdout, sys.stderr), sys.stdout
+        if terminal is sys.__stdout__:
+            terminal = stack.enter_context(open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace"))
+        for descriptor, stream in zip((1, 2), streams, strict=True):
+            stream.flush()
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            stack.callback(stream.flush)
+            os.dup2(file.fileno(), descriptor)
+        stack.callback(_release_handlers, file, sys.stderr)
+        stack.enter_context(redirect_stdout(file))
+        stack.enter_context(redirect_stderr(file))
+        yield Log(terminal, file)
+
+
+def _release_handlers(file: IO[str], stderr: IO[str]) -> None:
+    """A library that was first imported meanwhile would go on logging to the closed file."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and handler.stream is file:
+                handler.setStream(stderr)

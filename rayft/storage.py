@@ -1,0 +1,119 @@
+"""Local paths and object-store URIs, behind `pyarrow.fs`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+
+from rayft.errors import InputError, first_line
+
+
+def is_uri(location: str) -> bool:
+    return "://" in location
+
+
+def absolute(location: str) -> str:
+    """Workers run in another directory, so they get no relative paths."""
+    location = location.removeprefix("file://")
+    return location if is_uri(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def _split(location: str) -> tuple[str, str]:
+    """A URI's query holds options of the store, such as its endpoint."""
+    path, mark, query = location.partition("?") if is_uri(location) else (location, "", "")
+    return path, mark + query
+
+
+def join(location: str, name: str) -> str:
+    path, query = _split(location)
+    return f"{path.rstrip('/')}/{name}{query}"
+
+
+def resolve(location: str) -> tuple[pafs.FileSystem, str]:
+    if not is_uri(location):
+        return pafs.LocalFileSystem(), location
+    path, query = _split(location)
+    scheme, _, key = path.partition("://")
+    return _store(scheme, key.partition("/")[0], query), key.rstrip("/")
+
+
+@lru_cache
+def _store(scheme: str, bucket: str, query: str) -> pafs.FileSystem:
+    if scheme not in ("s3", "gs", "gcs"):
+        raise InputError(f"{scheme}:// is not supported. Use a local path, s3:// or gs://.")
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if scheme == "s3" and region and "region=" not in query:
+        # Without a region, Arrow asks AWS for the bucket's, even if the store is elsewhere.
+        query += ("&" if query else "?") + urlencode({"region": region})
+    try:
+        return pafs.FileSystem.from_uri(f"{scheme}://{bucket}{query}")[0]
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot open {scheme}://{bucket}: {first_line(error)}") from error
+
+
+def info(location: str) -> pafs.FileInfo:
+    filesystem, path = resolve(location)
+    return filesystem.get_file_info(path)
+
+
+def exists(location: str) -> bool:
+    return info(location).type != pafs.FileType.NotFound
+
+
+def open_file(location: str) -> pa.NativeFile:
+    filesystem, path = resolve(location)
+    return filesystem.open_input_file(path)
+
+
+def read(location: str) -> bytes:
+    with open_file(location) as file:
+        return file.read()
+
+
+def write(location: str, content: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    filesystem, path = resolve(location)
+    if is_uri(location):
+        with filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(content)
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    partial = Path(f"{path}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def remove(location: str) -> None:
+    filesystem, path = resolve(location)
+    kind = filesystem.get_file_info(path).type
+    if kind == pafs.FileType.Directory:
+        filesystem.delete_dir(path)
+    elif kind != pafs.FileType.NotFound:
+        filesystem.delete_file(path)
+
+
+@contextmanager
+def staged_folder(location: str) -> Iterator[Path]:
+    """A local folder to fill, which replaces `location` only if the block succeeds."""
+    folder = Path(tempfile.mkdtemp(prefix="rayft-") if is_uri(location) else f"{location}.partial")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+        remove(location)
+        if is_uri(location):
+            filesystem, path = resolve(location)
+            pafs.copy_files(str(folder), path, destination_filesystem=filesystem)
+        else:
+            folder.rename(location)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
