@@ -11,7 +11,7 @@ from rayft.errors import InputError
 
 
 class _RecipeLoader(yaml.SafeLoader):
-    """Leaves every value but null as text for `Config` to convert, as YAML would turn `007` into 7 and `no` into False."""
+    """Leaves every value but null as text for `Config` to convert. YAML would turn `007` into 7, and `no` false."""
 
     yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]

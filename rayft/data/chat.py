@@ -79,7 +79,7 @@ class ChatTemplate:
         start = len(prompt)
         if not text.startswith(prompt):
             # The generation prompt may open a think block that this answer lacks. Any earlier difference is a loss.
-            start = len(os.path.commonprefix([prompt, text]))
+            start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071 (texts, not paths)
             if len(prompt) - start > self._after_question:
                 lost = f"{prompt[start : start + 40]!r} is gone once there is an answer; {_OTHER_TEMPLATE}"
                 raise BadRow("template drops part of the prompt", lost)

@@ -161,7 +161,9 @@ def _conversation(layout: Layout, fields: dict[str, Any], default_system: str | 
     if not answered and _is_messages(fields.get("response")):
         chat.extend(fields["response"], layout.columns["response"])
     elif not answered and "response" in fields and (text("response") or layout.format != "messages"):
-        chat.say("assistant", text("response"), **({"reasoning_content": r} if (r := text("reasoning")) else {}))
+        chat.say("assistant", text("response"))
+        if reasoning := text("reasoning"):
+            chat.messages[-1]["reasoning_content"] = reasoning
 
     if not chat.learned:
         raise BadRow("no answer", "no assistant message to learn")

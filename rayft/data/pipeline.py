@@ -1,7 +1,7 @@
 """The Ray Data pool of tokenizer actors.
 
-One Dataset serves a whole run. Its source is a queue of windows, filled only a little ahead of their use: Ray Data's own
-back-pressure counts bytes, so it would tokenize gigabytes ahead, on cores that training needs.
+One Dataset serves a whole run. Its source is a queue of windows, filled only a little ahead of their use: Ray Data's
+own back-pressure counts bytes, so it would tokenize gigabytes ahead, on cores that training needs.
 """
 
 from __future__ import annotations

@@ -38,7 +38,7 @@ def lazy_order(count: int, seed: int) -> Iterator[int]:
     keys = [np.uint64(derive_seed(seed, turn)) for turn in range(6)]
     size = 1 << 2 * half
     for start in range(0, size, 4096):
-        values = np.arange(start, min(start + 4096, size), dtype=np.uint64)
+        values: np.ndarray = np.arange(start, min(start + 4096, size), dtype=np.uint64)
         left, right = values >> half, values & low
         for key in keys:
             left, right = right, left ^ (_mix(right + key) & low)

@@ -56,6 +56,12 @@ class Data:
             if not sample.rows and sample.share == 1:
                 raise InputError(f"{sample.source.name} has no rows.")
             Account([tally]).check(sample.source.name, config.max_rejected_ratio, config.strict)
+        if self.validation and self.train.split_ratio and all(sample.share == 1 for sample in self.samples):
+            # The data is small, so a side of the split may be empty.
+            for side, corpus in (("training", self.train), ("validation", self.validation)):
+                if not any(window.read() for window in corpus.windows(0)):
+                    ratio = f"split_dataset_ratio {self.train.split_ratio:g}"
+                    raise InputError(f"{ratio} leaves no row for {side}. Change it, or give more data.")
 
     def estimate(self) -> tuple[float, float]:
         """The examples and tokens in an epoch, going by the sample."""

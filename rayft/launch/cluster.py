@@ -112,6 +112,7 @@ def _private() -> Iterator[Cluster]:
             # Idle workers started ahead would only compete with the real ones.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         }
         # Ray read its loopback variable when it was imported, which may have been long before.
         with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):

@@ -6,7 +6,7 @@ import os
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ import ray
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch import config as torch_backend
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.util.queue import Empty, Queue
 
 from rayft.data.feed import FeedOrder
@@ -50,7 +52,15 @@ class _FileBackend(torch_backend._TorchBackend):
         ray.get(calls)
 
 
-def run_workers(job: object, order: FeedOrder, dealer: Dealer, plan: Plan, cluster: Cluster) -> Iterator[Event | None]:
+class _Trainer(TorchTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Each of these starts a process. A private cluster needs no cleaning, and the feed serves the data."""
+        private = isinstance(self.backend_config, _FileRendezvous)
+        unused = (DatasetsCallback, PlacementGroupCleanerCallback) if private else DatasetsCallback
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
+
+
+def run_workers(job: object, order: FeedOrder, dealer: Dealer, plan: Plan, cluster: Cluster) -> Generator[Event | None]:
     """Yields the workers' events until they are done, and None for each second without one."""
     events = Queue(actor_options={"num_cpus": 0})
     assignment = Assignment(ray.put(job), ray.put((order, dealer)), events)
@@ -58,7 +68,7 @@ def run_workers(job: object, order: FeedOrder, dealer: Dealer, plan: Plan, clust
     if cluster.folder:
         torch_config = _FileRendezvous(plan.backend, folder=str(cluster.folder))
     with tempfile.TemporaryDirectory(prefix="rayft-", ignore_cleanup_errors=True) as scratch:
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             lambda: train_worker(assignment),
             torch_config=torch_config,
             scaling_config=ray.train.ScalingConfig(

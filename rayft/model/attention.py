@@ -99,7 +99,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: floa
 
 
 def varlen_mismatch(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """Compares the device's variable-length kernel with SDPA, forward and backward. Returns why it is unfit, if it is."""
+    """Why the device's variable-length kernel is unfit, if it is. It is compared with SDPA, forward and backward."""
     lengths = [37, 2, 150]
     generator = torch.Generator().manual_seed(0)
     *inputs, upstream = (torch.randn(1, heads, sum(lengths), head_size, generator=generator) for heads in (4, 2, 2, 4))

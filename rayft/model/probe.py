@@ -69,7 +69,7 @@ def _small_copy(config: Any, trust_remote_code: bool) -> Any:
     small = copy.deepcopy(config)
     text = small.get_text_config()
     for name in small.sub_configs:
-        tower = getattr(small, name, None)
+        tower: Any = getattr(small, name, None)
         if tower is not text and hasattr(tower, "num_hidden_layers"):
             tower.num_hidden_layers = 1
     for name, limit in _LIMITS.items():

@@ -58,11 +58,13 @@ class Console:
     ) -> None:
         method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
         workers = _count(plan.num_workers, "GPU worker" if plan.backend == "nccl" else "CPU worker")
-        size = f"{config.global_batch_size} " + (f"x {config.max_length:,} tokens" if config.packing else "examples")
+        batch = config.global_batch_size or 0
+        size = f"{batch} x {config.max_length:,} tokens" if config.packing else _count(batch, "example")
+        length = f"{steps:,}" if config.max_steps else f"about {steps:,}"
         rows = {
             "Model": f"{config.model}, {method}, {trained_values:,} trained values",
             "Data": f"{', '.join(config.dataset)}: {'; '.join(formats[:3])}, up to {config.max_length:,} tokens",
-            "Steps": f"{'' if config.max_steps else 'about '}{steps:,} of {size}, learning rate {config.learning_rate:g}",
+            "Steps": f"{length} of {size}, learning rate {config.learning_rate:g}",
             "Workers": f"{workers} on {cluster}, {plan.strategy}, {plan.torch_dtype}",
             "Output": config.output_dir,
         }

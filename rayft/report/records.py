@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 import time
 from dataclasses import asdict
@@ -21,6 +22,7 @@ from rayft.plan.choice import Plan
 from rayft.report.logs import Log
 
 _UPLOAD_SECONDS = 15
+_COLOURS = re.compile(rb"\x1b\[[0-9;]*m")
 # These describe one launch, not the run.
 _NOT_SAVED = {"address", "overwrite_output_dir"}
 
@@ -79,7 +81,7 @@ class Records:
         self.latest: dict[str, Any] = {}
 
     def add(self, event: Event | None) -> None:
-        self._log_file.append(self._log.take())
+        self._log_file.append(_COLOURS.sub(b"", self._log.take()))
         if isinstance(event, Metrics):
             self.latest |= event.values
             self._metrics.append(_json_line(event.values))

@@ -37,7 +37,8 @@ class Piece(NamedTuple):
 class Source(Protocol):
     """One entry of `dataset`."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     @property
     def size(self) -> float:

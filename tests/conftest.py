@@ -1,0 +1,32 @@
+import os
+
+# Ranks are forked from this process, and thread pools do not survive a fork. Ray runs only in subprocesses.
+os.environ |= {"TOKENIZERS_PARALLELISM": "false", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ.pop("RAY_ADDRESS", None)
+
+from functools import cache
+
+import pytest
+import torch
+from support import clusters, tiny
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    """Makes a tiny random model of a family, once, and returns its folder."""
+
+    @cache
+    def make(family="llama", **changes):
+        return tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def head():
+    """One Ray head for all tests. It has 4 CPUs; the value is the environment that joins it."""
+    with clusters.head(cpus=4) as environment:
+        yield environment

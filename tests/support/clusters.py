@@ -1,0 +1,88 @@
+"""Real Ray processes on loopback, and the real command."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from rayft.launch.cluster import quiet_environment
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.2)
+    return result
+
+
+def end(process):
+    """Ends a process that a test started, and its descendants."""
+    with suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+@contextmanager
+def head(cpus):
+    with tempfile.TemporaryDirectory(prefix="rayft-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        port = free_port()
+        environment = os.environ | quiet_environment(Path(folder)) | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        environment |= {"RAY_TMPDIR": folder, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+        command = [BIN / "ray", "start", "--head", "--block", f"--port={port}", f"--num-cpus={cpus}"]
+        command += ["--include-dashboard=false", "--min-worker-port=0", "--max-worker-port=0"]
+        with open(f"{folder}/head.log", "w") as log:
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        try:
+            wait_for(lambda: Path(folder, "ray/ray_current_cluster").exists() or process.poll() is not None)
+            assert process.poll() is None, Path(log.name).read_text()
+            yield environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        finally:
+            end(process)
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+@contextmanager
+def running(words, environment=None, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell starts its background jobs with Ctrl-C ignored, and children inherit that.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(words, env=environment, start_new_session=True, **pipes | options)
+    try:
+        yield process
+    finally:
+        end(process)
+
+
+def run(words, environment=None, **options):
+    with running(words, environment, **options) as process:
+        stdout, stderr = process.communicate(timeout=280)
+    return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+
+def rayft(*words, environment=None, **settings):
+    return run([BIN / "rayft", *words, *flags(settings)], environment)
