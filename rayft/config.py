@@ -19,10 +19,11 @@ _UNSUPPORTED = {
     "sequence_parallel_size": "it has no sequence parallelism",
     "report_to": "it writes its metrics to metrics.jsonl only",
     **dict.fromkeys(
-        ["save_steps", "save_total_limit", "save_only_model", "max_failures"],
-        "it saves the model once, at the end, and does not restart",
+        ["save_total_limit", "save_only_model", "max_failures"],
+        "it keeps every checkpoint whole, and does not restart by itself",
     ),
 }
+PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "auto": None}
 
 
@@ -51,7 +52,8 @@ class Config(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: Location = Field(description="Hugging Face model id, or a folder")
-    dataset: Locations = _setting([], "training data: one or more JSONL files")
+    model_revision: Location | None = _setting(None, "branch, tag or commit of a model on the hub")
+    dataset: Locations = _setting([], "training data: files, folders, patterns or hub ids; NAME#N takes N rows")
     val_dataset: Locations = _setting([], "validation data")
     split_dataset_ratio: float = _setting(0.0, "share of the rows to hold out for validation", ge=0, lt=1)
     output_dir: Location = _setting("output", "where the model and the records go")
@@ -62,6 +64,7 @@ class Config(BaseModel):
     lora_alpha: Count = _setting(32, "the adapter is scaled by lora_alpha / lora_rank")
     lora_dropout: float = _setting(0.0, "dropout on the adapter's input", ge=0, lt=1)
     target_modules: Locations = _setting(["all-linear"], "names of the layers to adapt", min_length=1)
+    train_special_tokens: bool = _setting(False, "with lora, also train the embeddings of the chat's special tokens")
 
     max_length: int | None = _setting(None, "most tokens in an example (default: covers a sample of the data)", ge=2)
     truncation_strategy: Literal["delete", "left", "right"] = _setting(
@@ -103,6 +106,7 @@ class Config(BaseModel):
 
     logging_steps: Count | None = _setting(None, "steps between lines off a terminal (default: a line in 10 seconds)")
     eval_steps: Count | None = _setting(None, "steps between evaluations (default: after each epoch)")
+    save_steps: Count | None = _setting(None, "steps between checkpoints")
     eval_on_start: bool = _setting(False, "also evaluate before the first step")
 
     def __init__(self, /, **settings: Any) -> None:
@@ -138,7 +142,7 @@ class Config(BaseModel):
             raise ValueError("val_dataset and split_dataset_ratio both give validation data: keep one.")
         for location in [self.model, self.output_dir, *self.dataset, *self.val_dataset]:
             # Locations are printed and saved, so they must not hold secrets.
-            if re.match(r"\w+://[^/]*:.*@", location):
+            if re.match(r"\w+://[^/?]*:.*@", location):
                 raise ValueError("A URI holds credentials. Remove them, and put them in the environment instead.")
         return self
 

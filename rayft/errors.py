@@ -1,4 +1,6 @@
-"""The two ways in which a run fails."""
+"""The two ways in which a run fails, and text that is fit for a message."""
+
+import re
 
 
 class InputError(ValueError):
@@ -12,3 +14,8 @@ class TrainingError(RuntimeError):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
+
+
+def printable(text: str) -> str:
+    """Users' text stays text: its control characters are spelled out, so that they cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)

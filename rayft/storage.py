@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -27,23 +29,24 @@ def absolute(location: str) -> str:
     return location if is_uri(location) else os.path.abspath(os.path.expanduser(location))
 
 
-def _split(location: str) -> tuple[str, str]:
+def split_query(location: str) -> tuple[str, str]:
     """A URI's query holds options of the store, such as its endpoint."""
     path, mark, query = location.partition("?") if is_uri(location) else (location, "", "")
     return path, mark + query
 
 
 def join(location: str, name: str) -> str:
-    path, query = _split(location)
+    path, query = split_query(location)
     return f"{path.rstrip('/')}/{name}{query}"
 
 
 def resolve(location: str) -> tuple[pafs.FileSystem, str]:
     if not is_uri(location):
         return pafs.LocalFileSystem(), location
-    path, query = _split(location)
+    path, query = split_query(location)
     scheme, _, key = path.partition("://")
-    return _store(scheme, key.partition("/")[0], query), key.rstrip("/")
+    # `gs://anonymous@bucket` asks for no credentials.
+    return _store(scheme, key.partition("/")[0], query), re.sub(r"^[^/]*@", "", key).rstrip("/")
 
 
 @lru_cache
@@ -69,7 +72,24 @@ def exists(location: str) -> bool:
     return info(location).type != pafs.FileType.NotFound
 
 
-def open_file(location: str) -> pa.NativeFile:
+@lru_cache
+def _download(location: str) -> str:
+    """A hub file is fetched whole, once per node: the hub limits requests too tightly for reading it in chunks."""
+    from huggingface_hub import hf_hub_download
+
+    found = re.fullmatch(r"hf://datasets/([^@]+)@(\w+)/(.+)", location)
+    assert found
+    try:
+        return hf_hub_download(found[1], found[3], repo_type="dataset", revision=found[2])
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
+        raise OSError(first_line(error)) from error
+
+
+def open_file(location: str, mapped: bool = False) -> pa.NativeFile:
+    if location.startswith("hf://"):
+        location = _download(location)
+    if mapped and not is_uri(location):
+        return pa.memory_map(location)
     filesystem, path = resolve(location)
     return filesystem.open_input_file(path)
 
@@ -92,6 +112,20 @@ def write(location: str, content: bytes) -> None:
     partial.replace(path)
 
 
+def write_json(location: str, value: object) -> None:
+    write(location, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def copy(source: str, destination: str) -> None:
+    (source_system, source_path), (destination_system, destination_path) = resolve(source), resolve(destination)
+    pafs.copy_files(source_path, destination_path, source_system, destination_system)
+
+
+def children(location: str) -> list[str]:
+    filesystem, path = resolve(location)
+    return sorted(entry.base_name for entry in filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True)))
+
+
 def remove(location: str) -> None:
     filesystem, path = resolve(location)
     kind = filesystem.get_file_info(path).type
@@ -109,10 +143,12 @@ def staged_folder(location: str) -> Iterator[Path]:
     folder.mkdir(parents=True)
     try:
         yield folder
+        for file in folder.iterdir():
+            # safetensors makes its files private, whatever the umask. The folder's mode has the umask in it.
+            file.chmod(folder.stat().st_mode & (0o777 if file.is_dir() else 0o666))
         remove(location)
         if is_uri(location):
-            filesystem, path = resolve(location)
-            pafs.copy_files(str(folder), path, destination_filesystem=filesystem)
+            copy(str(folder), location)
         else:
             folder.rename(location)
     finally:

@@ -6,10 +6,11 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": 
 os.environ.pop("RAY_ADDRESS", None)
 
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
-from support import clusters, tiny
+from support import clusters, servers, tiny
 
 torch.set_num_threads(1)
 
@@ -29,4 +30,11 @@ def model_dir(tmp_path_factory):
 def head():
     """One Ray head for all tests. It has 4 CPUs; the value is the environment that joins it."""
     with clusters.head(cpus=4) as environment:
+        yield environment
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """An S3 server for all tests. The value is the environment that leads to it, which this process has too."""
+    with servers.s3() as environment, mock.patch.dict(os.environ, environment):
         yield environment

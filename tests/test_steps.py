@@ -12,6 +12,7 @@ from support import ranks, tiny
 from transformers import get_scheduler
 
 from rayft.data.examples import Example, Tally
+from rayft.data.rejects import Account
 from rayft.data.shares import Dealer
 from rayft.data.shuffle import lazy_order, order
 from rayft.data.sources import open_source
@@ -30,12 +31,14 @@ def numbers(step):
 def course(model_dir, tmp_path):
     """The steps over numbered rows, in chunks so small that an epoch has many windows."""
 
-    def course(count, **settings):
+    def course(count, start=(), **settings):
         dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.numbered(count))
         config, data = ranks.prepare(model=model_dir(), dataset=dataset, **settings)
-        small = {"sources": [open_source(dataset, chunk_bytes=200)], "window_chunks": 4}
+        small = {"sources": [open_source(dataset, 0, chunk_bytes=200)], "window_chunks": 4}
         validation = data.validation and replace(data.validation, **small)
-        return list(ranks.course(config, replace(data, train=replace(data.train, **small), validation=validation)))
+        return list(
+            ranks.course(config, replace(data, train=replace(data.train, **small), validation=validation), *start)
+        )
 
     return course
 
@@ -46,7 +49,7 @@ def test_each_epoch_holds_every_row_once_in_an_order_of_its_own(course):
     first, second = ([n for step in half for n in numbers(step)] for half in (steps[:13], steps[13:]))
     assert sorted(first) == sorted(second) == list(range(100))
     assert first != second != sorted(first)
-    assert [step.batch.epoch for step in steps if step.batch.ends_pass] == [1, 2]
+    assert [step.batch.after.epoch for step in steps if step.batch.after.ends_epoch] == [1, 2]
     assert sum(step.tally.kept for step in steps) == 100
 
 
@@ -71,14 +74,14 @@ def test_fractional_epochs_are_exact_on_a_small_file(model_dir, tmp_path, epochs
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.numbered(100))
     steps = ranks.steps(model=model_dir(), dataset=dataset, num_train_epochs=epochs, global_batch_size=8)
     assert sum(step.batch.examples for step in steps) == examples
-    assert (steps[-1].batch.epoch, steps[-1].batch.progress[1]) == pytest.approx((epochs, 1))
+    assert (steps[-1].batch.after.epoch, steps[-1].batch.after.progress) == pytest.approx((epochs, 1))
 
 
 def test_progress_follows_the_rows_without_counting_them(course):
     steps = course(400, global_batch_size=10, num_train_epochs=1.5)
     assert sum(step.batch.examples for step in steps) == pytest.approx(600, abs=10)
-    assert all(a.batch.progress[0] < a.batch.progress[1] == b.batch.progress[0] for a, b in pairwise(steps))
-    assert [step.batch.progress[1] for step in steps[:60]] == pytest.approx([n / 60 for n in range(1, 61)], abs=0.02)
+    assert all(a.batch.after.progress < b.batch.after.progress for a, b in pairwise(steps))
+    assert [step.batch.after.progress for step in steps[:60]] == pytest.approx([n / 60 for n in range(1, 61)], abs=0.02)
 
 
 def test_max_steps_runs_through_as_many_epochs_as_it_takes(course):
@@ -103,7 +106,20 @@ def test_the_split_holds_out_the_same_rows_in_every_epoch(course):
 
 def test_evaluation_follows_every_nth_step_and_the_last(course):
     steps = course(60, split_dataset_ratio=0.1, global_batch_size=8, max_steps=7, eval_steps=3)
-    assert [step.batch.step for step in steps if step.batch.validation and step.batch.ends_pass] == [3, 6, 7]
+    assert [step.batch.after.step for step in steps if step.batch.after.evaluated] == [3, 6, 7]
+
+
+@pytest.mark.parametrize("settings", [{"num_train_epochs": 2.4, "packing": True}, {"max_steps": 13, "eval_steps": 4}])
+def test_every_cursor_leads_to_exactly_the_remaining_steps(course, settings):
+    settings = settings | {"split_dataset_ratio": 0.1, "global_batch_size": 8, "max_length": 50, "eval_on_start": True}
+
+    def summary(steps):
+        return [(step.batch, numbers(step), step.tally) for step in steps]
+
+    steps = course(50, **settings)
+    for done, step in enumerate(steps, 1):
+        if step.batch.after.evaluated or not step.batch.validation:
+            assert summary(course(50, start=(step.batch.after, Account(kept=1)), **settings)) == summary(steps[done:])
 
 
 def test_a_split_that_leaves_no_validation_rows_is_refused_at_once(model_dir, tmp_path):

@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 
-from rayft.cli.arguments import build_config, settings_help, split_flags
-from rayft.errors import InputError, TrainingError
+from rayft.cli.arguments import build_config, settings_help, split_flags, take_options
+from rayft.errors import InputError, TrainingError, printable
 
 USAGE = """\
-usage: rayft train [RECIPE.yaml] [--setting value ...]
+usage: rayft COMMAND [RECIPE.yaml] [--setting value ...]
 
 Fine-tunes a Hugging Face causal language model on Ray.
+
+  train      train, or go on with the run in output_dir
+  inspect    show what would be learned; needs no weights    [--json] [--dump FILE]
+  prepare    tokenize once, to Parquet in output_dir; optional
 
 Each setting is a flag and a recipe key, spelled with _ or -. Flags beat the recipe.
 Booleans take --x, --x true or --x false.
 """
+# Each command, and its flags that are no settings.
+_OPTIONS: dict[str, dict[str, type]] = {"train": {}, "inspect": {"json": bool, "dump": str}, "prepare": {}}
 
 
 def main(argv: list[str] | None = None) -> int:
+    if argv is None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
     except (InputError, TrainingError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        print(f"Interrupted.{interrupt}", file=sys.stderr)
+        return 1
+    except SystemExit:  # Ray's own handler of SIGTERM.
         print("Interrupted.", file=sys.stderr)
         return 1
     return 0
@@ -38,11 +50,21 @@ def _dispatch(words: list[str]) -> None:
 
         print(f"rayft {version('rayft')}")
         return
-    if not words or words[0] != "train":
+    if not words or words[0] not in _OPTIONS:
         problem = f"Unknown command {words[0]!r}" if words else "No command given"
-        raise InputError(f"{problem}. Try `rayft train --help`.")
-    config = build_config(*split_flags(words[1:]))
+        raise InputError(f"{problem}. Choose from: {', '.join(_OPTIONS)}.")
+    command, (leading, flags) = words[0], split_flags(words[1:])
+    options = take_options(flags, _OPTIONS[command])
+    config = build_config(leading, flags)
+    if command == "train":
+        from rayft.launch.run import train
 
-    from rayft.launch.run import train
+        train(config)
+    elif command == "inspect":
+        from rayft.cli.inspect import inspect
 
-    train(config)
+        inspect(config, options["json"], options["dump"])
+    else:
+        from rayft.cli.prepare import prepare
+
+        prepare(config)

@@ -6,7 +6,7 @@ import textwrap
 from typing import Any, Literal, get_args, get_origin
 
 from rayft.cli.recipe import read_recipe
-from rayft.config import Config, check_name
+from rayft.config import PER_DEVICE, Config, check_name
 from rayft.errors import InputError
 
 
@@ -27,16 +27,28 @@ def split_flags(words: list[str]) -> tuple[list[str], dict[str, list[str]]]:
     return leading, flags
 
 
+def take_options(flags: dict[str, list[str]], kinds: dict[str, type]) -> dict[str, Any]:
+    """Removes a command's own flags from `flags`, and returns their values."""
+    options: dict[str, Any] = {}
+    for name, kind in kinds.items():
+        values = flags.pop(name, None)
+        if kind is bool and values not in (None, [], ["true"], ["false"]):
+            raise InputError(f"--{name} takes true, false or nothing. A recipe goes first.")
+        if kind is str and values is not None and len(values) != 1:
+            raise InputError(f"--{name} takes one value.")
+        options[name] = values in ([], ["true"]) if kind is bool else values and values[0]
+    return options
+
+
 def build_config(leading: list[str], flags: dict[str, list[str]]) -> Config:
     if len(leading) > 1:
         raise InputError(f"Expected at most one recipe before the flags, and got: {' '.join(leading)}")
     settings = read_recipe(leading[0]) if leading else {}
     overrides = {name: _flag_value(name, values) for name, values in flags.items()}
-    if overrides.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+    if overrides.keys() & set(PER_DEVICE):
         settings.pop("global_batch_size", None)
     if "global_batch_size" in overrides:
-        settings.pop("per_device_train_batch_size", None)
-        settings.pop("gradient_accumulation_steps", None)
+        settings |= dict.fromkeys(PER_DEVICE)
     if "num_train_epochs" in overrides:
         settings.pop("max_steps", None)
     return Config(**settings | overrides)

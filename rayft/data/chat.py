@@ -29,13 +29,24 @@ class Marked(NamedTuple):
     spans: list[tuple[int, int]]
 
 
+def pin_date(template: str, date: datetime) -> str:
+    """Some templates insert today's date, which must not change in the middle of a run.
+
+    transformers passes no functions into a template, so a macro takes the place of its `strftime_now`.
+    """
+    if "strftime_now" not in template:
+        return template
+    codes = [*"aAbBcdDeFGhHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I"]
+    filters = "".join(f" | replace('%{code}', {date.strftime('%' + code)!r})" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + template
+
+
 class ChatTemplate:
     def __init__(
         self, templates: dict[str, str], variables: dict[str, str], date: datetime, added_tokens: Collection[str]
     ) -> None:
-        self._templates = templates
-        # Some templates insert today's date, which must not change in the middle of a run.
-        self._variables = {**variables, "strftime_now": date.strftime}
+        self._templates = {name: pin_date(template, date) for name, template in templates.items()}
+        self._variables = variables
 
         question = [{"role": "user", "content": _QUESTION}]
         prompt = self.render(question, None, prompt=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,6 +58,13 @@ class Tally:
     rejects: list[Reject] = field(default_factory=list)
     validation: bool = False
 
+    @classmethod
+    def of(cls, rows: Iterable[Row]) -> Tally:
+        tally = cls()
+        for row in rows:
+            tally.add(row)
+        return tally
+
     def add(self, row: Row) -> None:
         if row.reject:
             self.rejects.append(row.reject)
@@ -83,16 +90,29 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A step's totals over all ranks, or those of a part of the validation pass that follows that step."""
+class Cursor:
+    """How far a run has come. It is stored in checkpoints."""
 
-    step: int
-    epoch: float
-    progress: tuple[float, float]
+    step: int = 0
+    # The epochs done, and the share of the run that they are.
+    epoch: float = 0.0
+    progress: float = 0.0
+    # The next example: its epoch, its window in that epoch, its row in that window, and its number in that row.
+    place: tuple[int, int, int, int] = (0, 0, 0, 0)
+    ends_epoch: bool = False
+    # Whether the model has been evaluated after this step, and after any.
+    evaluated: bool = False
+    ever_evaluated: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's totals over all ranks, or those of a part of a validation pass. `after` is where it leaves the run."""
+
+    after: Cursor
     examples: int
     tokens: int
     label_tokens: int
-    ends_pass: bool
     validation: bool
 
 

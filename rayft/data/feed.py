@@ -12,8 +12,9 @@ import ray
 
 from rayft.config import Config
 from rayft.data.encoder import RowRules, Vocabulary
-from rayft.data.examples import Share
+from rayft.data.examples import Cursor, Share
 from rayft.data.pipeline import PoolSize, TokenizerPool
+from rayft.data.rejects import Account
 from rayft.data.shares import Dealer
 from rayft.data.steps import Course
 from rayft.data.windows import Corpus
@@ -38,11 +39,11 @@ class Feed:
             asyncio.Queue(_STEPS_AHEAD) for _ in range(ranks)
         ]
 
-    async def run(self, order: FeedOrder, dealer: Dealer) -> None:
+    async def run(self, order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account) -> None:
         ending = None
         try:
             pool = await asyncio.to_thread(TokenizerPool, order.vocabulary, order.rules, order.pool)
-            deals = map(dealer.deal, Course(order.config, order.train, order.validation, pool.map))
+            deals = map(dealer.deal, Course(order.config, order.train, order.validation, pool.map, cursor, account))
             while shares := await asyncio.to_thread(next, deals, None):
                 for queue, share in zip(self._queues, shares, strict=True):
                     await queue.put(share)
@@ -55,11 +56,11 @@ class Feed:
         return await self._queues[rank].get()
 
 
-def start_feed(order: FeedOrder, dealer: Dealer) -> Any:
+def start_feed(order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account) -> Any:
     """The feed and its tokenizers live as long as the process that calls this."""
     options = {"num_cpus": 0, "max_concurrency": dealer.ranks + 1, "scheduling_strategy": "DEFAULT"}
     feed = ray.remote(Feed).options(**options).remote(dealer.ranks)
-    feed.run.remote(order, dealer)
+    feed.run.remote(order, dealer, cursor, account)
     return feed
 
 

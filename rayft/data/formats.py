@@ -115,6 +115,7 @@ def interpret(
     except BadRow:
         # A table that joins several formats has all their columns, and nulls in those that a row does not use.
         if (layout_of_filled := _detect_filled(row, renames)) is None:
+            _refuse_wrapped_rows(row)
             raise
         layout = layout_of_filled
     if is_missing(row[next(iter(layout.columns.values()))]):
@@ -128,6 +129,12 @@ def interpret(
     if layout.format == "text":
         return layout, Document(as_text(fields["text"], layout.columns["text"]))
     return layout, _conversation(layout, fields, system)
+
+
+def _refuse_wrapped_rows(row: dict[str, Any]) -> None:
+    for key, value in row.items():
+        if _is_messages(value) and _detect_filled(value[0], ()) and not value[0].keys() & {"role", "from"}:
+            raise BadRow("rows inside an object", f"save the list under {key!r} as a JSON array or JSONL of its own")
 
 
 def _detect_filled(row: dict[str, Any], renames: tuple[tuple[str, str], ...]) -> Layout | None:

@@ -34,6 +34,8 @@ class Conversation:
 
     def extend(self, turns: Any, column: str, learn: bool = True) -> None:
         for turn in as_list(turns, column):
+            if isinstance(turn, str) and turn.startswith("{"):
+                turn = _decoded(turn, column)
             if not isinstance(turn, dict):
                 raise BadRow("malformed messages", f"an item of {column} is not an object")
             self._add({key.strip().lower(): value for key, value in turn.items() if value is not None}, learn)

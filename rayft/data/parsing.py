@@ -31,8 +31,10 @@ _DECODER = json.JSONDecoder(parse_float=_Literal)
 class Structure:
     """Follows JSON's brackets and strings through a stream of blocks, without parsing it."""
 
-    def __init__(self) -> None:
-        self.depth = 0
+    def __init__(self, depth: int = 0) -> None:
+        self.depth = depth
+        # The position in the last block of a line break inside a string, which shows that a quote is unmatched.
+        self.broken_string = math.inf
         self._quoted = 0
         self._escaped = False
 
@@ -46,14 +48,16 @@ class Structure:
         quotes = marks == ord('"')
         outside = ((np.cumsum(quotes) + self._quoted) % 2 == 0) & ~quotes
         self._quoted = (self._quoted + int(quotes.sum())) % 2
-        positions, marks = positions[outside], marks[outside]
+        breaks = marks == ord("\n")
+        self.broken_string = next(iter(positions[breaks & ~outside]), math.inf)
+        positions, marks = positions[outside & ~breaks], marks[outside & ~breaks]
         depths = self.depth + np.cumsum(_DEPTH_CHANGE[marks])
         if len(depths):
             self.depth = int(depths[-1])
         return positions, marks, depths
 
 
-_MARKS = bytes(byte in b'"[]{},' for byte in range(256))
+_MARKS = bytes(byte in b'"[]{},\n' for byte in range(256))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
 
 

@@ -22,7 +22,7 @@ from ray.util.queue import Queue
 
 from rayft.data.encoder import EncodedWindow, Encoder, RowRules, Vocabulary
 from rayft.data.windows import Window
-from rayft.errors import InputError, TrainingError, first_line
+from rayft.errors import InputError, TrainingError
 
 _ATTEMPTS = 3
 
@@ -62,8 +62,6 @@ class Tokenize:
     def __call__(self, block: pa.Table) -> pa.Table:
         try:
             return _block(next(self.encoder.map([_value(block)])))
-        except OSError as error:
-            return _block(InputError(f"A tokenizer cannot read the data: {first_line(error)}\nEvery node must see it."))
         except InputError as error:
             return _block(error)
 
@@ -138,6 +136,6 @@ class TokenizerPool:
     def _explain(self, error: Exception) -> Exception:
         if not isinstance(error, ray.exceptions.RayActorError) or not self._pending:
             return TrainingError(f"Tokenizing failed: {error}")
-        chunks = [str(chunk) for chunk, _ in self._pending[0][0].chunks]
+        chunks = [str(chunk) for chunk in self._pending[0][0].chunks]
         names = "; ".join(chunks[:3]) + (f"; and {len(chunks) - 3} more" if len(chunks) > 3 else "")
         return TrainingError(f"A tokenizer died {_ATTEMPTS} times, probably for lack of memory, at: {names}.")

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from rayft.data.examples import Reject, Tally
 from rayft.data.lines import LineNumbers
 from rayft.errors import InputError
 
+_ROWS_TO_JUDGE = 1000
 _CURES = {"too long": "Raise --max_length, or cut long rows with --truncation_strategy."}
 
 
+@dataclass
 class Account:
     """Counts rows by their fate, in constant memory."""
 
-    def __init__(self, tallies: Iterable[Tally] = ()) -> None:
-        self.kept = self.truncated = 0
-        self.reasons: Counter[str] = Counter()
-        self.first: dict[str, Reject] = {}
-        for tally in tallies:
-            self.add(tally)
+    kept: int = 0
+    truncated: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+    # For each reason, the first row that this process saw.
+    first: dict[str, Reject] = field(default_factory=dict)
+
+    def __add__(self, other: Account) -> Account:
+        kept, truncated = self.kept + other.kept, self.truncated + other.truncated
+        return Account(kept, truncated, self.reasons + other.reasons, other.first | self.first)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"kept": self.kept, "truncated": self.truncated, "reasons": dict(self.reasons)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Account:
+        return cls(fields["kept"], fields["truncated"], Counter(fields["reasons"]))
 
     def add(self, tally: Tally) -> None:
         self.kept += tally.kept
@@ -40,17 +53,23 @@ class Account:
     def by_reason(self) -> str:
         return ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.most_common())
 
+    def judge(self, what: str, max_ratio: float, strict: bool) -> None:
+        """As `check`, for rows that are still coming in. A share of few rows says little."""
+        # With nothing kept yet, `check` would stop whatever the limit.
+        if (strict and self.first) or (self.rows >= _ROWS_TO_JUDGE and max_ratio < 1):
+            self.check(what, max_ratio, strict)
+
     def check(self, what: str, max_ratio: float, strict: bool) -> None:
         if not self.rejected:
             return
-        if strict:
+        if strict and self.first:
             raise InputError(f"{LineNumbers().describe(next(iter(self.first.values())))}\nStopped, as --strict asks.")
         if self.kept and self.rejected <= max_ratio * self.rows:
             return
         reason = self.reasons.most_common(1)[0][0]
         lines = [
             f"{self.rejected:,} of {self.rows:,} rows read from {what} cannot be used: {self.by_reason()}.",
-            f"For example, {LineNumbers().describe(self.first[reason])}",
+            f"For example, {LineNumbers().describe(self.first[reason])}" if reason in self.first else "",
             _CURES.get(reason, ""),
             f"To go on without them, raise --max_rejected_ratio (now {max_ratio:g})." if self.kept else "",
         ]

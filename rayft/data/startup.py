@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import islice
+from functools import cached_property
 from typing import Any
 
 from rayft.config import Config
+from rayft.data.chat import pin_date
 from rayft.data.encoder import Encoder, RowRules, Vocabulary
-from rayft.data.examples import BadRow, Row, Tally
-from rayft.data.formats import NAMES, purpose_of
+from rayft.data.examples import BadRow, Tally
+from rayft.data.formats import NAMES, plain_name, purpose_of
+from rayft.data.prepared import Stamp
 from rayft.data.rejects import Account
+from rayft.data.sample import Sample, digest_records, draw
 from rayft.data.sources import open_source
 from rayft.data.sources.base import Record, Source
+from rayft.data.sources.caller import CallerDataset
 from rayft.data.vocabulary import load_model_config, load_tokenizer, pack_vocabulary
-from rayft.data.windows import Corpus
+from rayft.data.windows import Corpus, Split
 from rayft.errors import InputError
 
-_SAMPLE_ROWS = 200
-_SAMPLE_WINDOWS = 8
 _SHORTEST_DEFAULT = 2048
 _UNKNOWN_CONTEXT = 32768
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Some rows of one source, and the share of it that they are."""
-
-    source: Source
-    rows: list[Row]
-    share: float
 
 
 @dataclass(frozen=True)
@@ -50,54 +43,49 @@ class Data:
 
     def check(self, config: Config) -> None:
         for sample in self.samples:
-            tally = Tally()
-            for row in sample.rows:
-                tally.add(row)
             if not sample.rows and sample.share == 1:
                 raise InputError(f"{sample.source.name} has no rows.")
-            Account([tally]).check(sample.source.name, config.max_rejected_ratio, config.strict)
-        if self.validation and self.train.split_ratio and all(sample.share == 1 for sample in self.samples):
+            account = Account()
+            account.add(Tally.of(sample.rows))
+            account.check(sample.source.name, config.max_rejected_ratio, config.strict)
+        if self.validation and self.train.split and all(sample.share == 1 for sample in self.samples):
             # The data is small, so a side of the split may be empty.
             for side, corpus in (("training", self.train), ("validation", self.validation)):
                 if not any(window.read() for window in corpus.windows(0)):
-                    ratio = f"split_dataset_ratio {self.train.split_ratio:g}"
+                    ratio = f"split_dataset_ratio {self.train.split.ratio:g}"
                     raise InputError(f"{ratio} leaves no row for {side}. Change it, or give more data.")
 
     def estimate(self) -> tuple[float, float]:
         """The examples and tokens in an epoch, going by the sample."""
-        share = 1 - self.train.split_ratio
+        share = 1 - self.train.split.ratio if self.train.split else 1
         lengths = [
             (len(example.ids), share / sample.share)
             for sample in self.samples[: len(self.train.sources)]
             for row in sample.rows
             for example in row.examples
+            if sample.share
         ]
         return sum(weight for _, weight in lengths), sum(length * weight for length, weight in lengths)
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        """The tokenizer's added tokens that the sample holds."""
+        ids = {i for sample in self.samples for row in sample.rows for e in row.examples for i in e.ids.tolist()}
+        return sorted(ids & self.tokenizer.added_tokens_decoder.keys())
 
     def formats(self) -> list[str]:
         counts = Counter(row.format for sample in self.samples for row in sample.rows if row.examples)
         return [name for name, _ in counts.most_common()]
 
 
-def open_data(config: Config, date: datetime | None = None) -> Data:
-    if not config.dataset:
-        raise InputError("dataset is required: give --dataset, or `dataset:` in a recipe.")
-    for column, purpose in config.columns.items():
-        if purpose_of(purpose) is None and purpose != "ignore":
-            known = ", ".join(name for name in NAMES if name != "media")
-            raise InputError(f"columns: {column!r} cannot become {purpose!r}. Choose from: {known}, ignore.")
-    train = Corpus([open_source(name) for name in config.dataset], config.seed, config.shuffle)
-    validation = None
-    if config.val_dataset:
-        validation = Corpus([open_source(name) for name in config.val_dataset], config.seed, shuffle=False)
-    sources = [*train.sources, *(validation.sources if validation else ())]
-    if config.split_dataset_ratio:
-        train = replace(train, split_ratio=config.split_dataset_ratio)
-        validation = replace(train, shuffle=False, held_out=True)
-
+def open_data(config: Config, date: datetime | None = None, dataset: Any = None) -> Data:
+    train, validation = _corpora(config, dataset)
+    sources = [*train.sources, *(validation.sources if validation and config.val_dataset else ())]
     model_config = load_model_config(config)
     tokenizer, warnings = load_tokenizer(config)
+    warnings += [note for source in sources for note in source.notes]
     vocabulary = pack_vocabulary(tokenizer, model_config, date or datetime.now())
+    config = _fit_prepared(config, sources, tokenizer)
     max_length = _longest_allowed(config, model_config.get_text_config(), warnings)
     rules = RowRules(max_length, config.truncation_strategy, config.system, tuple(config.columns.items()))
     try:
@@ -106,12 +94,14 @@ def open_data(config: Config, date: datetime | None = None) -> Data:
         template = config.chat_template or f"of {config.model}"
         raise InputError(f"The chat template {template} fails on a simple chat: {error.detail}") from None
 
-    records = [_sample(source, config.seed) for source in sources]
+    records = [draw(source, config.seed) for source in sources]
     samples = _encode(encoder, sources, records)
     if config.max_length is None:
         # Documents are split to fit, so their length says nothing about the limit.
         rows = [row for sample in samples for row in sample.rows if not row.format.startswith("text")]
         longest = max((len(example.ids) for row in rows for example in row.examples), default=1)
+        if any(row.reject and row.reject.reason == "too long" for row in rows):
+            longest = max_length
         encoder.rules = replace(
             rules, max_length=min(max_length, max(_SHORTEST_DEFAULT, 1 << (longest - 1).bit_length()))
         )
@@ -119,11 +109,58 @@ def open_data(config: Config, date: datetime | None = None) -> Data:
             samples = _encode(encoder, sources, records)
 
     _check_parity(encoder, tokenizer)
+    warnings += _remarks(config, encoder, samples)
     end = encoder.template.end_of_turn
-    if end is None:
-        warnings.append("The chat template ends an answer with no special token, so the model may not learn to stop.")
     stop_ids = [encoder.tokenizer.token_to_id(end)] if end else []
     return Data(model_config, tokenizer, vocabulary, encoder.rules, stop_ids, train, validation, samples, warnings)
+
+
+def _corpora(config: Config, dataset: Any) -> tuple[Corpus, Corpus | None]:
+    for column, purpose in config.columns.items():
+        if purpose_of(purpose) is None and purpose != "ignore":
+            known = ", ".join(name for name in NAMES if name != "media")
+            raise InputError(f"columns: {column!r} cannot become {purpose!r}. Choose from: {known}, ignore.")
+    sources: list[Source] = [open_source(entry, config.seed) for entry in config.dataset]
+    if dataset is not None:
+        # With max_steps, only mixing needs the Dataset's size, and counting may mean running it.
+        sources.append(CallerDataset(dataset, needs_size=bool(sources) or not config.max_steps))
+    if not sources:
+        raise InputError("dataset is required: give --dataset, or `dataset:` in a recipe.")
+    if ratio := config.split_dataset_ratio:
+        train = Corpus(sources, config.seed, config.shuffle, Split(ratio, config.seed, held_out=False))
+        return train, Corpus(sources, config.seed, False, Split(ratio, config.seed, held_out=True))
+    held_out = [open_source(entry, config.seed, validation=True) for entry in config.val_dataset]
+    return Corpus(sources, config.seed, config.shuffle), Corpus(held_out, config.seed, False) if held_out else None
+
+
+def _fit_prepared(config: Config, sources: list[Source], tokenizer: Any) -> Config:
+    """Refuses data that was prepared for another model. Its max_length is the default, so that no row is lost."""
+    stamps = {stamp: source.name for source in sources for stamp in source.stamps}
+    for stamp, name in stamps.items():
+        stamp.check(name, Stamp.of(tokenizer, config.model, stamp.max_length))
+    if stamps and config.max_length is None and all(source.stamps for source in sources):
+        return config.model_copy(update={"max_length": max(stamp.max_length for stamp in stamps)})
+    return config
+
+
+def _remarks(config: Config, encoder: Encoder, samples: list[Sample]) -> Iterator[str]:
+    """Things that are allowed, and probably not meant."""
+    end = encoder.template.end_of_turn
+    rows = [row for sample in samples for row in sample.rows if row.examples]
+    chats = [example for row in rows if row.format.startswith(("messages", "prompt")) for example in row.examples]
+    if chats and end is None:
+        yield "The chat template ends an answer with no special token, so the model may not learn to stop."
+    if config.system and not chats:
+        yield "--system has no effect on raw text or on prepared data."
+    template = "".join([*encoder.vocabulary.templates.values(), end or ""])
+    learned = {number for example in chats for number in example.ids[example.learned].tolist()}
+    for number, added in encoder.tokenizer.get_added_tokens_decoder().items():
+        if number in learned and added.special and (token := added.content) not in template:
+            yield f"Some answers hold the special token {token}, which is learned. Remove it if that is not meant."
+    seen = plain_name("".join({row.format for row in rows}))
+    for column, purpose in config.columns.items():
+        if rows and purpose != "ignore" and plain_name(column) not in seen:
+            yield f"columns: no sampled row uses a column named {column!r}."
 
 
 def _longest_allowed(config: Config, text_config: Any, warnings: list[str]) -> int:
@@ -140,21 +177,10 @@ def _longest_allowed(config: Config, text_config: Any, warnings: list[str]) -> i
     return context
 
 
-def _sample(source: Source, seed: int) -> tuple[list[Record], float]:
-    """Rows from all over the source. A source of up to one window is read whole."""
-    records: list[Record] = []
-    for window in islice(Corpus([source], seed, shuffle=True).windows(0), _SAMPLE_WINDOWS):
-        records += replace(window, shuffle_seed=None).read()
-        if len(records) >= _SAMPLE_ROWS:
-            break
-    records.sort(key=lambda record: (record.origin.source, record.origin.offset, record.origin.line))
-    return records, window.span.end
-
-
-def _encode(encoder: Encoder, sources: Sequence[Source], samples: list[tuple[list[Record], float]]) -> list[Sample]:
+def _encode(encoder: Encoder, sources: Sequence[Source], drawn: list[tuple[list[Record], float]]) -> list[Sample]:
     return [
-        Sample(source, list(encoder.encode(records)), share)
-        for source, (records, share) in zip(sources, samples, strict=True)
+        Sample(source, list(encoder.encode(records)), share, digest_records(records))
+        for source, (records, share) in zip(sources, drawn, strict=True)
     ]
 
 
@@ -164,9 +190,9 @@ def _check_parity(encoder: Encoder, tokenizer: Any) -> None:
         {"role": "user", "content": " What's 12,345 + 6?\n\n\tÉté 夏 "},
         {"role": "assistant", "content": "12,351."},
     ]
-    pinned = {"strftime_now": encoder.vocabulary.date.strftime}
+    pinned = pin_date(encoder.vocabulary.templates["default"], encoder.vocabulary.date)
     text = encoder.template.render(chat, None)
-    wanted = tokenizer.apply_chat_template(chat, return_dict=False, **pinned)
+    wanted = tokenizer.apply_chat_template(chat, chat_template=pinned, return_dict=False)
     if encoder.tokenizer.encode(text, add_special_tokens=False).ids != wanted:
         raise InputError(
             f"{type(tokenizer).__name__} makes other ids than its tokenizer.json and chat template, which rayft uses. "

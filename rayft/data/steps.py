@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import count, groupby, takewhile
+from dataclasses import dataclass, field, replace
+from itertools import count, dropwhile, groupby, takewhile
 from typing import NamedTuple
 
 from rayft.config import Config
 from rayft.data.encoder import EncodedWindow
-from rayft.data.examples import Batch, Example, Tally
+from rayft.data.examples import Batch, Cursor, Example, Tally
 from rayft.data.rejects import Account
 from rayft.data.windows import Corpus, Window
 from rayft.errors import InputError
@@ -21,8 +21,6 @@ Encode = Callable[[Iterable[Window]], Iterator[EncodedWindow]]
 _ROUNDING = 1e-9
 # Validation data up to this many tokens is tokenized once, not for every evaluation.
 _CACHED_TOKENS = 8_000_000
-# A share of fewer rows than this says little. Smaller data is judged whole, at start-up.
-_ROWS_TO_JUDGE = 1000
 
 
 class Step(NamedTuple):
@@ -33,22 +31,23 @@ class Step(NamedTuple):
 
 @dataclass
 class _Cut:
-    """The examples of one batch, and the share of the epoch that is done after them."""
+    """The examples of one batch, the share of the epoch that is done after them, and the next one's place in it."""
 
     examples: list[Example] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     position: float = 0.0
-    ends_pass: bool = False
+    following: tuple[int, int, int] | None = None
 
-    def as_step(self, step: int, epoch: float, progress: tuple[float, float], validation: bool, new: bool) -> Step:
+    def as_step(self, after: Cursor, validation: bool, new: bool) -> Step:
         tokens = sum(len(example.ids) for example in self.examples)
         labels = sum(int(example.learned.sum()) for example in self.examples)
-        batch = Batch(step, epoch, progress, len(self.examples), tokens, labels, self.ends_pass, validation)
-        self.tally.validation = validation
-        return Step(batch, self.examples, self.tally if new else Tally())
+        tally = replace(self.tally, validation=validation) if new else Tally()
+        return Step(Batch(after, len(self.examples), tokens, labels, validation), self.examples, tally)
 
 
-def _cut_pass(windows: Iterable[EncodedWindow], config: Config, limit: float = 1.0) -> Iterator[_Cut]:
+def _cut_pass(
+    windows: Iterable[EncodedWindow], config: Config, limit: float = 1.0, start: tuple[int, ...] = ()
+) -> Iterator[_Cut]:
     """A cut is made only once the next example is known, so the last one knows that it is the last."""
     assert config.global_batch_size and config.max_length
     capacity = config.global_batch_size * (config.max_length if config.packing else 1)
@@ -57,75 +56,93 @@ def _cut_pass(windows: Iterable[EncodedWindow], config: Config, limit: float = 1
         share = (span.end - span.start) / max(1, len(rows))
         for row_number, row in enumerate(rows):
             position = span.start + row_number * share
-            if position >= limit - _ROUNDING and position > 0 and limit < 1:
+            if limit < 1 and position > 0 and position >= limit - _ROUNDING:
                 break
+            if row.reject and (span.number, row_number, 0) >= start:
+                cut.tally.add(row)
             for number, example in enumerate(row.examples):
+                if (place := (span.number, row_number, number)) < start:
+                    continue
                 size = len(example.ids) if config.packing else 1
                 if filled + size > capacity:
                     cut.position = min(limit - _ROUNDING, position + share * number / len(row.examples))
+                    cut.following = place
                     yield cut
                     cut, filled = _Cut(), 0
                 if number == 0:
                     cut.tally.add(row)
                 cut.examples.append(example)
                 filled += size
-            if row.reject:
-                cut.tally.add(row)
-    cut.position, cut.ends_pass = limit, True
+    cut.position = limit
     yield cut
 
 
+@dataclass
 class Course:
-    """Everything that the workers do in a run, in order."""
+    """Everything that the workers do from `cursor` on, in order. `account` has the rows that were read before it."""
 
-    def __init__(self, config: Config, train: Corpus, validation: Corpus | None, encode: Encode) -> None:
-        self.config, self.train, self.validation, self.encode = config, train, validation, encode
-        self.epochs = math.inf if config.max_steps else config.num_train_epochs
-        self._cached: list[_Cut] | None = None
-        self._validated = False
+    config: Config
+    train: Corpus
+    validation: Corpus | None
+    encode: Encode
+    cursor: Cursor = field(default_factory=Cursor)
+    account: Account = field(default_factory=Account)
+    _cached: list[_Cut] | None = None
 
     def __iter__(self) -> Iterator[Step]:
-        config = self.config
-        if config.eval_on_start:
-            yield from self._validate(0, 0.0, 0.0)
-        due = None
+        yield from self._validate_if(self._is_due())
         for step in self._steps():
             yield step
-            batch = step.batch
-            due = (batch.step, batch.epoch, batch.progress[1])
-            if batch.step % config.eval_steps == 0 if config.eval_steps else batch.ends_pass:
-                yield from self._validate(*due)
-                due = None
-        if due:
-            yield from self._validate(*due)
+            yield from self._validate_if(self._is_due())
+        yield from self._validate_if(True)
+
+    def _is_due(self) -> bool:
+        step, every = self.cursor.step, self.config.eval_steps
+        return self.config.eval_on_start if step == 0 else step % every == 0 if every else self.cursor.ends_epoch
+
+    def _windows(self, epochs: float) -> Iterator[Window]:
+        for epoch in takewhile(lambda epoch: epoch < epochs, count(self.cursor.place[0])):
+            for window in self.train.windows(epoch):
+                if epoch + 1 > epochs and epoch + window.span.start >= epochs:
+                    return
+                yield window
 
     def _steps(self) -> Iterator[Step]:
-        config, account = self.config, Account()
-        windows = (window for epoch in count() for window in self.train.windows(epoch))
-        wanted = takewhile(lambda window: window.span.epoch + window.span.start < self.epochs, windows)
-        step, before = 0, 0.0
-        for epoch, encoded in groupby(self.encode(wanted), key=lambda window: window.span.epoch):
-            for cut in _cut_pass(encoded, config, limit=min(1.0, self.epochs - epoch)):
+        config, start = self.config, self.cursor.place
+        if self.cursor.step == config.max_steps:
+            return
+        epochs = math.inf if config.max_steps else config.num_train_epochs
+        # What was consumed is passed over without being tokenized.
+        windows = dropwhile(lambda window: window.span[:2] < start[:2], self._windows(epochs))
+        for epoch, encoded in groupby(self.encode(windows), key=lambda window: window.span.epoch):
+            for cut in _cut_pass(encoded, config, min(1.0, epochs - epoch), start[1:] if epoch == start[0] else ()):
                 if epoch == 0:
-                    self._judge(account, cut, "dataset")
+                    self._judge(self.account, cut, "dataset")
                 if not cut.examples:
                     continue
-                step += 1
-                after = step / config.max_steps if config.max_steps else (epoch + cut.position) / self.epochs
-                yield cut.as_step(step, epoch + cut.position, (before, after), validation=False, new=epoch == 0)
+                step, done = self.cursor.step + 1, epoch + cut.position
+                self.cursor = Cursor(
+                    step,
+                    done,
+                    progress=step / config.max_steps if config.max_steps else done / epochs,
+                    place=(epoch, *cut.following) if cut.following else (epoch + 1, 0, 0, 0),
+                    ends_epoch=cut.following is None,
+                    ever_evaluated=self.cursor.ever_evaluated,
+                )
+                yield cut.as_step(self.cursor, validation=False, new=epoch == 0)
                 if step == config.max_steps:
                     return
-                before = after
 
-    def _validate(self, step: int, epoch: float, progress: float) -> Iterator[Step]:
-        if self.validation is None:
+    def _validate_if(self, due: bool) -> Iterator[Step]:
+        if not due or self.validation is None or self.cursor.evaluated:
             return
-        first, self._validated = not self._validated, True
-        account, kept, tokens = Account(), [], 0
+        first, account, kept, tokens = not self.cursor.ever_evaluated, Account(), [], 0
         for cut in self._cached or _cut_pass(self.encode(self.validation.windows(0)), self.config):
             if first:
                 self._judge(account, cut, "the validation data")
-            part = cut.as_step(step, epoch, (progress, progress), validation=True, new=first)
+            if cut.following is None:
+                self.cursor = replace(self.cursor, evaluated=True, ever_evaluated=True)
+            part = cut.as_step(self.cursor, validation=True, new=first)
             if (tokens := tokens + part.batch.tokens) <= _CACHED_TOKENS:
                 kept.append(cut)
             yield part
@@ -133,8 +150,7 @@ class Course:
 
     def _judge(self, account: Account, cut: _Cut, what: str) -> None:
         account.add(cut.tally)
-        unusable = cut.ends_pass and not account.kept
-        if account.rows >= _ROWS_TO_JUDGE or unusable or self.config.strict:
-            account.check(what, self.config.max_rejected_ratio, self.config.strict)
-        if unusable:
+        account.judge(what, self.config.max_rejected_ratio, self.config.strict)
+        if cut.following is None and not account.kept:
+            account.check(what, 0, strict=False)
             raise InputError(f"No row is left in {what}. Give more data, or change --split_dataset_ratio.")

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer
 
 from rayft.config import Config
@@ -29,7 +30,9 @@ PLAIN_TEMPLATE = """\
 
 def _from_pretrained(loader: Any, what: str, config: Config) -> Any:
     try:
-        return loader.from_pretrained(config.model, trust_remote_code=config.trust_remote_code)
+        return loader.from_pretrained(
+            config.model, revision=config.model_revision, trust_remote_code=config.trust_remote_code
+        )
     except Exception as error:  # Damaged files surface as many kinds of error.
         if "trust_remote_code" in str(error):
             cure = "Read it, and add --trust_remote_code if you trust it."
@@ -44,6 +47,14 @@ def load_model_config(config: Config) -> Any:
     if config.model.startswith(("/", ".")) and not os.path.isfile(os.path.join(config.model, "config.json")):
         raise InputError(f"There is no config.json in {config.model}. Give a folder that holds a model.")
     return _from_pretrained(AutoConfig, "config", config)
+
+
+def hub_commit(config: Config) -> str | None:
+    """The commit that a model from the hub stands at. Its config is in the cache by now."""
+    if os.path.isdir(config.model):
+        return None
+    cached = try_to_load_from_cache(config.model, "config.json", revision=config.model_revision)
+    return Path(cached).parent.name if isinstance(cached, str) else config.model_revision
 
 
 def load_tokenizer(config: Config) -> tuple[Any, list[str]]:

@@ -5,20 +5,23 @@ Nothing here depends on the hardware, so neither does the order of the rows.
 
 from __future__ import annotations
 
-import heapq
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
+from posixpath import basename
 from typing import NamedTuple
 
-from rayft.data.shuffle import derive_seed, fraction, order
-from rayft.data.sources.base import Chunk, Piece, Record, Source
+from rayft import storage
+from rayft.data.examples import Origin
+from rayft.data.shuffle import derive_seed, order
+from rayft.data.sources.base import Chunk, Piece, Record, Source, interleave
 
 WINDOW_CHUNKS = 64
-WINDOW_BYTES = 4 << 20
+WINDOW_BYTES = 16 << 20
 # Reads from an object store mostly wait.
 _READERS = 16
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 class Span(NamedTuple):
@@ -31,28 +34,39 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Split:
+    """One side of `split_dataset_ratio`. A row's side follows from its place alone, so copies of it share it."""
+
+    ratio: float
+    seed: int
+    held_out: bool
+
+    def holds(self, origin: Origin) -> bool:
+        # Steps of the golden ratio spread evenly, so even a small file's split is close to exact.
+        point = (_phase(self.seed, origin.source, origin.offset) + origin.line * _GOLDEN_RATIO) % 2**64
+        return (point < self.ratio * 2**64) == self.held_out
+
+
+@lru_cache(maxsize=256)
+def _phase(seed: int, source: str, offset: int) -> int:
+    return derive_seed(seed, "split", basename(storage.split_query(source)[0]), offset)
+
+
+@dataclass(frozen=True)
 class Window:
-    """A tokenizer's unit of work. Each chunk comes with the seed that splits its rows."""
+    """A tokenizer's unit of work."""
 
     span: Span
-    chunks: list[tuple[Chunk, int]]
+    chunks: list[Chunk]
     shuffle_seed: int | None
-    split_ratio: float
-    held_out: bool
+    split: Split | None
 
     def read(self) -> list[Record]:
         with ThreadPoolExecutor(_READERS) as readers:
-            chunks = readers.map(lambda item: self._own_side(item[0].read(), item[1]), self.chunks)
-            records = [record for chunk in chunks for record in chunk]
+            records = [record for chunk in readers.map(lambda chunk: chunk.read(), self.chunks) for record in chunk]
+        if self.split:
+            records = [record for record in records if self.split.holds(record.origin)]
         return records if self.shuffle_seed is None else [records[i] for i in order(len(records), self.shuffle_seed)]
-
-    def _own_side(self, records: list[Record], seed: int) -> list[Record]:
-        if not self.split_ratio:
-            return records
-        # Each chunk gives its share, rounded up or down at random, so that a small file's split is close to exact.
-        count = math.floor(len(records) * self.split_ratio + fraction(seed))
-        held = set(order(len(records), seed)[:count])
-        return [record for index, record in enumerate(records) if (index in held) == self.held_out]
 
 
 @dataclass(frozen=True)
@@ -62,40 +76,29 @@ class Corpus:
     sources: Sequence[Source]
     seed: int
     shuffle: bool
-    split_ratio: float = 0.0
-    held_out: bool = False
+    split: Split | None = None
     window_chunks: int = WINDOW_CHUNKS
 
     def windows(self, epoch: int) -> Iterator[Window]:
         total = sum(source.size for source in self.sources)
-        chunks: list[tuple[Chunk, int]] = []
+        chunks: list[Chunk] = []
         number, size, start, done = 0, 0, 0.0, 0.0
 
         def window(end: float) -> Window:
             seed = derive_seed(self.seed, "rows", epoch, number) if self.shuffle else None
-            return Window(Span(epoch, number, start, end), chunks, seed, self.split_ratio, self.held_out)
+            return Window(Span(epoch, number, start, end), chunks, seed, self.split)
 
-        for _, piece in self._pieces(epoch):
+        for piece in self._pieces(epoch):
             if len(chunks) == self.window_chunks or size >= WINDOW_BYTES:
-                yield window(end := done / total)
+                yield window(end := min(1.0, done / total))
                 chunks, number, size, start = [], number + 1, 0, end
-            # The split ignores the source's position, so a file that is listed twice holds out the same rows twice.
-            chunks.append((piece.chunk, derive_seed(self.seed, "split", piece.number) if self.split_ratio else 0))
+            chunks.append(piece.chunk)
             size += piece.chunk.size
             done += piece.size
         yield window(1.0)
 
-    def _pieces(self, epoch: int) -> Iterator[tuple[float, Piece]]:
-        """Shuffled sources advance together, so that they mix through the whole epoch."""
+    def _pieces(self, epoch: int) -> Iterator[Piece]:
         if not self.shuffle:
-            return (item for source in self.sources for item in _timed(source, None))
-        streams = [_timed(source, derive_seed(self.seed, "chunks", epoch, i)) for i, source in enumerate(self.sources)]
-        return heapq.merge(*streams, key=lambda item: item[0])
-
-
-def _timed(source: Source, seed: int | None) -> Iterator[tuple[float, Piece]]:
-    """Each piece with the share of its source that lies before its middle."""
-    done, total = 0.0, source.size
-    for piece in source.pieces(seed):
-        yield (done + piece.size / 2) / total, piece
-        done += piece.size
+            return (piece for source in self.sources for piece in source.pieces(None))
+        seeds = (derive_seed(self.seed, "chunks", epoch, index) for index in range(len(self.sources)))
+        return interleave((source.pieces(seed), source.size) for source, seed in zip(self.sources, seeds, strict=True))

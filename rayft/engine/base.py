@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from rayft.data.examples import MicroBatch
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+STATE = ("weight", "step", *MOMENTS)
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -23,6 +26,7 @@ class Engine(ABC):
     """Wraps a `LossModel`. Gradients are averaged over ranks, in fp32. Every rank makes the same calls."""
 
     module: nn.Module
+    optimizer: torch.optim.Optimizer
 
     @abstractmethod
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
@@ -35,6 +39,22 @@ class Engine(ABC):
     @abstractmethod
     def gather(self, parameter: Tensor) -> Tensor:
         """The whole master copy of a parameter."""
+
+    def state(self, parameter: Tensor) -> dict[str, Tensor]:
+        """A trained parameter's whole `STATE`."""
+        moments = self.optimizer.state.get(parameter) or adam_state(parameter, 0.0)
+        whole = {name: self.gather(moments[name]) for name in MOMENTS}
+        return {"weight": self.gather(parameter), "step": moments["step"], **whole}
+
+    def restore(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
+        moments = self.optimizer.state[parameter] = adam_state(parameter, state["step"].item())
+        with torch.no_grad():
+            for name, target in [("weight", parameter), *((name, moments[name]) for name in MOMENTS)]:
+                target.copy_(self.scatter(state[name], target))
+
+    def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
+        """The inverse of `gather`."""
+        return whole
 
     def evaluate(self, batch: MicroBatch) -> Tensor:
         with torch.no_grad():
@@ -49,6 +69,12 @@ def adamw(model: nn.Module, options: EngineOptions) -> torch.optim.AdamW:
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+
+
+def adam_state(parameter: Tensor, step: float) -> dict[str, Tensor]:
+    """What AdamW would make at its first step."""
+    moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
+    return {"step": torch.tensor(step, device=parameter.device), **moments}
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:

@@ -22,7 +22,11 @@ class DdpEngine(Engine):
         if dist.get_world_size() > 1:
             # Every rank loaded the same weights, so there is nothing to broadcast.
             self.module = DistributedDataParallel(
-                model, init_sync=False, gradient_as_bucket_view=True, find_unused_parameters=has_separate_experts(model)
+                model,
+                init_sync=False,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=has_separate_experts(model),
             )
         self.optimizer = adamw(model, options)
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update
@@ -36,6 +36,10 @@ class FsdpEngine(Engine):
     def gather(self, parameter: Tensor) -> Tensor:
         assert isinstance(parameter, DTensor)
         return parameter.full_tensor()
+
+    def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
+        assert isinstance(like, DTensor)
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
     def evaluate(self, batch: MicroBatch) -> Tensor:
         loss = super().evaluate(batch)

@@ -7,8 +7,13 @@ from rayft.errors import InputError
 from rayft.launch.cluster import PROCESSES_PER_CORE, Cluster
 
 
-def size_pool(cluster: Cluster, workers: int, on_gpus: bool, asked: int | None) -> tuple[PoolSize, list[str]]:
-    """The tokenizer pool that fits beside the workers, and a warning if it is smaller than was asked."""
+def size_pool(
+    cluster: Cluster, workers: int, on_gpus: bool, asked: int | None, reserved: int = 0
+) -> tuple[PoolSize, list[str]]:
+    """The tokenizer pool that fits beside the workers, and a warning if it is smaller than was asked.
+
+    `reserved` CPUs are left for the tasks of a caller's Dataset.
+    """
     if on_gpus and workers > cluster.gpus:
         raise InputError(f"{workers} workers need {workers} GPUs, and there are {cluster.gpus}. Lower --num_workers.")
     if cluster.cores and workers > (most := PROCESSES_PER_CORE * cluster.cores):
@@ -16,13 +21,13 @@ def size_pool(cluster: Cluster, workers: int, on_gpus: bool, asked: int | None) 
             f"{workers} workers are too many for this machine: {cluster.cores} cores x {PROCESSES_PER_CORE} "
             f"processes each is {most}. Lower --num_workers."
         )
-    if workers > cluster.cpus:
+    if workers + reserved > cluster.cpus:
+        also = f" and {reserved} for the Dataset" if reserved else ""
         raise InputError(
-            f"{workers} workers x 1 CPU need {workers} CPUs, and the cluster has {cluster.cpus}. "
+            f"{workers} workers x 1 CPU{also} need {workers + reserved} CPUs, and the cluster has {cluster.cpus}. "
             "Lower --num_workers, or add nodes."
         )
-    spare = max(2, cluster.cores) if cluster.cores else cluster.cpus - workers
-    spare = min(spare, cluster.cpus - workers)
+    spare = min(max(2, cluster.cores or cluster.cpus), cluster.cpus - workers - reserved)
     warnings = []
     if asked and asked > max(1, spare):
         room = f"{cluster.cores} cores" if cluster.cores else f"{cluster.cpus} CPUs less {workers} for the workers"
@@ -33,4 +38,4 @@ def size_pool(cluster: Cluster, workers: int, on_gpus: bool, asked: int | None) 
     if asked:
         return PoolSize(min(asked, spare), min(asked, spare)), warnings
     # One tokenizer is hundreds of times as fast as a worker on CPUs.
-    return PoolSize(1, spare if on_gpus else 1), warnings
+    return PoolSize(1, 1 if workers and not on_gpus else spare), warnings

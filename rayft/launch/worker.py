@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import ray
@@ -15,10 +17,14 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.util.queue import Queue
 
 from rayft import storage
+from rayft.data.examples import Cursor, Share
 from rayft.data.feed import FeedOrder, receive, start_feed
+from rayft.data.rejects import Account
 from rayft.errors import InputError, TrainingError
 from rayft.launch.cluster import usable_cores
-from rayft.loop.events import Event, Failure
+from rayft.loop.events import Event, Failure, Saved
+
+_PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ def train_worker(assignment: Assignment) -> None:
     rank = context.get_world_rank()
 
     def emit(event: Event) -> None:
-        if rank == 0:
+        if rank == 0 or isinstance(event, Saved):
             assignment.events.actor.put.remote(event)
 
     try:
@@ -43,19 +49,24 @@ def train_worker(assignment: Assignment) -> None:
         order, dealer = ray.get(assignment.order)
         if rank == 0 and not storage.exists(storage.join(order.config.output_dir, "config.yaml")):
             raise InputError(f"The workers cannot see {order.config.output_dir}. Use a folder that all nodes share.")
-        # The tokenizers start while the model loads.
-        feed = start_feed(order, replace(dealer, ranks=context.get_world_size())) if rank == 0 else None
-        feed = broadcast_from_rank_zero(feed)
+
+        def open_feed(cursor: Cursor, account: Account) -> Iterator[Share]:
+            ranks = context.get_world_size()
+            feed = start_feed(order, replace(dealer, ranks=ranks), cursor, account) if rank == 0 else None
+            return receive(broadcast_from_rank_zero(feed), rank)
+
         device = ray.train.torch.get_device()
         if device.type == "cpu":
             _use_all_cores(context.get_local_world_size())
 
         from rayft.loop.worker import work
 
-        work(ray.get(assignment.job), receive(feed, rank), device, emit)
+        work(ray.get(assignment.job), open_feed, device, emit)
         # Calls to an actor keep their order, so once this returns, no event is on its way.
         assignment.events.qsize()
     except Exception as error:
+        if _PEER_LOST.search(str(error)):
+            raise  # The cause lies with another rank, which either tells it or has died.
         # Told at once, because the other ranks are about to fail too, with errors that hide this one.
         ours = isinstance(error, InputError | TrainingError)
         text = str(error) if ours else f"Worker {rank} failed:\n{traceback.format_exc().rstrip()}"

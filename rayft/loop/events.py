@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayft.data.examples import Tally
+from rayft.loop.checkpoint_format import RunState, Shard
 
 
 @dataclass
 class Metrics:
-    """One line of metrics.jsonl, and the share of the run that is done."""
+    """One line of metrics.jsonl, the share of the run that is done, and how much of that this step added."""
 
     values: dict[str, Any]
     progress: float
+    gain: float = 0.0
 
 
 @dataclass
@@ -35,5 +37,28 @@ class Failure:
     in_input: bool
 
 
-Event = Metrics | Tally | Notice | Phase | Failure
+@dataclass
+class Began:
+    """The workers start, or start again: from the checkpoint in this folder, or from nothing."""
+
+    checkpoint: str | None
+
+
+@dataclass
+class Saving:
+    """A checkpoint is taken at this point among the events. It is whole once every rank has sent `Saved`."""
+
+    state: RunState
+    ranks: int
+
+
+@dataclass
+class Saved:
+    """The one event that every rank sends: its files of this step's checkpoint are in place."""
+
+    step: int
+    shards: list[Shard]
+
+
+Event = Began | Saving | Saved | Metrics | Tally | Notice | Phase | Failure
 Emit = Callable[[Event], None]

@@ -7,86 +7,120 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from rayft.data.examples import Share
+from rayft.data.shuffle import derive_seed
 from rayft.engine.base import Engine
-from rayft.errors import TrainingError
+from rayft.errors import InputError, TrainingError
+from rayft.loop.checkpoint import Checkpointer
+from rayft.loop.checkpoint_format import RunState
 from rayft.loop.events import Emit, Metrics
 from rayft.loop.schedule import Schedule
 
-
-def run_steps(engine: Engine, shares: Iterator[Share], schedule: Schedule, device: torch.device, emit: Emit) -> None:
-    started = time.perf_counter()
-    for share in shares:
-        waited = time.perf_counter() - started
-        if share.batch.validation:
-            _evaluate(engine, share, shares, device, emit)
-        else:
-            _train(engine, share, schedule, device, emit, started, waited)
-        started = time.perf_counter()
+if TYPE_CHECKING:
+    from rayft.config import Config
 
 
-def _train(
-    engine: Engine, share: Share, schedule: Schedule, device: torch.device, emit: Emit, started: float, waited: float
-) -> None:
-    batch = share.batch
-    emit(share.tally)
-    # Engines average over ranks, and the loss is a mean over the labels of all ranks.
-    scale = dist.get_world_size() / batch.label_tokens
-    loss_sum = torch.zeros((), device=device)
-    for micro_batch in share.micro_batches:
-        loss_sum += engine.backward(micro_batch, scale, last=micro_batch is share.micro_batches[-1])
-    learning_rate = schedule.learning_rate(batch.step, *batch.progress)
-    grad_norm = engine.step(learning_rate)
-
-    worst = torch.tensor([waited, _peak_memory(device)], device=device)
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    dist.all_reduce(loss_sum)
-    loss = loss_sum.item() / batch.label_tokens
-    if not (math.isfinite(loss) and math.isfinite(grad_norm)):
-        raise TrainingError(
-            f"Step {batch.step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, so no model was saved. "
-            "Lower --learning_rate, or use --torch_dtype float32."
+class Loop:
+    def __init__(
+        self, config: Config, engine: Engine, saver: Checkpointer, state: RunState, device: torch.device, emit: Emit
+    ) -> None:
+        assert config.learning_rate
+        self.config, self.engine, self.saver, self.device, self.emit = config, engine, saver, device, emit
+        self.schedule = Schedule(
+            config.learning_rate, config.lr_scheduler_type, config.warmup_ratio, config.warmup_steps, state.warmed_at
         )
-    values = {
-        "step": batch.step,
-        "epoch": batch.epoch,
-        "loss": loss,
-        "grad_norm": grad_norm,
-        "learning_rate": learning_rate,
-        "examples": batch.examples,
-        "tokens": batch.tokens,
-        "label_tokens": batch.label_tokens,
-        "step_seconds": time.perf_counter() - started,
-        "data_wait_seconds": worst[0].item(),
-        "peak_memory_bytes": int(worst[1].item()),
-        "time": time.time(),
-    }
-    emit(Metrics(values, batch.progress[1]))
+        self.cursor, self.saved_step = state.cursor, state.cursor.step
 
+    def run(self, shares: Iterator[Share]) -> None:
+        started = time.perf_counter()
+        try:
+            for share in shares:
+                if share.batch.validation:
+                    self._evaluate(share, shares)
+                else:
+                    self._train(share, started)
+                    if self.config.save_steps and self.cursor.step % self.config.save_steps == 0:
+                        self._save()
+                self.saver.wait(block=False)
+                started = time.perf_counter()
+        except InputError:
+            # The feed tells every rank of bad data at the same point, so they can still save together.
+            self._save()
+            self.saver.wait()
+            dist.barrier()
+            raise
+        self.saver.wait()
 
-def _evaluate(engine: Engine, share: Share, shares: Iterator[Share], device: torch.device, emit: Emit) -> None:
-    """Takes the shares of one pass over the validation data, of which `share` is the first."""
-    engine.module.eval()
-    loss_sum, label_tokens = torch.zeros((), device=device), 0
-    while True:
-        emit(share.tally)
+    def _save(self) -> None:
+        if self.cursor.step > self.saved_step:
+            self.saver.save(RunState(self.cursor, self.schedule.warmed_at))
+            self.saved_step = self.cursor.step
+
+    def _train(self, share: Share, started: float) -> None:
+        batch, before, after = share.batch, self.cursor, share.batch.after
+        waited = time.perf_counter() - started
+        torch.manual_seed(derive_seed(self.config.seed, "dropout", after.step, dist.get_rank()))
+        # Engines average over ranks, and the loss is a mean over the labels of all ranks.
+        scale = dist.get_world_size() / batch.label_tokens
+        loss_sum = torch.zeros((), device=self.device)
         for micro_batch in share.micro_batches:
-            loss_sum += engine.evaluate(micro_batch)
-        label_tokens += share.batch.label_tokens
-        if share.batch.ends_pass:
-            break
-        share = next(shares)
-    engine.module.train()
-    dist.all_reduce(loss_sum)
-    if label_tokens:
-        loss = loss_sum.item() / label_tokens
+            loss_sum += self.engine.backward(micro_batch, scale, last=micro_batch is share.micro_batches[-1])
+        learning_rate = self.schedule.learning_rate(after.step, before.progress, after.progress)
+        grad_norm = self.engine.step(learning_rate)
+
+        worst = torch.tensor([waited, _peak_memory(self.device)], device=self.device)
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        dist.all_reduce(loss_sum)
+        loss = loss_sum.item() / batch.label_tokens
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise TrainingError(
+                f"Step {after.step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, so no model was saved. "
+                "Lower --learning_rate, or use --torch_dtype float32."
+            )
+        values = {
+            "step": after.step,
+            "epoch": after.epoch,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "learning_rate": learning_rate,
+            "examples": batch.examples,
+            "tokens": batch.tokens,
+            "label_tokens": batch.label_tokens,
+            "step_seconds": time.perf_counter() - started,
+            "data_wait_seconds": worst[0].item(),
+            "peak_memory_bytes": int(worst[1].item()),
+            "time": time.time(),
+        }
+        self.cursor = after
+        self.emit(share.tally)
+        self.emit(Metrics(values, after.progress, after.progress - before.progress))
+
+    def _evaluate(self, share: Share, shares: Iterator[Share]) -> None:
+        """Takes the shares of one pass over the validation data, of which `share` is the first."""
+        self.engine.module.eval()
+        loss_sum, label_tokens, tallies = torch.zeros((), device=self.device), 0, []
+        while True:
+            for micro_batch in share.micro_batches:
+                loss_sum += self.engine.evaluate(micro_batch)
+            label_tokens += share.batch.label_tokens
+            tallies.append(share.tally)
+            if share.batch.after.evaluated:
+                break
+            share = next(shares)
+        self.engine.module.train()
+        dist.all_reduce(loss_sum)
+        self.cursor, loss = share.batch.after, loss_sum.item() / label_tokens
         if not math.isfinite(loss):
-            raise TrainingError(f"The validation loss after step {share.batch.step} is {loss}. Lower --learning_rate.")
-        emit(Metrics({"step": share.batch.step, "eval_loss": loss, "time": time.time()}, share.batch.progress[1]))
+            raise TrainingError(f"The validation loss after step {self.cursor.step} is {loss}. Lower --learning_rate.")
+        # Only now, since a pass that is broken off is taken again from its beginning.
+        for tally in tallies:
+            self.emit(tally)
+        self.emit(Metrics({"step": self.cursor.step, "eval_loss": loss, "time": time.time()}, self.cursor.progress))
 
 
 def _peak_memory(device: torch.device) -> float:

@@ -14,17 +14,19 @@ from transformers.pytorch_utils import Conv1D
 
 from rayft.errors import InputError, first_line
 from rayft.model.loss import Route
+from rayft.model.tokens import token_rows
 
 if TYPE_CHECKING:
     from rayft.config import Config
 
 
-def load_model(config: Config, route: Route) -> Any:
+def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
     """The model on the CPU: frozen weights in the run's precision, trained ones in fp32."""
     dtype = config.torch_dtype if config.train_type == "lora" else "float32"
     try:
         lm, found = AutoModelForCausalLM.from_pretrained(
             config.model,
+            revision=config.model_revision,
             dtype=getattr(torch, str(dtype)),
             attn_implementation=route.attention,
             trust_remote_code=config.trust_remote_code,
@@ -40,10 +42,10 @@ def load_model(config: Config, route: Route) -> Any:
     if config.gradient_checkpointing:
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-    return make_trainable(lm, config).train()
+    return make_trainable(lm, config, special_ids).train()
 
 
-def outline_model(model_config: Any, config: Config) -> Any:
+def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> Any:
     """The model that `load_model` would give, with no weights: enough to refuse bad settings early."""
     with torch.device("meta"):
         try:
@@ -52,10 +54,10 @@ def outline_model(model_config: Any, config: Config) -> Any:
             raise InputError(f"{config.model} is not a causal language model: {first_line(error)}") from error
         if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
             raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
-        return make_trainable(lm, config)
+        return make_trainable(lm, config, special_ids)
 
 
-def make_trainable(lm: Any, config: Config) -> Any:
+def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
     towers = _unused_towers(lm)
     if config.train_type == "full":
         for name in towers:
@@ -76,12 +78,15 @@ def make_trainable(lm: Any, config: Config) -> Any:
         lora_dropout=config.lora_dropout,
         target_modules="all-linear" if all_linear else config.target_modules,
         exclude_modules=f"({'|'.join(map(re.escape, towers))})\\..*" if towers else None,
+        trainable_token_indices=token_rows(lm, special_ids) if config.train_special_tokens and special_ids else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
     )
     torch.manual_seed(config.seed)
     try:
         return get_peft_model(lm, lora)
     except ValueError as error:
+        if "lora_dropout" in str(error):
+            cure = "Use --lora_dropout 0, or leave the experts out of --target_modules."
         raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {cure}") from error
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 
-from rayft.config import Config
+from rayft.config import PER_DEVICE, Config
 from rayft.errors import InputError
 
 
@@ -41,28 +41,24 @@ def choose_plan(config: Config, gpus: int) -> Plan:
     )
 
 
-def resolve(config: Config, plan: Plan, max_length: int) -> Config:
-    """The settings with nothing left to choose, so that they give the same steps on any hardware."""
+def resolve_steps(config: Config, max_length: int, workers: int) -> Config:
+    """Fills in what fixes the steps, so that the settings give the same ones on any hardware."""
     batch = config.global_batch_size or 32
     if config.per_device_train_batch_size or config.gradient_accumulation_steps:
         per_device, accumulation = config.per_device_train_batch_size or 1, config.gradient_accumulation_steps or 1
-        batch = per_device * accumulation * plan.num_workers
+        batch = per_device * accumulation * workers
         if config.global_batch_size not in (None, batch):
             raise InputError(
                 f"global_batch_size is {config.global_batch_size}, but {per_device} per device x {accumulation} "
-                f"accumulation steps x {plan.num_workers} workers is {batch}. Give one or the other."
+                f"accumulation steps x {workers} workers is {batch}. Give one or the other."
             )
-    return config.model_copy(
-        update={
-            "strategy": plan.strategy,
-            "torch_dtype": plan.torch_dtype,
-            "num_workers": plan.num_workers,
-            "gradient_checkpointing": plan.gradient_checkpointing,
-            "micro_batch_tokens": plan.micro_batch_tokens,
-            "max_length": max_length,
-            "global_batch_size": batch,
-            "per_device_train_batch_size": None,
-            "gradient_accumulation_steps": None,
-            "learning_rate": config.learning_rate or (1e-4 if config.train_type == "lora" else 1e-5),
-        }
-    )
+    rate = config.learning_rate or (1e-4 if config.train_type == "lora" else 1e-5)
+    update = {"max_length": max_length, "global_batch_size": batch, "learning_rate": rate}
+    return config.model_copy(update=update | dict.fromkeys(PER_DEVICE))
+
+
+def resolve(config: Config, plan: Plan, max_length: int) -> Config:
+    """The settings with nothing left to choose."""
+    chosen = ("strategy", "torch_dtype", "num_workers", "gradient_checkpointing", "micro_batch_tokens")
+    config = resolve_steps(config, max_length, plan.num_workers)
+    return config.model_copy(update={name: getattr(plan, name) for name in chosen})

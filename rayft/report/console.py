@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import deque
 from datetime import timedelta
@@ -11,12 +12,15 @@ import rich.console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rayft.config import Config
-from rayft.loop.events import Event, Metrics, Notice, Phase
+from rayft.data.rejects import Account
+from rayft.data.startup import Data
+from rayft.errors import printable
+from rayft.loop.events import Began, Event, Metrics, Notice, Phase
 from rayft.plan.choice import Plan
 from rayft.report.records import Records
 
 _LINE_SECONDS = 10
-_SILENCE_SECONDS = 60
+_SILENCE_SECONDS = 45
 _RECENT_STEPS = 20
 
 
@@ -34,13 +38,12 @@ def _count(number: int, noun: str) -> str:
 
 
 class Console:
-    def __init__(self, stream: IO[str], logging_steps: int | None) -> None:
+    def __init__(self, stream: IO[str], logging_steps: int | None = None) -> None:
         self._out, self._logging_steps = plain_console(stream), logging_steps
         self._started = self._heard = self._spoke = time.monotonic()
-        self._phase = "waiting for Ray to start the workers"
+        self._phase = "reading the model's config and a sample of the data"
         # For each recent step: its seconds, its tokens, and the share of the run that it was.
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=_RECENT_STEPS)
-        self._progress = 0.0
         self._bar = Progress(
             BarColumn(bar_width=20),
             TaskProgressColumn(),
@@ -52,54 +55,63 @@ class Console:
             redirect_stderr=False,
         )
         self._task = self._bar.add_task(self._phase, total=1.0)
+        self._closed = threading.Event()
+        threading.Thread(target=self._break_silence, daemon=True).start()
 
-    def show_plan(
-        self, config: Config, plan: Plan, cluster: str, formats: list[str], trained_values: int, steps: int
-    ) -> None:
+    def _break_silence(self) -> None:
+        while not self._closed.wait(1):
+            now = time.monotonic()
+            # A bar that moves is no silence.
+            latest = max(self._spoke, self._heard if self._bar.live.is_started else 0)
+            if now - latest > _SILENCE_SECONDS:
+                self.say(f"Still {self._phase}, after {_clock(now - self._started)}.")
+
+    def phase(self, text: str) -> None:
+        self._phase = text
+        if not self._recent and self._bar.live.is_started:
+            self._bar.update(self._task, description=text)
+
+    def show_plan(self, config: Config, plan: Plan, cluster: str, data: Data, trained_values: int, steps: int) -> None:
         method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
         workers = _count(plan.num_workers, "GPU worker" if plan.backend == "nccl" else "CPU worker")
         batch = config.global_batch_size or 0
         size = f"{batch} x {config.max_length:,} tokens" if config.packing else _count(batch, "example")
         length = f"{steps:,}" if config.max_steps else f"about {steps:,}"
+        names = ", ".join(source.name for source in data.train.sources)
         rows = {
             "Model": f"{config.model}, {method}, {trained_values:,} trained values",
-            "Data": f"{', '.join(config.dataset)}: {'; '.join(formats[:3])}, up to {config.max_length:,} tokens",
+            "Data": f"{names}: {'; '.join(data.formats()[:3])}, up to {config.max_length:,} tokens",
             "Steps": f"{length} of {size}, learning rate {config.learning_rate:g}",
             "Workers": f"{workers} on {cluster}, {plan.strategy}, {plan.torch_dtype}",
             "Output": config.output_dir,
         }
         for name, text in rows.items():
-            self._out.print(f"{name:<8} {text}")
+            self.say(f"{name:<8} {text}")
         for warning in plan.warnings:
             self.warn(warning)
         if not self._bar.disable:
             self._bar.start()
 
     def warn(self, text: str) -> None:
-        self._out.print(f"warning: {text}", style="yellow")
+        self.say(f"warning: {text}", style="yellow")
 
     def show(self, event: Event | None) -> None:
-        now = time.monotonic()
-        if event is None:
-            if now - max(self._heard, self._spoke) > _SILENCE_SECONDS:
-                self._say(f"Still {self._phase}: nothing new for {_clock(now - self._heard)}.")
-            return
-        self._heard = now
+        if event is not None:
+            self._heard = time.monotonic()
         if isinstance(event, Notice):
             self.warn(event.text)
         elif isinstance(event, Phase):
-            self._phase = event.text
-            if not self._recent:
-                self._bar.update(self._task, description=event.text)
+            self.phase(event.text)
+        elif isinstance(event, Began) and event.checkpoint:
+            self.say(f"Going on from {event.checkpoint}")
         elif isinstance(event, Metrics) and "eval_loss" in event.values:
-            self._say(f"step {event.values['step']}  validation loss {event.values['eval_loss']:.4f}")
+            self.say(f"step {event.values['step']}  validation loss {event.values['eval_loss']:.4f}")
         elif isinstance(event, Metrics):
             self._show_step(event)
 
     def _show_step(self, event: Metrics) -> None:
         values, first = event.values, not self._recent
-        self._recent.append((values["step_seconds"], values["tokens"], event.progress - self._progress))
-        self._progress = event.progress
+        self._recent.append((values["step_seconds"], values["tokens"], event.gain))
         seconds, tokens, progress = map(sum, zip(*self._recent, strict=True))
         left = _clock(seconds / progress * (1 - event.progress)) if progress > 0 else "?"
         line = f"step {values['step']}  loss {values['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
@@ -107,22 +119,26 @@ class Console:
         every = self._logging_steps
         due = values["step"] % every == 0 if every else time.monotonic() - self._spoke >= _LINE_SECONDS
         if self._bar.disable and (due or first or event.progress == 1):
-            self._say(f"{event.progress:4.0%}  {line}")
+            self.say(f"{event.progress:4.0%}  {line}")
 
-    def _say(self, line: str) -> None:
-        self._out.print(line)
+    def say(self, line: str, style: str | None = None) -> None:
+        self._out.print(printable(line), style=style)
         self._spoke = time.monotonic()
 
-    def show_result(self, records: Records, model_dir: str) -> None:
-        self.close()
-        for name, account in (("Training", records.training), ("Validation", records.validation)):
+    def show_accounts(self, training: Account, validation: Account) -> None:
+        for name, account in (("Training", training), ("Validation", validation)):
             if account.rows:
                 cut = f" ({account.truncated:,} cut to max_length)" if account.truncated else ""
                 rejected = f"{account.rejected:,} rejected ({account.by_reason()}): see rejected.jsonl"
-                self._say(f"{name} rows: {account.kept:,} used{cut}, {rejected if account.rejected else '0 rejected'}.")
+                self.say(f"{name} rows: {account.kept:,} used{cut}, {rejected if account.rejected else '0 rejected'}.")
+
+    def show_result(self, records: Records, model_dir: str) -> None:
+        self.close()
+        self.show_accounts(records.training, records.validation)
         steps = _count(records.latest["step"], "step")
-        self._say(f"Finished {steps} in {_clock(time.monotonic() - self._started)}. The model is in {model_dir}")
+        self.say(f"Finished {steps} in {_clock(time.monotonic() - self._started)}. The model is in {model_dir}")
 
     def close(self) -> None:
+        self._closed.set()
         if not self._bar.disable:
             self._bar.stop()

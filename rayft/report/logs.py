@@ -14,9 +14,10 @@ from typing import IO
 
 @dataclass
 class Log:
-    """`terminal` is where standard output went before. Everything else that is printed lands in `file`."""
+    """`terminal` and `errors` are the standard streams of before. Everything else that is printed lands in `file`."""
 
     terminal: IO[str]
+    errors: IO[str]
     file: IO[str]
     taken: int = 0
 
@@ -32,10 +33,14 @@ def captured_output() -> Iterator[Log]:
     """Redirects the file descriptors too, since Ray's C++ core and child processes write to those."""
     with ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace"))
-        streams, terminal = (sys.stdout, sys.stderr), sys.stdout
-        if terminal is sys.__stdout__:
-            terminal = stack.enter_context(open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace"))
-        for descriptor, stream in zip((1, 2), streams, strict=True):
+        originals = []
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            assert stream
+            original = stream
+            if stream in (sys.__stdout__, sys.__stderr__):
+                original = open(os.dup(descriptor), "w", encoding=stream.encoding, errors="replace")  # noqa: SIM115
+                stack.callback(original.close)
+            originals.append(original)
             stream.flush()
             saved = os.dup(descriptor)
             stack.callback(os.close, saved)
@@ -45,7 +50,7 @@ def captured_output() -> Iterator[Log]:
         stack.callback(_release_handlers, file, sys.stderr)
         stack.enter_context(redirect_stdout(file))
         stack.enter_context(redirect_stderr(file))
-        yield Log(terminal, file)
+        yield Log(originals[0], originals[1], file)
 
 
 def _release_handlers(file: IO[str], stderr: IO[str]) -> None:

@@ -6,19 +6,22 @@ import json
 import re
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import yaml
 
 from rayft import storage
 from rayft.config import Config
-from rayft.data.examples import Tally
+from rayft.data.examples import Reject, Tally
 from rayft.data.lines import LineNumbers
 from rayft.data.rejects import Account
-from rayft.errors import InputError, first_line
-from rayft.loop.events import Event, Metrics
+from rayft.data.sources import anchored
+from rayft.errors import TrainingError
+from rayft.loop.checkpoint_format import RECORDS, RUN_FILE, Index, Run
+from rayft.loop.events import Began, Event, Metrics, Saved, Saving
 from rayft.plan.choice import Plan
+from rayft.report.checkpoints import Checkpoints
 from rayft.report.logs import Log
 
 _UPLOAD_SECONDS = 15
@@ -32,7 +35,7 @@ class GrowingFile:
 
     def __init__(self, location: str) -> None:
         self.location, self.remote = location, storage.is_uri(location)
-        self._file = tempfile.TemporaryFile() if self.remote else open(location, "w+b")  # noqa: SIM115 (see close)
+        self._file = tempfile.TemporaryFile() if self.remote else open(location, "a+b")  # noqa: SIM115 (see close)
         self._uploaded_at, self._uploaded_size = -float(_UPLOAD_SECONDS), -1
 
     def append(self, content: bytes) -> None:
@@ -41,10 +44,19 @@ class GrowingFile:
         if time.monotonic() - self._uploaded_at >= _UPLOAD_SECONDS:
             self.publish()
 
+    def content(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read()
+
+    def replace(self, content: bytes) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self._uploaded_size = -1
+        self.append(content)
+
     def publish(self) -> None:
         if self.remote and self._file.tell() != self._uploaded_size:
-            self._file.seek(0)
-            storage.write(self.location, self._file.read())
+            storage.write(self.location, self.content())
             self._uploaded_at, self._uploaded_size = time.monotonic(), self._file.tell()
 
     def close(self) -> None:
@@ -56,42 +68,82 @@ def _json_line(values: dict[str, Any]) -> bytes:
     return json.dumps(values).encode() + b"\n"
 
 
+def reject_line(reject: Reject, line: LineNumbers) -> bytes:
+    origin, reason, detail = reject
+    return _json_line({"source": origin.source, "line": line(origin), "reason": reason, "detail": detail})
+
+
 def recipe_text(config: Config) -> str:
     settings = config.model_dump(exclude=_NOT_SAVED, exclude_none=True)
     for name in ("dataset", "val_dataset"):
-        settings[name] = [storage.absolute(entry) for entry in settings[name]]
+        settings[name] = [anchored(entry) for entry in settings[name]]
     if config.chat_template:
         settings["chat_template"] = storage.absolute(config.chat_template)
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 class Records:
-    def __init__(self, config: Config, plan: Plan, log: Log) -> None:
-        folder = config.output_dir
-        try:
-            storage.write(storage.join(folder, "plan.json"), json.dumps(asdict(plan), indent=2).encode() + b"\n")
-            storage.write(storage.join(folder, "config.yaml"), recipe_text(config).encode())
-            self._metrics, self._rejected, self._log_file = (
-                GrowingFile(storage.join(folder, name)) for name in ("metrics.jsonl", "rejected.jsonl", "run.log")
-            )
-        except OSError as error:
-            raise InputError(f"Cannot write to output_dir {folder}: {first_line(error)}") from error
-        self._log, self._line = log, LineNumbers()
+    """The driver alone writes these. It also completes each checkpoint, with the records as they were at its step."""
+
+    def __init__(self, config: Config, plan: Plan, run: Run, log: Log) -> None:
+        self._config, self._run, self._log, self._line = config, run, log, LineNumbers()
+        self._checkpoints = Checkpoints(config, run)
+        if config.overwrite_output_dir:
+            self._checkpoints.remove_after(0)
+            for name in (*RECORDS, "run.log", "model"):
+                storage.remove(self._place(name))
+        storage.write_json(self._place("plan.json"), asdict(plan))
+        storage.write_json(self._place(RUN_FILE), run.as_json())
+        storage.write(self._place("config.yaml"), recipe_text(config).encode())
+        self._files = {name: GrowingFile(self._place(name)) for name in RECORDS}
+        self._log_file = GrowingFile(self._place("run.log"))
         self.training, self.validation = Account(), Account()
         self.latest: dict[str, Any] = {}
+
+    def _place(self, name: str) -> str:
+        return storage.join(self._config.output_dir, name)
 
     def add(self, event: Event | None) -> None:
         self._log_file.append(_COLOURS.sub(b"", self._log.take()))
         if isinstance(event, Metrics):
             self.latest |= event.values
-            self._metrics.append(_json_line(event.values))
+            self._files["metrics.jsonl"].append(_json_line(event.values))
         elif isinstance(event, Tally):
             (self.validation if event.validation else self.training).add(event)
-            for origin, reason, detail in event.rejects:
-                row = {"source": origin.source, "line": self._line(origin), "reason": reason, "detail": detail}
-                self._rejected.append(_json_line(row))
+            self._files["rejected.jsonl"].append(b"".join(reject_line(reject, self._line) for reject in event.rejects))
+        elif isinstance(event, Began):
+            self._go_back_to(event.checkpoint)
+        elif isinstance(event, Saving):
+            files = {name: file.content() for name, file in self._files.items()}
+            files["config.yaml"] = recipe_text(self._config).encode()
+            self._checkpoints.begin(event, self.training + Account(), self.validation + Account(), files)
+        elif isinstance(event, Saved):
+            self._checkpoints.add(event)
+
+    def _go_back_to(self, checkpoint: str | None) -> None:
+        """The steps after it will be taken again, so their records go."""
+        index = Index.read(checkpoint) if checkpoint else None
+        self.training, self.validation = (index.training, index.validation) if index else (Account(), Account())
+        self._checkpoints.remove_after(index.state.cursor.step if index else 0)
+        for name, file in self._files.items():
+            file.replace(storage.read(storage.join(checkpoint, name)) if checkpoint else b"")
+        lines = self._files["metrics.jsonl"].content().splitlines()
+        self.latest = {name: value for line in lines for name, value in json.loads(line).items()}
+
+    @property
+    def saved_step(self) -> int:
+        return self._checkpoints.newest_step()
+
+    def finish(self) -> dict[str, Any]:
+        if not storage.exists(self._place("model/generation_config.json")):
+            raise TrainingError(f"The workers finished, but the model is not in {self._place('model')}.")
+        result = {"steps": self.latest["step"], "loss": self.latest["loss"], "eval_loss": self.latest.get("eval_loss")}
+        for file in self._files.values():
+            file.publish()
+        storage.write_json(self._place(RUN_FILE), replace(self._run, result=result).as_json())
+        return result
 
     def close(self) -> None:
         self.add(None)
-        for file in (self._metrics, self._rejected, self._log_file):
+        for file in (*self._files.values(), self._log_file):
             file.close()

@@ -1,29 +1,36 @@
 """Runs rayft's workers as forked gloo ranks, without Ray."""
 
 import gc
+import json
 import multiprocessing
 import pickle
 import tempfile
+import time
 import traceback
+from contextlib import closing
 from datetime import timedelta
 from multiprocessing.connection import wait
+from types import SimpleNamespace
 
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (seconds of imports, done once and not in every rank)
 import torch
 import torch.distributed as dist
 
+from rayft import storage
 from rayft.config import Config
 from rayft.data.encoder import Encoder
 from rayft.data.shares import Dealer
 from rayft.data.startup import open_data
 from rayft.data.steps import Course
 from rayft.launch.preflight import check_model
-from rayft.loop.events import Metrics
+from rayft.launch.resume import describe_run
+from rayft.loop.events import Notice, Saved
 from rayft.loop.worker import Job, work
 from rayft.plan.choice import choose_plan, resolve
+from rayft.report.records import Records
 
 
-def on_ranks(count, function, timeout=120):
+def on_ranks(count, function, timeout=120, meanwhile=lambda: None):
     """The results of `function(rank)`. Raises the first error of any rank."""
 
     def main(rank, store, pipe):
@@ -48,9 +55,11 @@ def on_ranks(count, function, timeout=120):
                 rank.start()
                 sender.close()
             results, waiting = {}, {receiver: rank for rank, (receiver, _) in enumerate(pipes)}
+            deadline = time.monotonic() + timeout + 60
             while waiting:
-                ready = wait(waiting, timeout + 10)
-                assert ready, "the ranks hang"
+                while not (ready := wait(waiting, 0.02)):
+                    assert time.monotonic() < deadline, "the ranks hang"
+                    meanwhile()
                 result = results[waiting.pop(ready[0])] = pickle.loads(ready[0].recv_bytes())
                 if isinstance(result, Exception):
                     raise result
@@ -67,25 +76,42 @@ def prepare(**settings):
     return resolve(config, choose_plan(config, gpus=0), data.rules.max_length), data
 
 
-def course(config, data, encode=None):
-    return Course(config, data.train, data.validation, encode or Encoder(data.vocabulary, data.rules).map)
+def course(config, data, *start):
+    return Course(config, data.train, data.validation, Encoder(data.vocabulary, data.rules).map, *start)
 
 
 def steps(**settings):
     return list(course(*prepare(**settings)))
 
 
-def train(wrap_shares=lambda shares: shares, timeout=120, **settings):
-    """Returns the lines that metrics.jsonl would hold."""
+def train(wrap_shares=lambda shares: shares, timeout=120, notices=None, **settings):
+    """This process stands in for the driver. Returns the lines of metrics.jsonl."""
     config, data = prepare(**settings)
     route, _ = check_model(config, data)
-    job = Job(config, route, data.tokenizer, data.stop_ids)
+    job = Job(config, route, data.tokenizer, data.stop_ids, data.special_ids)
     dealer = Dealer(config.num_workers, config.micro_batch_tokens if route.flat else 1)
+    events = multiprocessing.get_context("fork").SimpleQueue()
 
     def run(rank):
-        events = []
-        shares = (dealer.deal(step)[rank] for step in course(config, data))
-        work(job, wrap_shares(shares), torch.device("cpu"), events.append)
-        return [event.values for event in events if isinstance(event, Metrics)]
+        def open_feed(*start):
+            return wrap_shares(dealer.deal(step)[rank] for step in course(config, data, *start))
 
-    return on_ranks(config.num_workers, run, timeout)[0]
+        def emit(event):
+            if rank == 0 or isinstance(event, Saved):
+                events.put(event)
+
+        work(job, open_feed, torch.device("cpu"), emit)
+
+    def follow():
+        while not events.empty():
+            records.add(event := events.get())
+            if isinstance(event, Notice) and notices is not None:
+                notices.append(event.text)
+
+    plan = choose_plan(config, gpus=0)
+    with closing(Records(config, plan, describe_run(config, {}, data), SimpleNamespace(take=bytes))) as records:
+        try:
+            on_ranks(config.num_workers, run, timeout, follow)
+        finally:
+            follow()
+    return [json.loads(line) for line in storage.read(storage.join(config.output_dir, "metrics.jsonl")).splitlines()]

@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import os
+import re
+
 from rayft import storage
-from rayft.data.sources.base import File, Source
-from rayft.data.sources.jsonl import JsonLines
+from rayft.data.sources.base import CHUNK_BYTES
+from rayft.data.sources.files import Files
+from rayft.data.sources.hub import could_be_on_hub, hub_files
+from rayft.data.sources.listing import list_files
+from rayft.data.sources.sampled import Sampled
+from rayft.data.sources.streams import reading
 from rayft.errors import InputError
 
-CHUNK_BYTES = 16 << 10
+
+def _split_count(entry: str) -> tuple[str, int | None]:
+    found = re.fullmatch(r"(.+)#(\d+)", entry, re.S)
+    return (found[1], int(found[2])) if found and not os.path.exists(entry) else (entry, None)
 
 
-def open_source(name: str, chunk_bytes: int = CHUNK_BYTES) -> Source:
-    location = storage.absolute(name)
-    found = storage.info(location)
-    if not found.is_file:
-        raise InputError(f"There is no file {name}. Give the path of a JSONL file.")
-    if not found.size:
-        raise InputError(f"{name} is empty.")
-    return JsonLines(name, File(name, location, found.size), chunk_bytes)
+def anchored(entry: str) -> str:
+    """The entry in a form that means the same from any directory."""
+    return entry if could_be_on_hub(_split_count(entry)[0]) else storage.absolute(entry)
+
+
+def open_source(entry: str, seed: int, validation: bool = False, chunk_bytes: int = CHUNK_BYTES) -> Files | Sampled:
+    name, count = _split_count(entry)
+    name = name.removeprefix("hf://datasets/")
+    with reading(name):
+        found, notes = hub_files(name, validation) if could_be_on_hub(name) else list_files(name, validation)
+    if not found:
+        place = "" if storage.absolute(name) == name else f" in {os.getcwd()}"
+        raise InputError(f"There is no file or folder {name}{place}.")
+    files = Files(name, found, notes, chunk_bytes, counted=count is not None)
+    return files if count is None else Sampled(entry, files, count, seed)

@@ -1,0 +1,188 @@
+"""Saves and restores the engine's state by parameter name. Each rank writes, and reads, only its part of the files."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rayft import storage
+from rayft.engine.base import STATE, Engine
+from rayft.errors import InputError, TrainingError, first_line
+from rayft.loop.checkpoint_format import RECORDS, Index, RunState, Shard, checkpoint_folder, checkpoint_steps
+from rayft.loop.events import Began, Emit, Notice, Saved, Saving
+
+_SHARD_VALUES = 100_000_000
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+        os.fsync(file.fileno())
+    return checksum
+
+
+def _from_all_ranks(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A checkpoint that all ranks found whole. This rank's shards are in the local folder."""
+
+    index: Index
+    folder: Path
+
+
+@contextmanager
+def fetched_checkpoint(output_dir: str, first: str | None, emit: Emit) -> Iterator[Fetched | None]:
+    """The newest whole checkpoint of the run. Before it has any, that is `first`."""
+    steps = _from_all_ranks(checkpoint_steps(output_dir) if dist.get_rank() == 0 else None)[0]
+    candidates = [checkpoint_folder(output_dir, step) for step in reversed(steps)] or ([first] if first else [])
+    for location in candidates:
+        with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
+            fetched, problem = None, None
+            try:
+                fetched = _fetch(location, Path(scratch))
+            except InputError:
+                raise
+            except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+                problem = first_line(error)
+            if not (problem := next(filter(None, _from_all_ranks(problem)), None)):
+                emit(Began(location))
+                yield fetched
+                return
+        if location == candidates[-1]:
+            cure = "Add --overwrite_output_dir to start again."
+            raise InputError(f"The checkpoint {location} is damaged ({problem}), and there is no older one. {cure}")
+        emit(Notice(f"The checkpoint {location} is damaged ({problem}), so the one before it is used."))
+    emit(Began(None))
+    yield None
+
+
+def _fetch(location: str, scratch: Path) -> Fetched:
+    index, folder = Index.read(location), scratch if storage.is_uri(location) else Path(location)
+    if missing := [name for name in RECORDS if not storage.exists(storage.join(location, name))]:
+        raise ValueError(f"{missing[0]} is missing")
+    for shard in index.shards[dist.get_rank() :: dist.get_world_size()]:
+        for name, checksum in shard.files.items():
+            if folder == scratch:
+                storage.copy(storage.join(location, name), str(folder / name))
+            if _crc32(folder / name) != checksum:
+                raise ValueError(f"{name} has changed")
+    return Fetched(index, folder)
+
+
+class Checkpointer:
+    def __init__(
+        self, engine: Engine, lm: Any, shapes: dict[str, torch.Size], output_dir: str, device: torch.device, emit: Emit
+    ) -> None:
+        self.engine, self.lm, self.output_dir, self.device, self.emit = engine, lm, output_dir, device, emit
+        self.shapes = {name: list(shapes[name]) for name, p in lm.named_parameters() if p.requires_grad}
+        self._uploader = ThreadPoolExecutor(1)
+        self._upload: Future[None] | None = None
+
+    def restore(self, saved: Fetched) -> None:
+        shards, parameters = saved.index.shards, dict(self.lm.named_parameters())
+        if {name: shape for shard in shards for name, shape in shard.parameters.items()} != self.shapes:
+            raise InputError("The checkpoint holds other parameters than this model trains. Use the same model.")
+        for number, shard in enumerate(shards):
+            reader = number % dist.get_world_size()
+            tensors: dict[str, Tensor] = {}
+            for file in shard.files if dist.get_rank() == reader else ():
+                tensors |= load_file(saved.folder / file)
+            for name, shape in shard.parameters.items():
+                state = {}
+                for part in STATE:
+                    empty = torch.empty([] if part == "step" else shape)
+                    state[part] = tensors.pop(_key(name, part), empty).to(self.device)
+                    dist.broadcast(state[part], reader)
+                self.engine.restore(parameters[name], state)
+
+    def save(self, state: RunState) -> None:
+        """Returns once this rank's files are written locally. Checking and uploading them goes on behind."""
+        self.wait()
+        self.emit(Saving(state, dist.get_world_size()))
+        location = checkpoint_folder(self.output_dir, state.cursor.step)
+        folder = Path(tempfile.mkdtemp(prefix="rayft-") if storage.is_uri(location) else location)
+        parameters, written = dict(self.lm.named_parameters()), []
+        for number, names in enumerate(self._groups()):
+            mine = number % dist.get_world_size() == dist.get_rank()
+            files: dict[str, dict[str, Tensor]] = {
+                f"{kind}-{number:05}.safetensors": {} for kind in ("weights", "optimizer")
+            }
+            weights, optimizer = files.values()
+            for name in names:
+                for part, tensor in self.engine.state(parameters[name]).items():
+                    if mine:
+                        copy = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+                        (weights if part == "weight" else optimizer)[_key(name, part)] = copy
+            if mine:
+                with _storing(location):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    for file, tensors in files.items():
+                        save_file(tensors, folder / file)
+                written.append((names, list(files)))
+        self._upload = self._uploader.submit(self._store, state.cursor.step, folder, location, written)
+
+    def _groups(self) -> list[list[str]]:
+        """The parameters of each shard. A small model is still spread over all ranks."""
+        sizes = {name: torch.Size(shape).numel() for name, shape in self.shapes.items()}
+        limit = min(_SHARD_VALUES, sum(sizes.values()) / dist.get_world_size())
+        groups: list[list[str]] = []
+        filled = limit
+        for name, size in sizes.items():
+            if filled >= limit:
+                groups.append([])
+                filled = 0
+            groups[-1].append(name)
+            filled += size
+        return groups
+
+    def _store(self, step: int, folder: Path, location: str, written: list[tuple[list[str], list[str]]]) -> None:
+        with _storing(location):
+            shards = [
+                Shard({name: self.shapes[name] for name in names}, {file: _crc32(folder / file) for file in files})
+                for names, files in written
+            ]
+            if storage.is_uri(location):
+                try:
+                    storage.copy(str(folder), location)
+                finally:
+                    shutil.rmtree(folder)
+        self.emit(Saved(step, shards))
+
+    def wait(self, block: bool = True) -> None:
+        """Raises the error of the last upload, if it had one."""
+        if self._upload and (block or self._upload.done()):
+            self._upload.result()
+
+
+def _key(name: str, part: str) -> str:
+    return name if part == "weight" else f"{name}:{part}"
+
+
+@contextmanager
+def _storing(location: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cure = "Check that the storage can be reached and has room. Earlier checkpoints are whole."
+        raise TrainingError(f"Cannot write the checkpoint {location}: {first_line(error)}\n{cure}") from error

@@ -1,0 +1,108 @@
+"""The stored form of a run and of its checkpoints. It is JSON and safetensors, so loading it runs no code."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Any
+
+from rayft import storage
+from rayft.data.examples import Cursor
+from rayft.data.rejects import Account
+from rayft.data.sources.base import CHUNK_BYTES
+from rayft.data.windows import WINDOW_BYTES, WINDOW_CHUNKS
+from rayft.errors import InputError
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+INDEX_FILE = "checkpoint.json"
+RECORDS = ("metrics.jsonl", "rejected.jsonl")
+# A cursor counts in windows, so it means nothing under other sizes.
+_LAYOUT = {"chunk_bytes": CHUNK_BYTES, "window_chunks": WINDOW_CHUNKS, "window_bytes": WINDOW_BYTES}
+
+
+@dataclass
+class Run:
+    """What makes a run this run, and its result once it has one."""
+
+    identity: dict[str, Any]
+    per_device: dict[str, int | None]
+    date: datetime
+    result: dict[str, Any] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "layout": _LAYOUT} | asdict(self) | {"date": self.date.isoformat()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Run:
+        if fields["format_version"] > FORMAT_VERSION or fields["layout"] != _LAYOUT:
+            raise InputError("This run was saved by a newer rayft. Upgrade to go on with it.")
+        return cls(fields["identity"], fields["per_device"], datetime.fromisoformat(fields["date"]), fields["result"])
+
+    def check(self, now: Run) -> None:
+        changed = [
+            f"  {name} was {json.dumps(value)}, and is now {json.dumps(now.identity[name])}"
+            for name, value in self.identity.items()
+            if value != now.identity[name]
+        ]
+        if changed:
+            cure = "Undo that to go on with it, choose another --output_dir, or add --overwrite_output_dir."
+            raise InputError("\n".join(["The earlier run differs from this one:", *changed, cure]))
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Everything but tensors that the loop needs to go on. Dropout is seeded anew in each step."""
+
+    cursor: Cursor = field(default_factory=Cursor)
+    warmed_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some parameters with their shapes, and the files that hold them with their CRC-32: weights, then optimizer."""
+
+    parameters: dict[str, list[int]]
+    files: dict[str, int]
+
+
+@dataclass
+class Index:
+    """Written last. A folder without it is no checkpoint."""
+
+    run: Run
+    state: RunState
+    training: Account
+    validation: Account
+    shards: list[Shard]
+
+    def write(self, folder: str) -> None:
+        fields = self.run.as_json() | {"state": asdict(self.state), "shards": [asdict(shard) for shard in self.shards]}
+        rows = {"training": self.training.as_json(), "validation": self.validation.as_json()}
+        storage.write_json(storage.join(folder, INDEX_FILE), fields | {"rows": rows})
+
+    @classmethod
+    def read(cls, folder: str) -> Index:
+        fields = json.loads(storage.read(storage.join(folder, INDEX_FILE)))
+        run, cursor = Run.from_json(fields), fields["state"]["cursor"]
+        state = RunState(**fields["state"] | {"cursor": Cursor(**cursor | {"place": tuple(cursor["place"])})})
+        training, validation = (Account.from_json(fields["rows"][name]) for name in ("training", "validation"))
+        shards = [Shard(**shard) for shard in fields["shards"]]
+        if not all(re.fullmatch(r"\w[\w.-]*", name) for shard in shards for name in shard.files):
+            raise ValueError("it names a file outside its folder")
+        return cls(run, state, training, validation, shards)
+
+
+def checkpoint_folder(output_dir: str, step: int) -> str:
+    return storage.join(output_dir, f"checkpoints/step-{step:06}")
+
+
+def checkpoint_steps(output_dir: str, complete: bool = True) -> list[int]:
+    """The newest comes last."""
+    names = storage.children(storage.join(output_dir, "checkpoints"))
+    steps = sorted(int(found[1]) for name in names if (found := re.fullmatch(r"step-(\d{6,})", name)))
+    return [
+        s for s in steps if not complete or storage.exists(storage.join(checkpoint_folder(output_dir, s), INDEX_FILE))
+    ]

@@ -1,0 +1,92 @@
+"""Stand-ins for S3, GCS and the Hugging Face hub, on loopback."""
+
+import hashlib
+import json
+import sys
+import threading
+import urllib.request
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from subprocess import DEVNULL
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from support import clusters
+
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+@contextmanager
+def s3():
+    """The environment that leads to a real S3 server with an empty `bucket`."""
+    endpoint = f"http://127.0.0.1:{(port := clusters.free_port())}"
+
+    def make_bucket():
+        try:
+            return urllib.request.urlopen(urllib.request.Request(f"{endpoint}/bucket", method="PUT"))
+        except OSError:
+            return None
+
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with clusters.running(command, stdout=DEVNULL, stderr=DEVNULL):
+        clusters.wait_for(make_bucket, 60)
+        credentials = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
+        yield credentials | {"AWS_ENDPOINT_URL": endpoint, "AWS_REGION": "us-east-1"}
+
+
+@contextmanager
+def _serving(answer):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = urlsplit(self.path)
+            status, headers, body = answer(unquote(url.path), parse_qs(url.query), self.headers)
+            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def hub(repos):
+    """`repos` has, for each id, its card's data and its files."""
+
+    def answer(path, query, headers):
+        for name, (card, files) in repos.items():
+            if path == f"/api/datasets/{name}":
+                siblings = [{"rfilename": file, "size": len(content)} for file, content in files.items()]
+                return 200, {}, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": card}
+            if (content := files.get(path.removeprefix(f"/datasets/{name}/resolve/{COMMIT}/"))) is not None:
+                return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
+        return 404, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
+
+    return _serving(answer)
+
+
+def gcs(objects):
+    """The reading half of the JSON API, for one `bucket`."""
+
+    def metadata(name):
+        return {"bucket": "bucket", "name": name, "size": str(len(objects[name])), "generation": "1"}
+
+    def answer(path, query, headers):
+        if path.endswith("/b/bucket/o"):
+            return 200, {}, {"items": [metadata(n) for n in objects if n.startswith(query.get("prefix", [""])[0])]}
+        if (name := path.partition("/b/bucket/o/")[2]) not in objects:
+            return 404, {}, {"error": {"code": 404, "message": "Not Found"}}
+        if query.get("alt") != ["media"]:
+            return 200, {}, metadata(name)
+        first, _, last = headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        return 206 if "Range" in headers else 200, {}, objects[name][int(first) : int(last) + 1 if last else None]
+
+    return _serving(answer)
