@@ -108,7 +108,11 @@ def test_each_qwen3_turn_is_learned_in_the_context_that_it_has_at_inference():
         ("smollm2", tool_chat({}), "template drops tool calls"),
         ("phi4", tool_chat({}), "template drops tool calls"),
         ("llama3_1", [*chat("Q"), tool_chat({})[1] | {"content": "Let me see."}], "template drops answer text"),
-        ("gptoss", [*chat("Q"), {"role": "assistant", "tool_calls": [{"name": "f"}] * 2}], "template drops tool calls"),
+        (
+            "gptoss",
+            [*chat("Q"), {"role": "assistant", "tool_calls": [{"name": "add"}] * 2}],
+            "template drops tool calls",
+        ),
         ("mistral", [*chat("Q"), *chat("Q", "A")], "template error"),
     ],
 )

@@ -35,9 +35,8 @@ def captured_output() -> Iterator[Log]:
         file = stack.enter_context(tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace"))
         originals = []
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-            assert stream
             original = stream
-            if stream in (sys.__stdout__, sys.__stderr__):
+            if id(stream) in map(id, (sys.__stdout__, sys.__stderr__)):
                 original = open(os.dup(descriptor), "w", encoding=stream.encoding, errors="replace")  # noqa: SIM115
                 stack.callback(original.close)
             originals.append(original)

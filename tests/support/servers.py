@@ -2,8 +2,8 @@
 
 import hashlib
 import json
+import multiprocessing
 import sys
-import threading
 import urllib.request
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -53,9 +53,13 @@ def _serving(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"127.0.0.1:{server.server_port}"
-        server.shutdown()
+        # Not a thread, because Arrow holds the GIL while it waits for some of its requests.
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
+        process.start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            process.kill()
 
 
 def hub(repos):

@@ -1,0 +1,97 @@
+"""Whether start-up time, memory and disk grow with the data or with max_length.
+
+    python benchmarks/scale.py start    `rayft train` for 20 steps on 20k, 200k and 2M rows, and at two max_lengths
+    python benchmarks/scale.py pass     all 2M rows through the tokenizer pool and the feed, to a rank that drops them
+
+Add --folder DIR to keep the generated files (1.7 GB) for the next time.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from workload import tree_memory, write_rows, write_small_model
+
+SIZES = (20_000, 200_000, 2_000_000)
+
+
+def train(model: Path, rows: Path, max_length: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        flags = ["--model", model, "--dataset", rows, "--output_dir", f"{scratch}/out", "--address", "local"]
+        flags += ["--max_steps", 20, "--global_batch_size", 16, "--max_length", max_length]
+        # Whatever the run writes, temporary or cached, lands under `scratch`.
+        environment = os.environ | dict.fromkeys(["TMPDIR", "HF_HOME", "XDG_CACHE_HOME"], scratch)
+        command, started = [sys.executable, "-m", "rayft", "train", *map(str, flags)], time.time()
+        memory = disk = 0
+        for now in tree_memory(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)):
+            used = subprocess.run(["du", "-sk", scratch], capture_output=True).stdout.split()[0]
+            memory, disk = max(memory, now), max(disk, int(used))
+        steps = [json.loads(line) for line in Path(scratch, "out/metrics.jsonl").read_text().splitlines()]
+    return {
+        "first step, s": steps[0]["time"] - started,
+        "next steps, s": steps[-1]["time"] - steps[0]["time"],
+        "peak memory, MiB": memory / 2**20,
+        "peak disk, MiB": disk / 2**10,
+    }
+
+
+def start(model: Path, files: dict[int, Path], rounds: int) -> None:
+    cases = [(count, 2048) for count in SIZES] + [(SIZES[0], 120_000)]
+    runs = [{case: train(model, files[case[0]], case[1]) for case in cases} for _ in range(rounds)]
+    for case in cases:
+        print(f"{case[0]:,} rows ({files[case[0]].stat().st_size / 1e6:,.0f} MB), max_length {case[1]:,}")
+        for name in runs[0][case]:
+            value, base = (median(run[which][name] for run in runs) for which in (case, cases[0]))
+            print(f"  {name:<18}{value:9.1f}{value / base:7.2f}x")
+
+
+def drain(model: str, rows: str) -> None:
+    from rayft import Config
+    from rayft.data.examples import Cursor
+    from rayft.data.feed import FeedOrder, receive, start_feed
+    from rayft.data.pipeline import PoolSize
+    from rayft.data.rejects import Account
+    from rayft.data.shares import Dealer
+    from rayft.data.startup import open_data
+    from rayft.launch.cluster import connect
+
+    config = Config(model=model, dataset=rows, global_batch_size=512, max_length=2048)
+    data = open_data(config)
+    with connect("local"):
+        order = FeedOrder(config, data.train, None, data.vocabulary, data.rules, PoolSize(2, 2))
+        feed = start_feed(order, Dealer(1, 4096), Cursor(), Account())
+        print("examples:", sum(share.batch.examples for share in receive(feed, 0)))
+
+
+def full_pass(model: Path, rows: Path) -> None:
+    process = subprocess.Popen([sys.executable, __file__, "drain", model, rows], stderr=subprocess.DEVNULL)
+    samples = list(tree_memory(process))
+    tenths = [max(samples[len(samples) * n // 10 : len(samples) * (n + 1) // 10]) >> 20 for n in range(10)]
+    print(f"peak memory in each tenth of the pass, MiB: {tenths}; last / second: {tenths[-1] / tenths[1]:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["start", "pass"])
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        model = write_small_model(folder / "model")
+        paths = {count: folder / f"{count}.jsonl" for count in SIZES}
+        files = {count: path if path.exists() else write_rows(path, count) for count, path in paths.items()}
+        if options.what == "start":
+            start(model, files, options.rounds)
+        else:
+            full_pass(model, files[SIZES[-1]])
+
+
+if __name__ == "__main__":
+    drain(*sys.argv[2:]) if sys.argv[1:2] == ["drain"] else main()
