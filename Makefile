@@ -1,8 +1,9 @@
 PYTHON ?= python3
+SEED ?= 0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test chaos lint
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -10,6 +11,9 @@ quickstart: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q
+
+chaos: $(INSTALLED)
+	CHAOS_SEED=$(SEED) $(BIN)/pytest -q -s -m chaos
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -11,20 +11,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from rayft.errors import InputError
+from rayft.switching import ALIASES, TRANSLATED, WITHOUT_EFFECT
 
-# Names that other trainers know. "Did you mean max_steps?" would be a misleading answer to them.
-_UNSUPPORTED = {
-    "accelerator": "it uses the cluster's GPUs, or its CPUs if it has none",
-    "offload": "it does not offload to the CPU",
-    "sequence_parallel_size": "it has no sequence parallelism",
-    "report_to": "it writes its metrics to metrics.jsonl only",
-    **dict.fromkeys(
-        ["save_total_limit", "save_only_model", "max_failures"],
-        "it keeps every checkpoint whole, and does not restart by itself",
-    ),
-}
 PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
-_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "auto": None}
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
 
 
 def _as_text(value: Any) -> Any:
@@ -65,6 +55,7 @@ class Config(BaseModel):
     lora_dropout: float = _setting(0.0, "dropout on the adapter's input", ge=0, lt=1)
     target_modules: Locations = _setting(["all-linear"], "names of the layers to adapt", min_length=1)
     train_special_tokens: bool = _setting(False, "with lora, also train the embeddings of the chat's special tokens")
+    quant_bits: int | None = _setting(None, "4 keeps the frozen weights in four bits (QLoRA)", ge=4, le=4)
 
     max_length: int | None = _setting(None, "most tokens in an example (default: covers a sample of the data)", ge=2)
     truncation_strategy: Literal["delete", "left", "right"] = _setting(
@@ -96,17 +87,27 @@ class Config(BaseModel):
     num_train_epochs: float = _setting(1.0, "passes over the data; may be fractional", gt=0)
     max_steps: Count | None = _setting(None, "run exactly this many steps; replaces num_train_epochs")
 
-    num_workers: Count | None = _setting(None, "training workers (default: one per GPU, or 1 on CPU)")
-    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = _setting("auto", "how workers share the work")
-    torch_dtype: Literal["float32", "bfloat16"] | None = _setting(
-        None, "precision of the computation (default: bfloat16 on GPUs, float32 on CPU)"
+    num_workers: int | str | None = _setting(
+        None, "workers, or MIN:MAX to be elastic (default: one per device; 1 on CPU)"
     )
-    gradient_checkpointing: bool | None = _setting(None, "recompute activations to save memory (default: false)")
+    accelerator: Location | None = _setting(None, "device to plan for and to run on (default: the cluster's)")
+    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = _setting("auto", "how workers share the work")
+    offload: bool | None = _setting(None, "keep what is sharded in host memory (default: if nothing else fits)")
+    torch_dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
+        None, "precision of the computation (default: the device's best; float32 on CPU)"
+    )
+    gradient_checkpointing: bool | None = _setting(None, "recompute activations to save memory (default: if needed)")
     address: Location | None = _setting(None, "Ray cluster to join, or `local` for a private one")
 
     logging_steps: Count | None = _setting(None, "steps between lines off a terminal (default: a line in 10 seconds)")
     eval_steps: Count | None = _setting(None, "steps between evaluations (default: after each epoch)")
     save_steps: Count | None = _setting(None, "steps between checkpoints")
+    save_minutes: float = _setting(15.0, "most minutes between checkpoints", gt=0)
+    save_total_limit: Count | None = _setting(None, "checkpoints to keep (default: all of save_steps, or else 2)")
+    save_only_model: bool = _setting(False, "keep optimizer state only in the newest checkpoint, until the run ends")
+    resume_from_checkpoint: Location | None = _setting(None, "checkpoint to go on from (default: the run's newest)")
+    max_failures: int = _setting(3, "restarts after a worker, a tokenizer or a node has died", ge=0)
+    stall_minutes: float = _setting(30.0, "a step that takes longer counts as a failure", gt=0)
     eval_on_start: bool = _setting(False, "also evaluate before the first step")
 
     def __init__(self, /, **settings: Any) -> None:
@@ -122,6 +123,21 @@ class Config(BaseModel):
     @classmethod
     def _short_dtype_names(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("num_workers", mode="before")
+    @classmethod
+    def _number_or_range(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        found = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", str(value).strip())
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise ValueError("must be a number above 0, or a range such as 2:8")
+        return int(found[1]) if found[2] in (None, found[1]) else found[0]
+
+    @field_validator("resume_from_checkpoint", mode="before")
+    @classmethod
+    def _true_is_the_newest(cls, value: Any) -> Any:
+        return None if str(value).lower() == "true" else value
 
     @field_validator("max_steps", mode="before")
     @classmethod
@@ -140,11 +156,21 @@ class Config(BaseModel):
     def _consistent(self) -> Config:
         if self.val_dataset and self.split_dataset_ratio:
             raise ValueError("val_dataset and split_dataset_ratio both give validation data: keep one.")
-        for location in [self.model, self.output_dir, *self.dataset, *self.val_dataset]:
+        for location in [
+            self.model,
+            self.output_dir,
+            self.resume_from_checkpoint or "",
+            *self.dataset,
+            *self.val_dataset,
+        ]:
             # Locations are printed and saved, so they must not hold secrets.
             if re.match(r"\w+://[^/?]*:.*@", location):
                 raise ValueError("A URI holds credentials. Remove them, and put them in the environment instead.")
         return self
+
+    def worker_range(self, default: int = 1) -> tuple[int, int]:
+        fewest, _, most = str(self.num_workers or default).partition(":")
+        return int(fewest), int(most or fewest)
 
     @property
     def validates(self) -> bool:
@@ -155,8 +181,10 @@ def check_name(name: str) -> None:
     """Refuses a name that is no setting, with the nearest one that is."""
     if name in Config.model_fields:
         return
-    if name in _UNSUPPORTED:
-        raise InputError(f"This version of rayft does not support {name}: {_UNSUPPORTED[name]}. Remove the setting.")
+    if ours := (ALIASES | TRANSLATED).get(name):
+        raise InputError(f"Outside the command line and recipes, give {ours} in place of {name}.")
+    if name in WITHOUT_EFFECT:
+        raise InputError(f"Leave {name} out: {WITHOUT_EFFECT[name]}.")
     nearest = difflib.get_close_matches(name, Config.model_fields, n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]}?" if nearest else "`rayft train --help` lists the settings."
     raise InputError(f"Unknown setting {name!r}. {hint}")

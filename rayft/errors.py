@@ -1,4 +1,4 @@
-"""The two ways in which a run fails, and text that is fit for a message."""
+"""The ways in which a run fails, and text that is fit for a message."""
 
 import re
 
@@ -9,6 +9,10 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """The run started and could not finish."""
+
+
+class Fault(TrainingError):
+    """A process or a node failed. Unlike other errors, this one may not happen again."""
 
 
 def first_line(error: BaseException) -> str:

@@ -40,6 +40,11 @@ def join(location: str, name: str) -> str:
     return f"{path.rstrip('/')}/{name}{query}"
 
 
+def same(one: str, other: str) -> bool:
+    paths = [split_query(name)[0].rstrip("/") if is_uri(name) else os.path.realpath(name) for name in (one, other)]
+    return paths[0] == paths[1]
+
+
 def resolve(location: str) -> tuple[pafs.FileSystem, str]:
     if not is_uri(location):
         return pafs.LocalFileSystem(), location
@@ -107,9 +112,12 @@ def write(location: str, content: bytes) -> None:
             stream.write(content)
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = Path(f"{path}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    partial = Path(f"{path}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(location: str, value: object) -> None:

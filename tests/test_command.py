@@ -71,7 +71,7 @@ def test_python_finds_a_local_head_whose_cpus_the_workers_fill(job, tmp_path):
     assert refused.returncode == 2
     assert "need 64 CPUs, and the cluster has 2" in refused.stderr
     assert done.returncode == 0, done.stderr
-    assert f"on Ray at {address}, ddp" in done.stdout
+    assert f"2 x CPU on Ray at {address}, ddp" in done.stdout
     assert "dataset_num_proc is 1, not 2" in done.stdout
     wanted, _ = plain.train(job["model"], tiny.UNEQUAL, "lora", 5, [1e-3] * 3)
     plain.assert_same_steps(tiny.read_jsonl(tmp_path / "out/metrics.jsonl"), wanted)
@@ -129,6 +129,7 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_after_ctrl_c(job, tmp_path)
         _, stderr = process.communicate(timeout=60)
         _, alive = psutil.wait_procs(family, timeout=20)
     assert (process.returncode, stderr.splitlines()[0][:11]) == (1, "Interrupted")
+    assert f"up to step {len(tiny.read_jsonl(metrics))} is saved, and the same command goes on" in stderr
     assert {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
     assert not [member for member in alive if member.status() != psutil.STATUS_ZOMBIE]
     assert not folder.exists()

@@ -86,17 +86,19 @@ def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strateg
 
 @every_strategy
 @both_types
-def test_bf16_gradients_accumulate_in_fp32(run, model_dir, strategy, train_type):
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_type, dtype):
     """The mean gradient of 64 copies of a row is that row's. Summed in bf16, it is off by a per cent or so."""
-    settings = {"strategy": strategy, "train_type": train_type, "torch_dtype": "bf16", "num_workers": 2}
+    settings = {"strategy": strategy, "train_type": train_type, "torch_dtype": dtype, "num_workers": 2}
     row = tiny.pairs([(6, 15)])
     one, many = (
         run(model_dir(), row * 2 * count, global_batch_size=2 * count, micro_batch_tokens=1, **settings)[0]
         for count in (1, 64)
     )
-    assert many["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-5)
+    # In fp16, each of 64 micro-batches has smaller gradients, and so more of them are subnormal.
+    assert many["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-5 if dtype == "bf16" else 1e-4)
     exact = plain.train(model_dir(), row, train_type, batch=1, rates=[1e-3])[0][0]
-    assert one["loss"] != pytest.approx(exact["loss"], rel=1e-6), "this did not run in bf16"
+    assert one["loss"] != pytest.approx(exact["loss"], rel=1e-6), "this did not run in 16 bits"
     assert one["loss"] == pytest.approx(exact["loss"], rel=2e-2)
     assert one["grad_norm"] == pytest.approx(exact["grad_norm"], rel=2e-2)
 

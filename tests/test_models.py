@@ -101,7 +101,7 @@ def test_an_example_is_blind_to_the_one_before_it(family, isolated):
 
 def test_a_window_holds_across_blocks_of_queries():
     q, k, v = torch.randn(3, 1, 2, 2500, 4, generator=torch.Generator().manual_seed(0))
-    boundaries = attention.Boundaries([2500], CPU, varlen=False)
+    boundaries = attention.Boundaries([2500], CPU)
     got, _ = attention.flat_attention(None, q, k, v, None, boundaries=boundaries, sliding_window=300)
     visible = torch.ones(2500, 2500, dtype=torch.bool).tril().triu(-299)
     torch.testing.assert_close(got.transpose(1, 2), F.scaled_dot_product_attention(q, k, v, visible))
@@ -121,11 +121,11 @@ def test_the_kernel_check_accepts_only_a_right_kernel(monkeypatch, window_error,
         return F.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
-    assert attention.varlen_mismatch(CPU, torch.bfloat16, 64) == problem
+    assert attention.varlen_mismatch("flash", CPU, torch.bfloat16, 64) == problem
 
 
 def test_the_kernel_check_survives_a_device_without_the_kernel():
-    assert "does not run here" in attention.varlen_mismatch(CPU, torch.bfloat16, 64)
+    assert "does not run here" in attention.varlen_mismatch("flash", CPU, torch.bfloat16, 64)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "zero3", "fsdp"])

@@ -162,3 +162,10 @@ def test_a_base_model_gets_a_plain_template_and_learns_one_end_token_although_th
     assert own.decode(ids) == f"User: Well?\n\nAssistant: {answer}<|endoftext|>\n\n"
     assert learned_texts(own, ids, learned) == [f" {answer}<|endoftext|>"]
     assert "plain" in notes[0]
+
+
+def test_an_answer_is_not_learned_without_the_tool_result_that_it_rests_on():
+    messages = tool_chat({})[:4]
+    messages[1] |= {"weight": 0}
+    assert encode(encoder("phi4"), {"messages": messages}).reject.reason == "template drops a tool message"
+    assert labels("llama3_1", {"messages": messages}) == ["Mild.<|eot_id|>"]

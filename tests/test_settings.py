@@ -41,7 +41,9 @@ def test_booleans(words, value):
         (["--columns", "a=b"], "must be JSON"),
         (["--val_dataset", "v", "--split_dataset_ratio", "0.1"], "keep one"),
         (["--dataset", "s3://key:se/cret@bucket/rows.jsonl"], "holds credentials"),
-        (["--report_to", "wandb"], "does not support report_to"),
+        (["--num_workers", "3:2"], "a range such as 2:8"),
+        (["--cutoff_len", "9", "--max_length", "8"], "both set max_length"),
+        (["--deepspeed", "zero4"], "zero0 to zero3"),
         ([], "dataset is required"),
         (["--dataset", "absent.jsonl"], "absent.jsonl"),
     ],
@@ -90,7 +92,7 @@ def test_tokenizer_actors_import_no_torch():
 def test_the_saved_settings_are_a_recipe_that_keeps_the_step_size(model_dir, tmp_path):
     settings = {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)}
     settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "num_workers": 2, "system": "null"}
-    config, _ = ranks.prepare(**settings)
+    config = ranks.planned(**settings)[0]
     (tmp_path / "config.yaml").write_text(recipe_text(config))
     assert parse(tmp_path / "config.yaml") == config
     assert parse(tmp_path / "config.yaml", "--num_workers", "1").global_batch_size == 12
@@ -110,18 +112,18 @@ def test_an_earlier_run_is_not_overwritten(capfd, tmp_path, name):
 @pytest.mark.parametrize(
     ("cluster", "workers", "asked", "pool", "warned"),
     [
-        (Cluster("", 2, 0), 2, 2, PoolSize(1, 1, cpus_each=0), True),
-        (Cluster("", 4, 0), 2, 8, PoolSize(2, 2), True),
-        (Cluster("", 10, 0, cores=2), 2, 2, PoolSize(2, 2), False),
-        (Cluster("", 64, 8), 8, None, PoolSize(1, 56), False),
+        (Cluster("", 2), 2, 2, PoolSize(1, 1, cpus_each=0), True),
+        (Cluster("", 4), 2, 8, PoolSize(2, 2), True),
+        (Cluster("", 10, cores=2), 2, 2, PoolSize(2, 2), False),
+        (Cluster("", 64), 8, None, PoolSize(1, 56), False),
     ],
 )
 def test_tokenizers_leave_the_workers_their_cpus(cluster, workers, asked, pool, warned):
-    size, warnings = size_pool(cluster, workers, bool(cluster.gpus), asked)
+    size, warnings = size_pool(cluster, workers, workers == 8, asked)
     assert (size, bool(warnings)) == (pool, warned)
 
 
-@pytest.mark.parametrize("cluster", [Cluster("", 2, 0), Cluster("", 10, 0, cores=2), Cluster("", 96, 8)])
+@pytest.mark.parametrize("cluster", [Cluster("", 2), Cluster("", 10, cores=2)])
 def test_too_many_workers_are_refused_with_the_sums(cluster):
-    with pytest.raises(InputError, match=r"64 workers.*(2|8)\b.*Lower --num_workers"):
-        size_pool(cluster, 64, bool(cluster.gpus), None)
+    with pytest.raises(InputError, match=r"64 workers.*2\b.*Lower --num_workers"):
+        size_pool(cluster, 64, False, None)

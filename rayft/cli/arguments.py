@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
 from typing import Any, Literal, get_args, get_origin
 
 from rayft.cli.recipe import read_recipe
+from rayft.cli.translation import note, translate
 from rayft.config import PER_DEVICE, Config, check_name
 from rayft.errors import InputError
+from rayft.switching import ALIASES, TRANSLATED, WITHOUT_EFFECT
 
 
 def split_flags(words: list[str]) -> tuple[list[str], dict[str, list[str]]]:
@@ -43,8 +46,12 @@ def take_options(flags: dict[str, list[str]], kinds: dict[str, type]) -> dict[st
 def build_config(leading: list[str], flags: dict[str, list[str]]) -> Config:
     if len(leading) > 1:
         raise InputError(f"Expected at most one recipe before the flags, and got: {' '.join(leading)}")
-    settings = read_recipe(leading[0]) if leading else {}
-    overrides = {name: _flag_value(name, values) for name, values in flags.items()}
+    settings = translate(read_recipe(leading[0])) if leading else {}
+    overrides = translate({name: _flag_value(name, values) for name, values in flags.items()})
+    if (per_node := os.environ.get("NPROC_PER_NODE", "")).isdecimal() and "num_workers" not in settings | overrides:
+        nodes = os.environ.get("NNODES", "")
+        settings["num_workers"] = int(per_node) * (int(nodes) if nodes.isdecimal() else 1)
+        note(f"num_workers is {settings['num_workers']}, from NPROC_PER_NODE.")
     if overrides.keys() & set(PER_DEVICE):
         settings.pop("global_batch_size", None)
     if "global_batch_size" in overrides:
@@ -55,13 +62,18 @@ def build_config(leading: list[str], flags: dict[str, list[str]]) -> Config:
 
 
 def _takes_list(name: str) -> bool:
+    name = ALIASES.get(name, name)
     return name in Config.model_fields and get_origin(Config.model_fields[name].annotation) is list
 
 
 def _flag_value(name: str, values: list[str]) -> Any:
-    check_name(name)
+    if name in WITHOUT_EFFECT:
+        return values
+    if name not in TRANSLATED:
+        check_name(ALIASES.get(name, name))
     if not values:
-        if Config.model_fields[name].annotation in (bool, bool | None):
+        field = Config.model_fields.get(name)
+        if name in ("bf16", "fp16") or (field and field.annotation in (bool, bool | None)):
             return True
         raise InputError(f"--{name} needs a value.")
     if _takes_list(name):

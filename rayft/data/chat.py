@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Collection
 from datetime import datetime
+from itertools import islice
 from typing import NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -70,6 +71,7 @@ class ChatTemplate:
         turns = [self._last_turn(messages[: index + 1], chat.tools) for index in chat.learned]
         ends_learned = chat.learned[-1] == len(messages) - 1
         whole = turns[-1].text if ends_learned else self.render(messages, chat.tools)
+        _check_context(messages[: chat.learned[-1]], turns[-1].text)
         if all(whole.startswith(turn.text[: turn.spans[0][1]]) for turn in turns):
             return [Marked(whole, [turn.spans[0] for turn in turns])]
         return turns
@@ -126,3 +128,14 @@ def _check_kept(message: Message, rendered: str) -> None:
         if not found:
             raise BadRow(f"template drops {kind}", _OTHER_TEMPLATE)
         rest = before + after
+
+
+def _check_context(messages: list[Message], rendered: str) -> None:
+    """An answer that rests on a result or a rule which the template left out would teach the model to invent it."""
+    for message in messages:
+        content = message["content"].strip()
+        if message["role"] in ("tool", "system") and content not in rendered:
+            # Some templates escape the text, which leaves its plain words as they are.
+            words = islice(re.finditer(r"[A-Za-z0-9]+", content), 20)
+            if not all(word[0] in rendered for word in words):
+                raise BadRow(f"template drops a {message['role']} message", _OTHER_TEMPLATE)

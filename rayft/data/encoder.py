@@ -88,7 +88,7 @@ class Encoder:
             raise record.value
         value = parse_json(record.value) if isinstance(record.value, bytes) else record.value
         layout, content = interpret(value, self.rules.renames, self.rules.system)
-        row.format = str(layout)
+        row.format, row.overlooked = str(layout), layout.overlooked(value) if layout.unused else ()
         if isinstance(content, Example):
             self._fit(row, [content])
             return []

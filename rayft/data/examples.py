@@ -47,6 +47,8 @@ class Row:
     reject: Reject | None = None
     format: str = ""
     truncated: bool = False
+    # Columns that were not used, although their names suggest that they matter.
+    overlooked: Sequence[str] = ()
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,21 +22,24 @@ NAMES = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "reasoning": ("reasoning", "reasoning_content"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "input": ("input",),
     "text": ("text",),
     "input_ids": ("input_ids",),
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
-    "media": ("image", "images", "audio", "audios", "video", "videos"),
+    "label_mask": ("label_mask", "completion_mask", "assistant_masks", "loss_mask"),
+    "media": ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos"),
 }
 _PURPOSES = {name: purpose for purpose, names in NAMES.items() for name in names}
 _USES = {
-    "token ids": ("input_ids", "labels", "attention_mask"),
+    "token ids": ("input_ids", "labels", "attention_mask", "label_mask"),
     "messages": ("messages", "response", "system", "tools"),
     "prompt and response": ("prompt", "input", "context", "response", "reasoning", "system", "history", "tools"),
     "text": ("text",),
 }
+# Unused columns of these names, or of any above, probably hold something that the user means to be learned.
+_MEANINGFUL = re.compile(r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation")
 _CURE = """--columns '{"COLUMN": "prompt", "COLUMN": "response"}'"""
 
 
@@ -51,10 +55,17 @@ class Document(NamedTuple):
 class Layout:
     format: str
     columns: dict[str, str]  # by purpose
-    media: tuple[str, ...]
+    media: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.format} ({', '.join(self.columns.values())})"
+        unused = f"; not {', '.join(self.unused)[:80]}" if self.unused else ""
+        return f"{self.format} ({', '.join(self.columns.values())}{unused})"
+
+    def overlooked(self, row: dict[str, Any]) -> list[str]:
+        """The unused columns whose names suggest that they matter."""
+        named = (column for column in self.unused if purpose_of(column) or _MEANINGFUL.search(plain_name(column)))
+        return [column for column in named if not is_missing(row[column]) and row[column] not in ("", [])]
 
 
 def plain_name(column: str) -> str:
@@ -98,14 +109,15 @@ def detect(columns: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> La
             cure = f"""--columns '{{"{candidates[0]}": "{purpose}"}}'"""
             raise BadRow("ambiguous columns", f"{' or '.join(candidates)} could be the {purpose}; choose with {cure}")
     used = {purpose: found[purpose][0] for purpose in _USES[kind] if purpose in found}
-    return Layout(kind, used, tuple(found.get("media", ())))
+    unused = (column for column in columns if column not in used.values() and plain_name(column) not in renamed)
+    return Layout(kind, used, tuple(found.get("media", ())), tuple(unused))
 
 
 def interpret(
     row: Any, renames: tuple[tuple[str, str], ...], system: str | None
 ) -> tuple[Layout, Conversation | Document | Example]:
     if isinstance(row, Document):
-        return Layout("text", {"text": "plain file"}, ()), row
+        return Layout("text", {"text": "plain file"}), row
     if isinstance(row, list) and row and isinstance(row[0], dict):
         row = {"messages": row}
     if not isinstance(row, dict):
@@ -122,7 +134,7 @@ def interpret(
         layout = _detect_filled(row, renames) or layout
     for column in layout.media:
         if row[column] and not is_missing(row[column]):
-            raise BadRow(f"has {plain_name(column).removesuffix('s')}", f"in the column {column}")
+            raise BadRow(f"has {plain_name(column)[:5]}", f"in the column {column}")
     fields = {purpose: row[column] for purpose, column in layout.columns.items()}
     if layout.format == "token ids":
         return layout, _token_ids(fields)
@@ -148,6 +160,11 @@ def _conversation(layout: Layout, fields: dict[str, Any], default_system: str | 
     def text(purpose: str) -> str:
         return as_text(fields.get(purpose), layout.columns.get(purpose, purpose))
 
+    def refuse_beside_messages(*purposes: str) -> None:
+        for column in (layout.columns[purpose] for purpose in purposes if text(purpose).strip()):
+            cure = f"""put it in them, or use --columns '{{"{column}": "ignore"}}'"""
+            raise BadRow("ambiguous columns", f"{column} has no place beside a list of messages; {cure}")
+
     chat = Conversation(tools=tool_schemas(fields.get("tools")))
     if layout.format == "messages":
         chat.extend(fields["messages"], layout.columns["messages"])
@@ -159,6 +176,7 @@ def _conversation(layout: Layout, fields: dict[str, Any], default_system: str | 
             chat.say("user", as_text(exchange[0], "history"))
             chat.say("assistant", as_text(exchange[1], "history"))
         if _is_messages(fields["prompt"]):
+            refuse_beside_messages("context", "input")
             chat.extend(fields["prompt"], layout.columns["prompt"], learn=False)
         elif prompt := "\n".join(part for part in map(text, ("context", "prompt", "input")) if part.strip()):
             chat.say("user", prompt)
@@ -166,6 +184,7 @@ def _conversation(layout: Layout, fields: dict[str, Any], default_system: str | 
             raise BadRow("no prompt", f"{layout.columns['prompt']} is empty")
         answered = False
     if not answered and _is_messages(fields.get("response")):
+        refuse_beside_messages("reasoning")
         chat.extend(fields["response"], layout.columns["response"])
     elif not answered and "response" in fields and (text("response") or layout.format != "messages"):
         chat.say("assistant", text("response"))
@@ -190,15 +209,17 @@ def _is_messages(value: Any) -> bool:
 def _token_ids(fields: dict[str, Any]) -> Example:
     arrays = {}
     for name, value in fields.items():
-        if values := as_list(value, name):
-            if not all(type(item) is int and abs(item) < 2**31 for item in values):
-                raise BadRow("malformed token ids", f"{name} is not a list of integers")
-            arrays[name] = np.array(values, np.int32)
-    if "input_ids" not in arrays or len({len(array) for array in arrays.values()}) > 1:
+        if is_missing(value) and name != "labels":
+            continue
+        values: list[Any] = as_list(value, name) if isinstance(value, list | str) else [None]
+        if not all(type(item) in (int, bool) and abs(item) < 2**31 for item in values):
+            raise BadRow("malformed token ids", f"{name} is not a list of integers")
+        arrays[name] = np.array(values, np.int32)
+    if not len(arrays.get("input_ids", ())) or len({len(array) for array in arrays.values()}) > 1:
         raise BadRow("malformed token ids", f"{', '.join(fields)} must have one length, above 0")
     real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else slice(None)
     ids, labels = arrays["input_ids"][real], arrays.get("labels", arrays["input_ids"])[real]
     learned = labels != -100
     if (labels != ids)[learned].any():
         raise BadRow("malformed token ids", "labels must be unshifted: each is its input id, or -100")
-    return Example(ids, learned)
+    return Example(ids, learned & (arrays["label_mask"][real] != 0) if "label_mask" in arrays else learned)

@@ -38,7 +38,7 @@ class Conversation:
                 turn = _decoded(turn, column)
             if not isinstance(turn, dict):
                 raise BadRow("malformed messages", f"an item of {column} is not an object")
-            self._add({key.strip().lower(): value for key, value in turn.items() if value is not None}, learn)
+            self._add({str(key).strip().lower(): value for key, value in turn.items() if value is not None}, learn)
 
     def _add(self, turn: dict[str, Any], learn: bool) -> None:
         speaker = turn.get("role", turn.get("from"))
@@ -47,6 +47,10 @@ class Conversation:
         role = _ROLES.get(str(speaker).strip().lower())
         if role is None:
             raise BadRow("unknown role", f"{speaker!r}; use system, user, assistant or tool")
+        if media := next(
+            (kind for kind in ("image", "audio", "video") if turn.get(kind) or turn.get(f"{kind}s")), None
+        ):
+            raise BadRow(f"has {media}", "in a message")
         value = turn.get("content", turn.get("value", turn.get("text")))
         learn = learn and _has_weight(turn)
         if role == "call":
@@ -67,6 +71,8 @@ class Conversation:
         """ShareGPT gives calls turns of their own. To a template they belong to the assistant's turn before them."""
         if not self.messages or self.messages[-1]["role"] != "assistant":
             self.say("assistant", "", learn)
+        elif learn != (self.learned[-1:] == [len(self.messages) - 1]):
+            raise BadRow("unsupported weight", "a call and the text before it are one turn, and need one weight")
         self.messages[-1].setdefault("tool_calls", []).extend(_tool_calls(calls))
 
 
@@ -90,7 +96,7 @@ def as_list(value: Any, column: str) -> list[Any]:
 
 
 def _has_weight(turn: dict[str, Any]) -> bool:
-    weight = turn.get("weight", turn.get("loss", 1))
+    weight = turn.get("weight", turn.get("loss", turn.get("train", 1)))
     if weight not in (0, 1):
         raise BadRow("unsupported weight", f"{weight!r}; a message's weight is 0 or 1")
     return bool(weight)

@@ -22,7 +22,7 @@ from ray.util.queue import Queue
 
 from rayft.data.encoder import EncodedWindow, Encoder, RowRules, Vocabulary
 from rayft.data.windows import Window
-from rayft.errors import InputError, TrainingError
+from rayft.errors import Fault, InputError, TrainingError, first_line
 
 _ATTEMPTS = 3
 
@@ -135,7 +135,12 @@ class TokenizerPool:
 
     def _explain(self, error: Exception) -> Exception:
         if not isinstance(error, ray.exceptions.RayActorError) or not self._pending:
-            return TrainingError(f"Tokenizing failed: {error}")
+            bug = isinstance(error, ray.exceptions.UserCodeException)
+            return (
+                TrainingError(f"Tokenizing failed: {error}")
+                if bug
+                else Fault(f"The tokenizers failed: {first_line(error)}")
+            )
         chunks = [str(chunk) for chunk in self._pending[0][0].chunks]
         names = "; ".join(chunks[:3]) + (f"; and {len(chunks) - 3} more" if len(chunks) > 3 else "")
         return TrainingError(f"A tokenizer died {_ATTEMPTS} times, probably for lack of memory, at: {names}.")

@@ -24,7 +24,7 @@ from rayft.data.vocabulary import load_model_config, load_tokenizer, pack_vocabu
 from rayft.data.windows import Corpus, Split
 from rayft.errors import InputError
 
-_SHORTEST_DEFAULT = 2048
+SHORTEST_DEFAULT = 2048
 _UNKNOWN_CONTEXT = 32768
 
 
@@ -86,7 +86,7 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None)
     warnings += [note for source in sources for note in source.notes]
     vocabulary = pack_vocabulary(tokenizer, model_config, date or datetime.now())
     config = _fit_prepared(config, sources, tokenizer)
-    max_length = _longest_allowed(config, model_config.get_text_config(), warnings)
+    max_length = longest_allowed(config, model_config.get_text_config(), warnings)
     rules = RowRules(max_length, config.truncation_strategy, config.system, tuple(config.columns.items()))
     try:
         encoder = Encoder(vocabulary, rules)
@@ -103,7 +103,7 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None)
         if any(row.reject and row.reject.reason == "too long" for row in rows):
             longest = max_length
         encoder.rules = replace(
-            rules, max_length=min(max_length, max(_SHORTEST_DEFAULT, 1 << (longest - 1).bit_length()))
+            rules, max_length=min(max_length, max(SHORTEST_DEFAULT, 1 << (longest - 1).bit_length()))
         )
         if len(rows) < sum(len(sample.rows) for sample in samples):
             samples = _encode(encoder, sources, records)
@@ -127,6 +127,10 @@ def _corpora(config: Config, dataset: Any) -> tuple[Corpus, Corpus | None]:
     if not sources:
         raise InputError("dataset is required: give --dataset, or `dataset:` in a recipe.")
     if ratio := config.split_dataset_ratio:
+        files = Counter(file.location for source in sources for file in source.files)
+        if twice := [location for location, count in files.items() if count > 1]:
+            cure = "Name it once, with #N for more of its rows."
+            raise InputError(f"{twice[0]} is given twice, so held-out rows would be trained on. {cure}")
         train = Corpus(sources, config.seed, config.shuffle, Split(ratio, config.seed, held_out=False))
         return train, Corpus(sources, config.seed, False, Split(ratio, config.seed, held_out=True))
     held_out = [open_source(entry, config.seed, validation=True) for entry in config.val_dataset]
@@ -157,13 +161,16 @@ def _remarks(config: Config, encoder: Encoder, samples: list[Sample]) -> Iterato
     for number, added in encoder.tokenizer.get_added_tokens_decoder().items():
         if number in learned and added.special and (token := added.content) not in template:
             yield f"Some answers hold the special token {token}, which is learned. Remove it if that is not meant."
-    seen = plain_name("".join({row.format for row in rows}))
+    for column in dict.fromkeys(column for row in rows for column in row.overlooked):
+        cure = f"""Give it a purpose with --columns, or '{{"{column}": "ignore"}}' if that is meant."""
+        yield f"The column {column} is not used. {cure}"
+    seen = plain_name("".join({row.format.partition("; not ")[0] for row in rows}))
     for column, purpose in config.columns.items():
         if rows and purpose != "ignore" and plain_name(column) not in seen:
             yield f"columns: no sampled row uses a column named {column!r}."
 
 
-def _longest_allowed(config: Config, text_config: Any, warnings: list[str]) -> int:
+def longest_allowed(config: Config, text_config: Any, warnings: list[str]) -> int:
     context = getattr(text_config, "max_position_embeddings", None)
     if config.max_length is None:
         return context or _UNKNOWN_CONTEXT

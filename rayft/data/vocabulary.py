@@ -46,7 +46,10 @@ def load_model_config(config: Config) -> Any:
         raise InputError(f"{config.model} is an adapter. Merge it into its base model, and give that as --model.")
     if config.model.startswith(("/", ".")) and not os.path.isfile(os.path.join(config.model, "config.json")):
         raise InputError(f"There is no config.json in {config.model}. Give a folder that holds a model.")
-    return _from_pretrained(AutoConfig, "config", config)
+    model_config = _from_pretrained(AutoConfig, "config", config)
+    if getattr(model_config, "quantization_config", None):
+        raise InputError(f"{config.model} is stored quantized. Give the original model, and --quant_bits 4 for QLoRA.")
+    return model_config
 
 
 def hub_commit(config: Config) -> str | None:

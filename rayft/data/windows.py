@@ -41,7 +41,11 @@ class Split:
     seed: int
     held_out: bool
 
-    def holds(self, origin: Origin) -> bool:
+    def holds(self, record: Record) -> bool:
+        origin, value = record
+        # The prepared examples of one conversation stay together.
+        if isinstance(value, dict) and "input_ids" in value and type(value.get("line")) is int:
+            origin = Origin(str(value.get("source")), value["line"])
         # Steps of the golden ratio spread evenly, so even a small file's split is close to exact.
         point = (_phase(self.seed, origin.source, origin.offset) + origin.line * _GOLDEN_RATIO) % 2**64
         return (point < self.ratio * 2**64) == self.held_out
@@ -65,7 +69,7 @@ class Window:
         with ThreadPoolExecutor(_READERS) as readers:
             records = [record for chunk in readers.map(lambda chunk: chunk.read(), self.chunks) for record in chunk]
         if self.split:
-            records = [record for record in records if self.split.holds(record.origin)]
+            records = [record for record in records if self.split.holds(record)]
         return records if self.shuffle_seed is None else [records[i] for i in order(len(records), self.shuffle_seed)]
 
 

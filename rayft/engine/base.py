@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rayft.data.examples import MicroBatch
+from rayft.model.loss import LossModel
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 STATE = ("weight", "step", *MOMENTS)
@@ -16,10 +18,17 @@ STATE = ("weight", "step", *MOMENTS)
 
 @dataclass(frozen=True)
 class EngineOptions:
-    # The precision in which trained weights compute. None leaves each as loaded: fp32 adapters on a base of any dtype.
-    compute_dtype: torch.dtype | None
+    dtype: torch.dtype
+    # Whether the model's own weights are trained. Adapters stay in fp32 on a base of any dtype.
+    full: bool
+    quantized: bool
+    offload: bool
     weight_decay: float
     max_grad_norm: float
+
+    @property
+    def half(self) -> torch.dtype | None:
+        return None if self.dtype == torch.float32 else self.dtype
 
 
 class Engine(ABC):
@@ -27,6 +36,8 @@ class Engine(ABC):
 
     module: nn.Module
     optimizer: torch.optim.Optimizer
+    # Under fp16, gradients are this much larger from `backward` until `step`.
+    loss_scale = 1.0
 
     @abstractmethod
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
@@ -34,7 +45,10 @@ class Engine(ABC):
 
     @abstractmethod
     def step(self, learning_rate: float) -> float:
-        """Clips, updates and clears the gradients. Returns their norm before clipping."""
+        """Clips, updates and clears the gradients. Returns their norm before clipping.
+
+        If that is not finite, nothing is updated.
+        """
 
     @abstractmethod
     def gather(self, parameter: Tensor) -> Tensor:
@@ -42,39 +56,47 @@ class Engine(ABC):
 
     def state(self, parameter: Tensor) -> dict[str, Tensor]:
         """A trained parameter's whole `STATE`."""
-        moments = self.optimizer.state.get(parameter) or adam_state(parameter, 0.0)
+        moments = self.optimizer.state[parameter]
         whole = {name: self.gather(moments[name]) for name in MOMENTS}
         return {"weight": self.gather(parameter), "step": moments["step"], **whole}
 
     def restore(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
-        moments = self.optimizer.state[parameter] = adam_state(parameter, state["step"].item())
+        moments = self.optimizer.state[parameter]
+        moments["step"].fill_(state["step"].item())
         with torch.no_grad():
             for name, target in [("weight", parameter), *((name, moments[name]) for name in MOMENTS)]:
-                target.copy_(self.scatter(state[name], target))
+                self.fill(target, state[name])
 
-    def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
+    def fill(self, target: Tensor, whole: Tensor) -> None:
         """The inverse of `gather`."""
-        return whole
+        target.copy_(whole)
 
     def evaluate(self, batch: MicroBatch) -> Tensor:
         with torch.no_grad():
             return self.module(batch)
 
 
-def adamw(model: nn.Module, options: EngineOptions) -> torch.optim.AdamW:
+def adamw(model: LossModel, options: EngineOptions) -> torch.optim.AdamW:
     """As in transformers, biases and norms do not decay."""
     trained = [p for p in model.parameters() if p.requires_grad]
+    # ZeRO-3 has emptied the parameters, and keeps their shapes aside.
+    matrices = {p for p in trained if len(getattr(p, "ds_shape", p.shape)) > 1}
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": options.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p in trained if p in matrices], "weight_decay": options.weight_decay},
+        {"params": [p for p in trained if p not in matrices], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+    return torch.optim.AdamW([group for group in groups if group["params"]], fused=model.device.type != "npu")
 
 
-def adam_state(parameter: Tensor, step: float) -> dict[str, Tensor]:
-    """What AdamW would make at its first step."""
-    moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
-    return {"step": torch.tensor(step, device=parameter.device), **moments}
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def start_adam(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
+    """Makes the state that AdamW would make at its first step, so that it can be restored, and its memory is taken."""
+    for p in parameters:
+        step = torch.zeros((), device=p.device if optimizer.defaults["fused"] else "cpu")
+        optimizer.state[p] = {"step": step, **{name: torch.zeros_like(p) for name in MOMENTS}}
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
@@ -82,12 +104,15 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) ->
         group["lr"] = learning_rate
 
 
-def clip_and_update(optimizer: torch.optim.Optimizer, learning_rate: float, max_grad_norm: float) -> Tensor:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    if max_grad_norm:
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_grad_norm, norm)
-    set_learning_rate(optimizer, learning_rate)
-    optimizer.step()
-    optimizer.zero_grad()
+def clip_and_update(
+    engine: Engine, gradients: list[Tensor], scaled_norm: float, learning_rate: float, max_grad_norm: float
+) -> float:
+    norm = scaled_norm / engine.loss_scale
+    if math.isfinite(norm):
+        factor = min(1.0, max_grad_norm / (norm + 1e-6) if max_grad_norm else 1.0) / engine.loss_scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        set_learning_rate(engine.optimizer, learning_rate)
+        engine.optimizer.step()
+    engine.optimizer.zero_grad()
     return norm

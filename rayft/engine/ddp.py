@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -10,15 +10,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from rayft.data.examples import MicroBatch
-from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update
+from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update, parameters_of, start_adam
 from rayft.model.loading import has_separate_experts
 from rayft.model.loss import LossModel
+from rayft.model.placing import placed_pieces
 
 
 class DdpEngine(Engine):
     def __init__(self, model: LossModel, options: EngineOptions) -> None:
-        self.model, self.options = model, options
-        self.module = model.to(model.device)
+        self.options, model.autocast = options, options.half
+        *_, self.module = placed_pieces(model, options.dtype, torch.float32, options.quantized)
         if dist.get_world_size() > 1:
             # Every rank loaded the same weights, so there is nothing to broadcast.
             self.module = DistributedDataParallel(
@@ -29,25 +30,19 @@ class DdpEngine(Engine):
                 find_unused_parameters=has_separate_experts(model),
             )
         self.optimizer = adamw(model, options)
-
-    def _precision(self) -> AbstractContextManager[object]:
-        dtype = self.options.compute_dtype
-        return torch.autocast(self.model.device.type, dtype) if dtype else nullcontext()
+        start_adam(self.optimizer, parameters_of(self.optimizer))
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
         ddp = self.module
         with ddp.no_sync() if isinstance(ddp, DistributedDataParallel) and not last else nullcontext():
-            with self._precision():
-                loss = ddp(batch)
-            (loss * scale).backward()
+            loss = ddp(batch)
+            (loss * (scale * self.loss_scale)).backward()
         return loss.detach()
 
     def step(self, learning_rate: float) -> float:
-        return clip_and_update(self.optimizer, learning_rate, self.options.max_grad_norm).item()
+        gradients = [p.grad for p in parameters_of(self.optimizer) if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        return clip_and_update(self, gradients, norm, learning_rate, self.options.max_grad_norm)
 
     def gather(self, parameter: Tensor) -> Tensor:
         return parameter
-
-    def evaluate(self, batch: MicroBatch) -> Tensor:
-        with self._precision():
-            return super().evaluate(batch)

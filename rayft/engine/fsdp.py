@@ -2,44 +2,62 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rayft.data.examples import MicroBatch
-from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update
+from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update, parameters_of, start_adam
 from rayft.model.loss import LossModel
+from rayft.model.placing import placed_pieces
+
+
+def _local(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.to_local()
 
 
 class FsdpEngine(Engine):
     def __init__(self, model: LossModel, options: EngineOptions) -> None:
-        self.module, self.options = model, options
+        self.module, self.options, self.device = model, options, model.device
+        model.autocast = None if options.full else options.half
         mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
-        policy = MixedPrecisionPolicy(options.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for layer in model.layers():
-            fully_shard(layer, mesh=mesh, mp_policy=policy)
-        # The embeddings and the loss head may share a weight, so they stay together in the root.
-        self.root = fully_shard(model, mesh=mesh, mp_policy=policy)
+        computing = options.half if options.full else None
+        policy = MixedPrecisionPolicy(computing, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        offload = CPUOffloadPolicy(pin_memory=model.device.type != "cpu") if options.offload else OffloadPolicy()
+        # The embeddings and the loss head may share a weight, so they stay together in the root, which comes last.
+        for piece in placed_pieces(model, options.dtype, torch.float32, options.quantized):
+            self.root = fully_shard(piece, mesh=mesh, mp_policy=policy, offload_policy=offload)
         self.optimizer = adamw(model, options)
+        start_adam(self.optimizer, parameters_of(self.optimizer))
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
         loss = self.module(batch)
-        (loss * scale).backward()
+        (loss * (scale * self.loss_scale)).backward()
         return loss.detach()
 
     def step(self, learning_rate: float) -> float:
-        return self.gather(clip_and_update(self.optimizer, learning_rate, self.options.max_grad_norm)).item()
+        # Offloaded shards are on the host, where the devices' backend cannot reach them.
+        gradients = [_local(p.grad) for p in parameters_of(self.optimizer) if p.grad is not None]
+        squares = torch.nn.utils.get_total_norm(gradients).square().to(self.device)
+        dist.all_reduce(squares)
+        return clip_and_update(self, gradients, squares.sqrt().item(), learning_rate, self.options.max_grad_norm)
 
     def gather(self, parameter: Tensor) -> Tensor:
         assert isinstance(parameter, DTensor)
-        return parameter.full_tensor()
+        layout: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
+        shard = _local(parameter.detach()).to(self.device)
+        return DTensor.from_local(shard, parameter.device_mesh, parameter.placements, **layout).full_tensor()
 
-    def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
-        assert isinstance(like, DTensor)
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    def fill(self, target: Tensor, whole: Tensor) -> None:
+        assert isinstance(target, DTensor)
+        spread = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+        _local(target).copy_(spread.to_local())
 
     def evaluate(self, batch: MicroBatch) -> Tensor:
         loss = super().evaluate(batch)

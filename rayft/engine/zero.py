@@ -11,29 +11,47 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rayft.data.examples import MicroBatch
-from rayft.engine.base import MOMENTS, Engine, EngineOptions, adam_state, adamw, set_learning_rate
+from rayft.engine.base import MOMENTS, Engine, EngineOptions, adamw, parameters_of, set_learning_rate, start_adam
 from rayft.model.loss import LossModel
+from rayft.model.placing import placed_pieces
+from rayft.plan.memory import MAX_BUCKET
 
-# Values per reduction. DeepSpeed's default allocates 2 GB, whatever is trained.
-_MAX_BUCKET = 50_000_000
+
+def import_deepspeed(device: torch.device) -> Any:
+    # DeepSpeed picks its device from these, the first of them as it is imported.
+    os.environ["DS_ACCELERATOR"] = device.type
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
+    import deepspeed
+
+    # It would compile this op on CPUs. Together with torch's own AdamW, that leaves nothing to build.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device.type == "cpu":
+        # It refuses 16 bits on CPUs that have no instructions for them, where torch computes them all the same.
+        cpu = deepspeed.get_accelerator()
+        cpu.is_fp16_supported = cpu.is_bf16_supported = lambda: True
+    return deepspeed
 
 
 class ZeroEngine(Engine):
     def __init__(self, model: LossModel, options: EngineOptions, stage: int) -> None:
-        # DeepSpeed picks its device from these, the first of them as it is imported.
-        os.environ["DS_ACCELERATOR"] = model.device.type
-        os.environ["LOCAL_RANK"] = str(model.device.index or 0)
-        import deepspeed
-
-        # It would compile this op on CPUs. Together with torch's own AdamW, that leaves nothing to build.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed = import_deepspeed(model.device)
         deepspeed.init_distributed(dist.get_backend())
+        model.autocast = None if options.full else options.half
+        settings = _settings(stage, options, model)
+        trained_dtype = options.dtype if options.full else torch.float32
+        for piece in placed_pieces(model, options.dtype, trained_dtype, options.quantized):
+            if stage == 3:
+                deepspeed.zero.Init(module=piece, config_dict_or_path=settings)
         self.optimizer = adamw(model, options)
-        settings = _settings(stage, options, sum(p.numel() for p in model.parameters() if p.requires_grad))
         self.engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
-        self.module, self.stage, self._restoring = self.engine, stage, False
+        self.module, self.stage, zero = self.engine, stage, self.engine.optimizer
+        # Adam works on DeepSpeed's flat partitions. Stages 1 and 2 map each parameter to its place in their state.
+        start_adam(self.optimizer, zero.fp32_partitioned_groups_flat if stage == 3 else parameters_of(self.optimizer))
+        if stage < 3:
+            zero._relink_hp_params_optimizer_state()
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
+        self.engine.optimizer.override_loss_scale(self.loss_scale)
         loss = self.engine(batch)
         self.engine.backward(loss * scale, scale_wrt_gas=False)
         return loss.detach()
@@ -41,8 +59,6 @@ class ZeroEngine(Engine):
     def step(self, learning_rate: float) -> float:
         set_learning_rate(self.optimizer, learning_rate)
         self.engine.step()
-        if self.engine.global_steps == 1:
-            self._link_adam()
         norm = self.engine.get_global_grad_norm()
         # DeepSpeed skips a step whose gradients are not finite, and reports -1 or the step before's norm.
         return float(norm) if self.engine.was_step_applied() and norm >= 0 else math.nan
@@ -64,8 +80,9 @@ class ZeroEngine(Engine):
     def restore(self, parameter: Any, state: dict[str, Tensor]) -> None:
         from deepspeed import utils
 
-        if not self._restoring:
-            self._start_adam(state["step"].item())
+        step = state["step"].item()
+        for moments in self.optimizer.state.values():
+            moments["step"].fill_(step)
         setters = (utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state)
         computing = parameter
         if self.stage == 3:
@@ -79,32 +96,26 @@ class ZeroEngine(Engine):
         for name in MOMENTS:
             setters[1](parameter, state[name], name)
 
-    def _start_adam(self, step: float) -> None:
-        """Adam works on DeepSpeed's flat partitions, and has no state for them before its first step."""
-        self._restoring, zero = True, self.engine.optimizer
-        flat = [p for group in self.optimizer.param_groups for p in group["params"]]
-        for partition in zero.fp32_partitioned_groups_flat if self.stage == 3 else flat:
-            self.optimizer.state[partition] = adam_state(partition, step)
-        self._link_adam()
-
-    def _link_adam(self) -> None:
-        """Stages 1 and 2 map parameters to Adam's state once, when only the first group has any."""
-        if self.stage < 3:
-            self.engine.optimizer._relink_hp_params_optimizer_state()
-
 
 def _partition(whole: Tensor, size: int) -> Tensor:
     part = whole.flatten()[dist.get_rank() * size :][:size]
     return torch.nn.functional.pad(part, (0, size - len(part)))
 
 
-def _settings(stage: int, options: EngineOptions, trained_values: int) -> dict[str, Any]:
+def _settings(stage: int, options: EngineOptions, model: LossModel) -> dict[str, Any]:
+    sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
+    computing = options.dtype if options.full else None
+    host = {"device": "cpu", "pin_memory": model.device.type != "cpu"}
+    offloaded = ["offload_optimizer", "offload_param"][: 1 + (stage == 3)] if options.offload else []
     return {
         # The loop decides when a step ends, and how large it is.
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": options.max_grad_norm,
-        "bf16": {"enabled": options.compute_dtype == torch.bfloat16},
+        "bf16": {"enabled": computing == torch.bfloat16},
+        # The loop sets the loss scale.
+        "fp16": {"enabled": computing == torch.float16, "loss_scale": 1.0},
+        "zero_force_ds_cpu_optimizer": False,
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         # Its throughput timer would wait for the device in every micro-batch.
@@ -112,7 +123,12 @@ def _settings(stage: int, options: EngineOptions, trained_values: int) -> dict[s
         "zero_optimization": {
             "stage": stage,
             "overlap_comm": False,
-            "reduce_bucket_size": min(trained_values, _MAX_BUCKET),
+            "reduce_bucket_size": min(sum(size for size, trained in sizes if trained), MAX_BUCKET),
+            "allgather_bucket_size": MAX_BUCKET,
+            # By default it keeps a billion values gathered.
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": min(sum(size for size, _ in sizes) // 16, MAX_BUCKET),
+            **dict.fromkeys(offloaded, host),
             "stage3_param_persistence_threshold": 0,
         },
     }

@@ -5,6 +5,18 @@ from __future__ import annotations
 from rayft.data.pipeline import PoolSize
 from rayft.errors import InputError
 from rayft.launch.cluster import PROCESSES_PER_CORE, Cluster
+from rayft.plan.accelerators import Hardware
+
+
+def check_devices(cluster: Cluster, workers: int, hardware: Hardware, named: bool) -> list[str]:
+    """Refuses more workers than there are devices. A cluster may still bring up those that were asked for by name."""
+    card, count = hardware.accelerator, hardware.count or 0
+    if card.is_cpu or workers <= count:
+        return []
+    sums = f"{workers} workers need {workers} x {card.name}, and there are {count}."
+    if named and not cluster.folder:
+        return [f"{sums} The run waits for nodes labelled {hardware.label}, which only an autoscaler will bring."]
+    raise InputError(f"{sums} {'Lower --num_workers' if count else 'Leave --accelerator out'}.")
 
 
 def size_pool(
@@ -14,20 +26,18 @@ def size_pool(
 
     `reserved` CPUs are left for the tasks of a caller's Dataset.
     """
-    if on_gpus and workers > cluster.gpus:
-        raise InputError(f"{workers} workers need {workers} GPUs, and there are {cluster.gpus}. Lower --num_workers.")
-    if cluster.cores and workers > (most := PROCESSES_PER_CORE * cluster.cores):
+    if cluster.cores and not on_gpus and workers > (most := PROCESSES_PER_CORE * cluster.cores):
         raise InputError(
             f"{workers} workers are too many for this machine: {cluster.cores} cores x {PROCESSES_PER_CORE} "
             f"processes each is {most}. Lower --num_workers."
         )
-    if workers + reserved > cluster.cpus:
+    if workers + reserved > cluster.cpus and not on_gpus:
         also = f" and {reserved} for the Dataset" if reserved else ""
         raise InputError(
             f"{workers} workers x 1 CPU{also} need {workers + reserved} CPUs, and the cluster has {cluster.cpus}. "
             "Lower --num_workers, or add nodes."
         )
-    spare = min(max(2, cluster.cores or cluster.cpus), cluster.cpus - workers - reserved)
+    spare = min(max(2, cluster.cores or cluster.cpus), max(0, cluster.cpus - workers - reserved))
     warnings = []
     if asked and asked > max(1, spare):
         room = f"{cluster.cores} cores" if cluster.cores else f"{cluster.cpus} CPUs less {workers} for the workers"

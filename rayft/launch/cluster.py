@@ -27,31 +27,41 @@ PROCESSES_PER_CORE = 4
 class Cluster:
     name: str
     cpus: int
-    gpus: int
     # Of a private cluster: its folder, and the real cores behind its CPUs.
     folder: Path | None = None
     cores: int | None = None
 
+    @staticmethod
+    def cpus_now() -> int:
+        return int(ray.cluster_resources().get("CPU", 0))
+
+
+def find_head(address: str | None) -> str | None:
+    """The address to join, `local` for a private Ray, or None for the Ray that this process has already."""
+    if ray.is_initialized():
+        return None
+    address = address or os.environ.get("RAY_ADDRESS")
+    if address and address != "auto":
+        return address
+    # A head that was killed leaves its address behind.
+    if (head := read_ray_address()) and _answers(head):
+        return head
+    if address:
+        raise InputError("No Ray head runs on this machine. Start one, or leave --address out for a private Ray.")
+    return "local"
+
 
 @contextmanager
 def connect(address: str | None) -> Iterator[Cluster]:
-    if ray.is_initialized():
+    if (head := find_head(address)) is None:
         yield _describe("the Ray of this process")
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "auto-or-local"
-    if address in ("auto", "auto-or-local"):
-        # A head that was killed leaves its address behind.
-        head = read_ray_address()
-        if address == "auto" and not (head and _answers(head)):
-            raise InputError("No Ray head runs on this machine. Start one, or leave --address out for a private Ray.")
-        address = head if head and _answers(head) else "local"
-    with _private() if address == "local" else _joined(address) as cluster:
+    with _private() if head == "local" else _joined(head) as cluster:
         yield cluster
 
 
 def _describe(name: str, folder: Path | None = None, cores: int | None = None) -> Cluster:
-    resources = ray.cluster_resources()
-    return Cluster(name, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)), folder, cores)
+    return Cluster(name, Cluster.cpus_now(), folder, cores)
 
 
 def _answers(address: str) -> bool:
@@ -112,6 +122,7 @@ def _private() -> Iterator[Cluster]:
             # Idle workers started ahead would only compete with the real ones.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            # The supervisor watches for preemption.
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         }
         # Ray read its loopback variable when it was imported, which may have been long before.

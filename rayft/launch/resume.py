@@ -5,19 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from rayft import storage
 from rayft.config import PER_DEVICE, Config
 from rayft.data.prepared import Stamp
 from rayft.data.startup import Data
-from rayft.errors import InputError
+from rayft.errors import InputError, first_line
 from rayft.launch.output import writing
-from rayft.loop.checkpoint_format import RUN_FILE, Run
+from rayft.loop.checkpoint_format import RUN_FILE, Index, Run, checkpoint_steps, own_step
 
 # The settings that fix what is learned. All others may change when a run goes on.
 _FIXED = (
-    *("train_type", "lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_special_tokens"),
+    *("train_type", "lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_special_tokens", "quant_bits"),
     *("split_dataset_ratio", "max_length", "truncation_strategy", "shuffle", "seed", "columns", "system"),
     *("global_batch_size", "packing", "learning_rate", "weight_decay", "max_grad_norm", "lr_scheduler_type"),
     *("warmup_ratio", "warmup_steps", "num_train_epochs", "max_steps"),
@@ -25,7 +26,35 @@ _FIXED = (
 _WEIGHT_SAMPLES = 64
 
 
+def read_checkpoint(location: str) -> Index:
+    try:
+        return Index.read(location)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cure = "Give a folder such as OUTPUT_DIR/checkpoints/step-000100."
+        raise InputError(f"{location} is no whole checkpoint of rayft's: {first_line(error)}\n{cure}") from None
+
+
 def find_earlier_run(config: Config) -> Run | None:
+    """The run that this one goes on with: that of output_dir, or of the checkpoint that was picked."""
+    found, picked = _run_in_output_dir(config), config.resume_from_checkpoint
+    if not picked or (found and found.resumed_from == picked):
+        return found
+    index = read_checkpoint(picked)
+    if not index.resumable:
+        raise InputError(
+            f"{picked} has no optimizer state, because of save_only_model. `rayft export` makes a model of it."
+        )
+    if found:
+        newest = max(checkpoint_steps(config.output_dir), default=-1)
+        if found.result or own_step(config.output_dir, picked) != newest:
+            cure = "Choose another --output_dir, or add --overwrite_output_dir."
+            raise InputError(f"Going on from {picked} would replace other work in {config.output_dir}. {cure}")
+    return replace(index.run, resumed_from=picked)
+
+
+def _run_in_output_dir(config: Config) -> Run | None:
     """A run that failed before its first step left nothing of value, and does not count."""
 
     def has(name: str) -> bool:
@@ -77,17 +106,19 @@ def describe_run(config: Config, per_device: dict[str, int | None], data: Data) 
     stamp = Stamp.of(data.tokenizer, config.model, data.rules.max_length)
     sources = [f"{sum(file.size for file in s.source.files):,} bytes, sample {s.digest}" for s in data.samples]
     identity = config.model_dump(include=set(_FIXED)) | {
-        "model": _model_digest(config.model, config.model_revision),
+        "model": model_digest(config.model, config.model_revision),
         "tokenizer": stamp.tokenizer[:16],
         "chat_template": stamp.chat_template[:16],
         "dataset": sources[: len(data.train.sources)],
         "val_dataset": sources[len(data.train.sources) :],
     }
-    return Run(identity, per_device, data.vocabulary.date)
+    return Run(
+        identity, per_device, data.vocabulary.date, data.tokenizer.chat_template, data.stop_ids, data.special_ids
+    )
 
 
-def _model_digest(model: str, revision: str | None) -> str:
-    if not os.path.isdir(model):
+def model_digest(model: str, revision: str | None) -> str:
+    if not os.path.isfile(os.path.join(model, "config.json")):
         return f"{model}@{revision or ''}"
     digest = hashlib.sha256(Path(model, "config.json").read_bytes())
     for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("pytorch_model*.bin")]):

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rayft import storage
 from rayft.config import PER_DEVICE, Config
 from rayft.data.feed import FeedOrder
+from rayft.data.pipeline import PoolSize
 from rayft.data.shares import Dealer
 from rayft.data.startup import Data, open_data
 from rayft.data.vocabulary import hub_commit
 from rayft.errors import InputError, TrainingError
 from rayft.launch import preflight
-from rayft.launch.budget import size_pool
-from rayft.launch.cluster import connect
+from rayft.launch.budget import check_devices, size_pool
+from rayft.launch.cluster import Cluster, connect
+from rayft.launch.lease import Lease
 from rayft.launch.output import with_absolute_paths, writing
 from rayft.launch.resume import describe_run, find_earlier_run, keep_first_choices
-from rayft.launch.trainer import run_workers
+from rayft.launch.supervisor import Supervisor
+from rayft.launch.trainer import Attempt
 from rayft.loop.worker import Job
-from rayft.plan.choice import choose_plan, resolve, resolve_steps
+from rayft.plan.accelerators import Hardware
+from rayft.plan.choice import resolve
+from rayft.plan.steps import resolve_steps
 from rayft.report.console import Console
 from rayft.report.logs import captured_output
 from rayft.report.records import Records
@@ -46,58 +51,88 @@ def train(config: Config, dataset: Any = None) -> Result:
 
     Raises `InputError` for a mistake in the input, and `TrainingError` if the run fails.
     """
-    config = with_absolute_paths(config)
-    if (config.eval_steps or config.eval_on_start) and not config.validates:
+    config = given = with_absolute_paths(config)
+    if config.eval_on_start and not config.validates:
         raise InputError("There is nothing to evaluate on. Give --val_dataset or --split_dataset_ratio.")
-    earlier = find_earlier_run(config)
+    earlier, model_dir = find_earlier_run(config), storage.join(config.output_dir, "model")
     with captured_output() as log, closing(Console(log.terminal, config.logging_steps)) as console:
         per_device = earlier.per_device if earlier else config.model_dump(include=set(PER_DEVICE))
         config = keep_first_choices(config, earlier)
         data = open_data(config, earlier.date if earlier else None, dataset)
         data.check(config)
         config = config.model_copy(update={"model_revision": hub_commit(config)})
-        route, trained_values = preflight.check_model(config, data)
-        model_dir = storage.join(config.output_dir, "model")
         if earlier:
             earlier.check(describe_run(resolve_steps(config, data.rules.max_length, workers=1), per_device, data))
         if earlier and earlier.result:
             console.say(f"This run has already finished. The model is in {model_dir}")
             return Result(config.output_dir, model_dir, **earlier.result)
+        preflight.check_installed(config)
+        special_ids = earlier.special_ids if earlier else data.special_ids
+        outline = preflight.check_model(config, data.model_config, data.rules.max_length, special_ids)
 
         console.phase("connecting to Ray")
-        with connect(config.address) as cluster:
-            plan = choose_plan(config, cluster.gpus)
-            config = resolve(config, plan, data.rules.max_length)
-            pool, warnings = size_pool(
-                cluster, plan.num_workers, bool(cluster.gpus), config.dataset_num_proc, reserved=dataset is not None
+        with connect(config.address) as cluster, ExitStack() as stack:
+            hardware, plan = preflight.plan_for(config, outline, cluster)
+            config = resolve(config, plan)
+            job = Job(
+                *(config, outline.route, data.tokenizer, data.stop_ids, special_ids, config.resume_from_checkpoint),
+                accelerator=hardware.accelerator,
+                may_fall_back=given.strategy == "auto",
             )
-            steps = _estimate_steps(config, data)
-            if steps < _FEW_STEPS:
-                warnings.append(f"The run has only {steps} steps. For more, lower --global_batch_size or add epochs.")
-            if config.warmup_steps >= steps:
-                warnings.append(f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run.")
-            notes = [f"Off the fast path: {note}." for note in route.notes]
-            plan = replace(plan, warnings=[*data.warnings, *plan.warnings, *notes, *warnings])
-
-            job = Job(config, route, data.tokenizer, data.stop_ids, data.special_ids)
-            order = FeedOrder(config, data.train, data.validation, data.vocabulary, data.rules, pool)
-            dealer = Dealer(plan.num_workers, plan.micro_batch_tokens if route.flat else 1)
-            with (
-                writing(config.output_dir),
-                closing(Records(config, plan, describe_run(config, per_device, data), log)) as records,
-            ):
-                console.show_plan(config, plan, cluster.name, data, trained_values, steps)
-                console.phase("waiting for Ray to start the workers")
-                with (
-                    _telling_how_to_go_on(records, config),
-                    closing(run_workers(job, order, dealer, plan, cluster)) as events,
-                ):
+            launch = _Launch(job, data, hardware, cluster, reserved_cpus=int(dataset is not None))
+            plan = replace(plan, warnings=[*data.warnings, *plan.warnings, *launch.check()])
+            with writing(config.output_dir):
+                lease = stack.enter_context(closing(Lease(config.output_dir, console.say)))
+                if find_earlier_run(given) != earlier:
+                    raise InputError(f"Another run has just written to {config.output_dir}. Run the command again.")
+                records = Records(config, plan, earlier or describe_run(config, per_device, data), log)
+            console.show_plan(config, plan, cluster.name, data, outline.trained_values, _estimate_steps(config, data))
+            console.phase("waiting for Ray to start the workers")
+            with _telling_how_to_go_on(records, config), writing(config.output_dir, TrainingError), closing(records):
+                with closing(Supervisor(config, hardware, launch.attempt).events()) as events:
                     for event in events:
+                        lease.check()
                         records.add(event)
                         console.show(event)
                 result = records.finish()
         console.show_result(records, model_dir)
     return Result(config.output_dir, model_dir, **result)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    job: Job
+    data: Data
+    hardware: Hardware
+    cluster: Cluster
+    reserved_cpus: int
+
+    def _pool(self, workers: int, cluster: Cluster) -> tuple[PoolSize, list[str]]:
+        on_devices = not self.hardware.accelerator.is_cpu
+        return size_pool(cluster, workers, on_devices, self.job.config.dataset_num_proc, self.reserved_cpus)
+
+    def check(self) -> Iterator[str]:
+        """Refuses what the cluster cannot give, and warns of what is probably not meant."""
+        config, steps = self.job.config, _estimate_steps(self.job.config, self.data)
+        fewest, most = config.worker_range()
+        yield from check_devices(self.cluster, fewest, self.hardware, named=bool(config.accelerator))
+        # A private cluster never grows, so it must have room for the most.
+        yield from self._pool(most if self.cluster.folder else fewest, self.cluster)[1]
+        if steps < _FEW_STEPS:
+            yield f"The run has only {steps} steps. For more, lower --global_batch_size or add epochs."
+        if config.warmup_steps >= steps:
+            yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
+        if config.eval_steps and not config.validates:
+            yield "eval_steps has no effect without --val_dataset or --split_dataset_ratio."
+
+    def attempt(self, workers: int) -> Attempt:
+        config, data = self.job.config, self.data
+        # A cluster that has lost a node is expected to get it back.
+        cpus = max(self.cluster.cpus_now(), workers + self.reserved_cpus)
+        pool, _ = self._pool(workers, replace(self.cluster, cpus=cpus))
+        order = FeedOrder(config, data.train, data.validation, data.vocabulary, data.rules, pool)
+        dealer = Dealer(workers, (config.micro_batch_tokens or 1) if self.job.route.flat else 1)
+        return Attempt(self.job, order, dealer, self.hardware, self.cluster)
 
 
 @contextmanager
@@ -111,6 +146,8 @@ def _telling_how_to_go_on(records: Records, config: Config) -> Iterator[None]:
                     " without --overwrite_output_dir" if config.overwrite_output_dir else ""
                 )
                 error.args = (f"{error}\nThe work up to step {step} is saved, and {command} goes on from there.",)
+            elif isinstance(error, KeyboardInterrupt):
+                error.args = (" Nothing was saved yet, so the same command starts again.",)
         raise
 
 

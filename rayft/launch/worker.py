@@ -7,23 +7,26 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import ray
 import ray.train
 import ray.train.torch
 import torch
+import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
-from ray.util.queue import Queue
 
 from rayft import storage
 from rayft.data.examples import Cursor, Share
 from rayft.data.feed import FeedOrder, receive, start_feed
 from rayft.data.rejects import Account
-from rayft.errors import InputError, TrainingError
+from rayft.errors import Fault, InputError, TrainingError, first_line
 from rayft.launch.cluster import usable_cores
-from rayft.loop.events import Event, Failure, Saved
+from rayft.launch.mailbox import Line
+from rayft.loop.events import Ended, Failure
 
+# The cause of these lies with another rank, which either tells it or has died.
 _PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
@@ -33,17 +36,13 @@ class Assignment:
 
     job: ray.ObjectRef
     order: ray.ObjectRef
-    events: Queue
+    mailbox: Any
 
 
 def train_worker(assignment: Assignment) -> None:
     context = ray.train.get_context()
     rank = context.get_world_rank()
-
-    def emit(event: Event) -> None:
-        if rank == 0 or isinstance(event, Saved):
-            assignment.events.actor.put.remote(event)
-
+    line = Line(assignment.mailbox, rank)
     try:
         order: FeedOrder
         order, dealer = ray.get(assignment.order)
@@ -51,27 +50,35 @@ def train_worker(assignment: Assignment) -> None:
             raise InputError(f"The workers cannot see {order.config.output_dir}. Use a folder that all nodes share.")
 
         def open_feed(cursor: Cursor, account: Account) -> Iterator[Share]:
-            ranks = context.get_world_size()
-            feed = start_feed(order, replace(dealer, ranks=ranks), cursor, account) if rank == 0 else None
+            feed = start_feed(order, dealer, cursor, account) if rank == 0 else None
             return receive(broadcast_from_rank_zero(feed), rank)
 
         device = ray.train.torch.get_device()
         if device.type == "cpu":
             _use_all_cores(context.get_local_world_size())
+        else:
+            torch.get_device_module(device).set_device(device)
 
         from rayft.loop.worker import work
 
-        work(ray.get(assignment.job), open_feed, device, emit)
-        # Calls to an actor keep their order, so once this returns, no event is on its way.
-        assignment.events.qsize()
+        finished = work(ray.get(assignment.job), open_feed, device, line.emit, line.order)
+        if rank == 0:
+            line.deliver(Ended(finished))
     except Exception as error:
-        if _PEER_LOST.search(str(error)):
-            raise  # The cause lies with another rank, which either tells it or has died.
         # Told at once, because the other ranks are about to fail too, with errors that hide this one.
-        ours = isinstance(error, InputError | TrainingError)
-        text = str(error) if ours else f"Worker {rank} failed:\n{traceback.format_exc().rstrip()}"
-        assignment.events.put(Failure(text, in_input=isinstance(error, InputError)))
+        if not _PEER_LOST.search(str(error)) or isinstance(error, InputError | TrainingError):
+            line.deliver(_failure(error, rank))
         raise
+
+
+def _failure(error: Exception, rank: int) -> Failure:
+    if isinstance(error, InputError | TrainingError):
+        return Failure(str(error), type(error))
+    if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
+        return Failure("The feed died, perhaps with its node.", Fault)
+    if isinstance(error, dist.DistError | torch.AcceleratorError):
+        return Failure(f"The device or the network of worker {rank} failed: {first_line(error)}", Fault)
+    return Failure(f"Worker {rank} failed:\n{traceback.format_exc().rstrip()}", TrainingError)
 
 
 def _use_all_cores(workers_on_node: int) -> None:

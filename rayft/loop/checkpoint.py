@@ -33,7 +33,6 @@ def _crc32(path: Path) -> int:
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
-        os.fsync(file.fileno())
     return checksum
 
 
@@ -81,13 +80,21 @@ def _fetch(location: str, scratch: Path) -> Fetched:
     index, folder = Index.read(location), scratch if storage.is_uri(location) else Path(location)
     if missing := [name for name in RECORDS if not storage.exists(storage.join(location, name))]:
         raise ValueError(f"{missing[0]} is missing")
+    if not index.resumable:
+        raise ValueError("it holds no optimizer state")
     for shard in index.shards[dist.get_rank() :: dist.get_world_size()]:
         for name, checksum in shard.files.items():
-            if folder == scratch:
-                storage.copy(storage.join(location, name), str(folder / name))
-            if _crc32(folder / name) != checksum:
-                raise ValueError(f"{name} has changed")
+            fetch_file(location, name, checksum, scratch)
     return Fetched(index, folder)
+
+
+def fetch_file(location: str, name: str, checksum: int, scratch: Path) -> Path:
+    path = (scratch if storage.is_uri(location) else Path(location)) / name
+    if storage.is_uri(location):
+        storage.copy(storage.join(location, name), str(path))
+    if _crc32(path) != checksum:
+        raise ValueError(f"{name} has changed")
+    return path
 
 
 class Checkpointer:
@@ -135,7 +142,7 @@ class Checkpointer:
                         copy = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
                         (weights if part == "weight" else optimizer)[_key(name, part)] = copy
             if mine:
-                with _storing(location):
+                with storing(location):
                     folder.mkdir(parents=True, exist_ok=True)
                     for file, tensors in files.items():
                         save_file(tensors, folder / file)
@@ -157,7 +164,12 @@ class Checkpointer:
         return groups
 
     def _store(self, step: int, folder: Path, location: str, written: list[tuple[list[str], list[str]]]) -> None:
-        with _storing(location):
+        with storing(location):
+            for file in (file for _, files in written for file in files):
+                # safetensors makes its files private, whatever the umask. The folder's mode has the umask in it.
+                (folder / file).chmod(folder.stat().st_mode & 0o666)
+                with (folder / file).open("rb") as opened:
+                    os.fsync(opened.fileno())
             shards = [
                 Shard({name: self.shapes[name] for name in names}, {file: _crc32(folder / file) for file in files})
                 for names, files in written
@@ -180,9 +192,9 @@ def _key(name: str, part: str) -> str:
 
 
 @contextmanager
-def _storing(location: str) -> Iterator[None]:
+def storing(location: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
         cure = "Check that the storage can be reached and has room. Earlier checkpoints are whole."
-        raise TrainingError(f"Cannot write the checkpoint {location}: {first_line(error)}\n{cure}") from error
+        raise TrainingError(f"Cannot write {location}: {first_line(error)}\n{cure}") from error

@@ -14,6 +14,7 @@ from rayft.data.rejects import Account
 from rayft.data.sources.base import CHUNK_BYTES
 from rayft.data.windows import WINDOW_BYTES, WINDOW_CHUNKS
 from rayft.errors import InputError
+from rayft.loop.scaling import LossScale
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -30,6 +31,11 @@ class Run:
     identity: dict[str, Any]
     per_device: dict[str, int | None]
     date: datetime
+    # What an export needs to know of the data.
+    chat_template: str | dict[str, str]
+    stop_ids: list[int]
+    special_ids: list[int]
+    resumed_from: str | None = None
     result: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
@@ -39,7 +45,9 @@ class Run:
     def from_json(cls, fields: dict[str, Any]) -> Run:
         if fields["format_version"] > FORMAT_VERSION or fields["layout"] != _LAYOUT:
             raise InputError("This run was saved by a newer rayft. Upgrade to go on with it.")
-        return cls(fields["identity"], fields["per_device"], datetime.fromisoformat(fields["date"]), fields["result"])
+        own = {name: fields[name] for name in cls.__dataclass_fields__}
+        own["date"] = datetime.fromisoformat(fields["date"])
+        return cls(**own)
 
     def check(self, now: Run) -> None:
         changed = [
@@ -58,6 +66,8 @@ class RunState:
 
     cursor: Cursor = field(default_factory=Cursor)
     warmed_at: float = 0.0
+    loss_scale: LossScale = field(default_factory=LossScale)
+    skipped_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,10 @@ class Index:
     validation: Account
     shards: list[Shard]
 
+    @property
+    def resumable(self) -> bool:
+        return all(len(shard.files) > 1 for shard in self.shards)
+
     def write(self, folder: str) -> None:
         fields = self.run.as_json() | {"state": asdict(self.state), "shards": [asdict(shard) for shard in self.shards]}
         rows = {"training": self.training.as_json(), "validation": self.validation.as_json()}
@@ -87,7 +101,8 @@ class Index:
     def read(cls, folder: str) -> Index:
         fields = json.loads(storage.read(storage.join(folder, INDEX_FILE)))
         run, cursor = Run.from_json(fields), fields["state"]["cursor"]
-        state = RunState(**fields["state"] | {"cursor": Cursor(**cursor | {"place": tuple(cursor["place"])})})
+        cursor, scale = Cursor(**cursor | {"place": tuple(cursor["place"])}), LossScale(**fields["state"]["loss_scale"])
+        state = RunState(**fields["state"] | {"cursor": cursor, "loss_scale": scale})
         training, validation = (Account.from_json(fields["rows"][name]) for name in ("training", "validation"))
         shards = [Shard(**shard) for shard in fields["shards"]]
         if not all(re.fullmatch(r"\w[\w.-]*", name) for shard in shards for name in shard.files):
@@ -106,3 +121,9 @@ def checkpoint_steps(output_dir: str, complete: bool = True) -> list[int]:
     return [
         s for s in steps if not complete or storage.exists(storage.join(checkpoint_folder(output_dir, s), INDEX_FILE))
     ]
+
+
+def own_step(output_dir: str, checkpoint: str | None) -> int:
+    """The step of a checkpoint in this output folder, and 0 for any other."""
+    steps = checkpoint_steps(output_dir) if checkpoint else []
+    return next((step for step in steps if storage.same(checkpoint_folder(output_dir, step), checkpoint or "")), 0)

@@ -1,13 +1,24 @@
-"""What rank 0 tells the driver."""
+"""What rank 0 tells the driver, and what the driver tells it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from rayft.data.examples import Tally
 from rayft.loop.checkpoint_format import RunState, Shard
+
+TRAINING = "training"
+
+
+class Order(IntEnum):
+    """What all ranks do after a step. Stopping includes saving."""
+
+    GO_ON = 0
+    SAVE = 1
+    STOP = 2
 
 
 @dataclass
@@ -22,6 +33,7 @@ class Metrics:
 @dataclass
 class Notice:
     text: str
+    warning: bool = True
 
 
 @dataclass
@@ -34,7 +46,14 @@ class Phase:
 @dataclass
 class Failure:
     text: str
-    in_input: bool
+    kind: type[Exception]
+
+
+@dataclass
+class Ended:
+    """The workers are done: with the run, or with saving it after an order to stop."""
+
+    finished: bool
 
 
 @dataclass
@@ -60,5 +79,5 @@ class Saved:
     shards: list[Shard]
 
 
-Event = Began | Saving | Saved | Metrics | Tally | Notice | Phase | Failure
+Event = Began | Saving | Saved | Metrics | Tally | Notice | Phase | Failure | Ended
 Emit = Callable[[Event], None]

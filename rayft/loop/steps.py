@@ -6,7 +6,7 @@ import math
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,7 +18,8 @@ from rayft.engine.base import Engine
 from rayft.errors import InputError, TrainingError
 from rayft.loop.checkpoint import Checkpointer
 from rayft.loop.checkpoint_format import RunState
-from rayft.loop.events import Emit, Metrics
+from rayft.loop.events import TRAINING, Emit, Metrics, Notice, Order, Phase
+from rayft.loop.scaling import CURE
 from rayft.loop.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -34,18 +35,23 @@ class Loop:
         self.schedule = Schedule(
             config.learning_rate, config.lr_scheduler_type, config.warmup_ratio, config.warmup_steps, state.warmed_at
         )
-        self.cursor, self.saved_step = state.cursor, state.cursor.step
+        self.cursor, self.saved_step, self.saved_at = state.cursor, state.cursor.step, time.monotonic()
+        self.fp16, self.scale, self.skipped = config.torch_dtype == "float16", state.loss_scale, state.skipped_steps
 
-    def run(self, shares: Iterator[Share]) -> None:
-        started = time.perf_counter()
+    def run(self, shares: Iterator[Share], orders: Callable[[], Order]) -> bool:
+        """Returns whether the run is finished, as opposed to stopped by an order."""
+        started, finished = time.perf_counter(), True
         try:
             for share in shares:
                 if share.batch.validation:
-                    self._evaluate(share, shares)
+                    order = self._evaluate(share, shares, orders)
                 else:
-                    self._train(share, started)
-                    if self.config.save_steps and self.cursor.step % self.config.save_steps == 0:
-                        self._save()
+                    order = self._train(share, started, orders)
+                if order or (self.config.save_steps and self.cursor.step % self.config.save_steps == 0):
+                    self._save()
+                if order == Order.STOP:
+                    finished = False
+                    break
                 self.saver.wait(block=False)
                 started = time.perf_counter()
         except InputError:
@@ -55,29 +61,43 @@ class Loop:
             dist.barrier()
             raise
         self.saver.wait()
+        if finished and self.skipped == self.cursor.step:
+            raise TrainingError(f"fp16 overflowed in every step, so nothing was learned. {CURE}")
+        return finished
+
+    def _agree(self, order: Order, *figures: float) -> tuple[Order, list[float]]:
+        """The strongest order of any rank, and the largest of each figure."""
+        if time.monotonic() - self.saved_at >= 60 * self.config.save_minutes:
+            order = max(order, Order.SAVE)
+        values = torch.tensor([order, *figures], dtype=torch.float32, device=self.device)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        strongest, *largest = values.tolist()
+        return Order(int(strongest)), largest
 
     def _save(self) -> None:
         if self.cursor.step > self.saved_step:
-            self.saver.save(RunState(self.cursor, self.schedule.warmed_at))
-            self.saved_step = self.cursor.step
+            self.saver.save(RunState(self.cursor, self.schedule.warmed_at, self.scale, self.skipped))
+            self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
 
-    def _train(self, share: Share, started: float) -> None:
+    def _train(self, share: Share, started: float, orders: Callable[[], Order]) -> Order:
         batch, before, after = share.batch, self.cursor, share.batch.after
         waited = time.perf_counter() - started
         torch.manual_seed(derive_seed(self.config.seed, "dropout", after.step, dist.get_rank()))
         # Engines average over ranks, and the loss is a mean over the labels of all ranks.
         scale = dist.get_world_size() / batch.label_tokens
+        self.engine.loss_scale = self.scale.value if self.fp16 else 1.0
         loss_sum = torch.zeros((), device=self.device)
         for micro_batch in share.micro_batches:
             loss_sum += self.engine.backward(micro_batch, scale, last=micro_batch is share.micro_batches[-1])
         learning_rate = self.schedule.learning_rate(after.step, before.progress, after.progress)
         grad_norm = self.engine.step(learning_rate)
 
-        worst = torch.tensor([waited, _peak_memory(self.device)], device=self.device)
-        dist.all_reduce(worst, dist.ReduceOp.MAX)
+        order, (waited, memory) = self._agree(orders(), waited, _peak_memory(self.device))
         dist.all_reduce(loss_sum)
         loss = loss_sum.item() / batch.label_tokens
-        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+        if self.fp16:
+            self._rescale(after.step, overflowed=not math.isfinite(grad_norm))
+        elif not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise TrainingError(
                 f"Step {after.step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, so no model was saved. "
                 "Lower --learning_rate, or use --torch_dtype float32."
@@ -85,22 +105,30 @@ class Loop:
         values = {
             "step": after.step,
             "epoch": after.epoch,
-            "loss": loss,
-            "grad_norm": grad_norm,
+            "loss": loss if math.isfinite(loss) else None,
+            "grad_norm": grad_norm if math.isfinite(grad_norm) else None,
             "learning_rate": learning_rate,
             "examples": batch.examples,
             "tokens": batch.tokens,
             "label_tokens": batch.label_tokens,
             "step_seconds": time.perf_counter() - started,
-            "data_wait_seconds": worst[0].item(),
-            "peak_memory_bytes": int(worst[1].item()),
+            "data_wait_seconds": waited,
+            "peak_memory_bytes": int(memory),
             "time": time.time(),
-        }
+        } | ({"loss_scale": self.engine.loss_scale} if self.fp16 else {})
         self.cursor = after
         self.emit(share.tally)
         self.emit(Metrics(values, after.progress, after.progress - before.progress))
+        return order
 
-    def _evaluate(self, share: Share, shares: Iterator[Share]) -> None:
+    def _rescale(self, step: int, overflowed: bool) -> None:
+        self.scale, self.skipped = self.scale.after(step, overflowed), self.skipped + overflowed
+        if overflowed:
+            self.emit(
+                Notice(f"Step {step} overflowed in fp16 and is skipped. The loss scale is now {self.scale.value:g}.")
+            )
+
+    def _evaluate(self, share: Share, shares: Iterator[Share], orders: Callable[[], Order]) -> Order:
         """Takes the shares of one pass over the validation data, of which `share` is the first."""
         self.engine.module.eval()
         loss_sum, label_tokens, tallies = torch.zeros((), device=self.device), 0, []
@@ -111,6 +139,11 @@ class Loop:
             tallies.append(share.tally)
             if share.batch.after.evaluated:
                 break
+            if (order := self._agree(orders())[0]) == Order.STOP:
+                return order
+            if order:
+                self._save()
+            self.emit(Phase(TRAINING))  # A long pass is no stall.
             share = next(shares)
         self.engine.module.train()
         dist.all_reduce(loss_sum)
@@ -121,9 +154,10 @@ class Loop:
         for tally in tallies:
             self.emit(tally)
         self.emit(Metrics({"step": self.cursor.step, "eval_loss": loss, "time": time.time()}, self.cursor.progress))
+        return Order.GO_ON
 
 
 def _peak_memory(device: torch.device) -> float:
     if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
+        return torch.get_device_module(device).max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +13,17 @@ import torch.distributed as dist
 from rayft.data.examples import Cursor, Share
 from rayft.data.rejects import Account
 from rayft.engine import wrap
-from rayft.engine.base import EngineOptions
-from rayft.errors import InputError
-from rayft.loop.checkpoint import Checkpointer, fetched_checkpoint
+from rayft.engine.base import Engine, EngineOptions
+from rayft.loop.checkpoint import Checkpointer, fetched_checkpoint, storing
 from rayft.loop.checkpoint_format import RunState
-from rayft.loop.events import Emit, Notice, Phase
+from rayft.loop.device import advising_on_memory, agree_on_kernel, agree_on_strategy, check_precision, rehearse
+from rayft.loop.events import TRAINING, Emit, Notice, Order, Phase
 from rayft.loop.steps import Loop
-from rayft.model.attention import varlen_mismatch
 from rayft.model.export import Exporter
 from rayft.model.loading import load_model
 from rayft.model.loss import LossModel, Route
 from rayft.model.tokens import unknown_stop_warning, untrained_token_warning
+from rayft.plan.accelerators import CPU, Accelerator
 from rayft.storage import join, staged_folder
 
 if TYPE_CHECKING:
@@ -40,53 +41,56 @@ class Job:
     # The special tokens in the data, and the checkpoint that the run was told to start from.
     special_ids: list[int]
     checkpoint: str | None = None
+    accelerator: Accelerator = CPU
+    # Whether the planner chose the strategy.
+    may_fall_back: bool = False
 
 
-def work(job: Job, open_feed: Callable[[Cursor, Account], Iterator[Share]], device: torch.device, emit: Emit) -> None:
-    config, rank = job.config, dist.get_rank()
-    assert config.torch_dtype
-    dtype = getattr(torch, config.torch_dtype)
-    if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
-        raise InputError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use --torch_dtype float32.")
+def work(
+    job: Job,
+    open_feed: Callable[[Cursor, Account], Iterator[Share]],
+    device: torch.device,
+    emit: Emit,
+    orders: Callable[[], Order],
+) -> bool:
+    """Returns whether the run is finished, as opposed to stopped by an order."""
+    config, writes = job.config, dist.get_rank() == 0
+    dtype = getattr(torch, str(config.torch_dtype))
+    check_precision(device, dtype)
+    with advising_on_memory(config):
+        with fetched_checkpoint(config.output_dir, job.checkpoint, emit) as saved:
+            state = saved.index.state if saved else RunState()
+            # The tokenizers start while the model loads.
+            shares = open_feed(state.cursor, saved.index.training if saved else Account())
+            emit(Phase("loading the model"))
+            lm = load_model(config, job.route, job.special_ids)
+            for check in (unknown_stop_warning, untrained_token_warning) if writes else ():
+                if warning := check(lm, config, job.tokenizer, job.stop_ids):
+                    emit(Notice(warning))
+            exporter = Exporter(lm, dtype, writes)
+            engine = _start_engine(job, lm, device, dtype, emit)
+            checkpointer = Checkpointer(engine, lm, exporter.shapes, config.output_dir, device, emit)
+            if saved:
+                checkpointer.restore(saved)
+        if not job.accelerator.is_cpu:
+            emit(Phase("trying the largest micro-batch"))
+            rehearse(engine, config, job.route.flat, lm.config.get_text_config().vocab_size)
 
-    with fetched_checkpoint(config.output_dir, job.checkpoint, emit) as saved:
-        state = saved.index.state if saved else RunState()
-        # The tokenizers start while the model loads.
-        shares = open_feed(state.cursor, saved.index.training if saved else Account())
-        emit(Phase("loading the model"))
-        lm = load_model(config, job.route, job.special_ids)
-        for check in (unknown_stop_warning, untrained_token_warning) if rank == 0 else ():
-            if warning := check(lm, config, job.tokenizer, job.stop_ids):
-                emit(Notice(warning))
-        exporter = Exporter(lm, dtype, writes=rank == 0)
-        varlen = job.route.flat and _agree_on_varlen(lm.config.get_text_config(), device, dtype, emit)
-        mixed = config.train_type == "full" and dtype != torch.float32
-        options = EngineOptions(dtype if mixed else None, config.weight_decay, config.max_grad_norm)
-        engine = wrap(LossModel(lm, job.route, device, varlen), config.strategy, options)
-        checkpointer = Checkpointer(engine, lm, exporter.shapes, config.output_dir, device, emit)
-        if saved:
-            checkpointer.restore(saved)
-
-    emit(Phase("training"))
-    Loop(config, engine, checkpointer, state, device, emit).run(shares)
+        emit(Phase(TRAINING))
+        if not Loop(config, engine, checkpointer, state, device, emit).run(shares, orders):
+            return False
 
     emit(Phase("saving the model"))
-    weights = exporter.collect(engine.gather)
-    if exporter.writes:
-        with staged_folder(join(config.output_dir, "model")) as folder:
-            exporter.write(weights, folder, job.tokenizer, job.stop_ids)
+    location = join(config.output_dir, "model")
+    with storing(location), staged_folder(location) if writes else nullcontext() as folder:
+        exporter.save(engine.gather, folder, job.tokenizer, job.stop_ids)
+    return True
 
 
-def _agree_on_varlen(model_config: Any, device: torch.device, dtype: torch.dtype, emit: Emit) -> bool:
-    """Whether the variable-length kernel passes its check on every rank."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return False
-    head_size = getattr(model_config, "head_dim", None) or model_config.hidden_size // model_config.num_attention_heads
-    problem = varlen_mismatch(device, dtype, head_size)
-    failures = torch.tensor(int(problem is not None), device=device)
-    dist.all_reduce(failures)
-    if failures:
-        emit(
-            Notice(f"SDPA runs per example, not the variable-length kernel: {problem or 'it failed on another rank'}.")
-        )
-    return not failures
+def _start_engine(job: Job, lm: Any, device: torch.device, dtype: torch.dtype, emit: Emit) -> Engine:
+    config, attention = job.config, job.accelerator.attention if job.route.flat else "sdpa"
+    kernel = agree_on_kernel(attention, lm.config.get_text_config(), device, dtype, emit)
+    strategy = agree_on_strategy(config.strategy, job.may_fall_back, device, emit)
+    memory = (config.train_type == "full", bool(config.quant_bits), bool(config.offload))
+    options = EngineOptions(dtype, *memory, config.weight_decay, config.max_grad_norm)
+    return wrap(LossModel(lm, job.route, device, kernel), strategy, options)

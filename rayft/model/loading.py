@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -21,13 +24,12 @@ if TYPE_CHECKING:
 
 
 def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
-    """The model on the CPU: frozen weights in the run's precision, trained ones in fp32."""
-    dtype = config.torch_dtype if config.train_type == "lora" else "float32"
+    """The model with its weights still mapped from their files, which costs this process no memory of its own."""
     try:
         lm, found = AutoModelForCausalLM.from_pretrained(
             config.model,
             revision=config.model_revision,
-            dtype=getattr(torch, str(dtype)),
+            dtype="auto",
             attn_implementation=route.attention,
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
@@ -83,11 +85,32 @@ def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
     )
     torch.manual_seed(config.seed)
     try:
-        return get_peft_model(lm, lora)
+        with _looking_like_fp32(lm):
+            adapted = get_peft_model(lm, lora)
     except ValueError as error:
         if "lora_dropout" in str(error):
             cure = "Use --lora_dropout 0, or leave the experts out of --target_modules."
         raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {cure}") from error
+    for module in adapted.modules():
+        # PEFT would keep an fp32 copy of each adapter's input. Autocast takes the adapter to its input's dtype instead.
+        if isinstance(module, LoraLayer):
+            module.cast_input_dtype_enabled = False
+    return adapted
+
+
+@contextmanager
+def _looking_like_fp32(lm: Any) -> Iterator[None]:
+    """PEFT rounds an adapter's first values to its layer's dtype. They should follow from the seed alone."""
+    output = lm.get_output_embeddings()
+    layers = [module for module in lm.modules() if isinstance(module, nn.Linear | Conv1D) and module is not output]
+    weights = {layer.weight: layer.weight.data for layer in layers}
+    for weight, data in weights.items():
+        weight.data = data.new_zeros((), dtype=torch.float32).expand(data.shape)
+    try:
+        yield
+    finally:
+        for weight, data in weights.items():
+            weight.data = data
 
 
 def _unused_towers(lm: Any) -> list[str]:

@@ -5,6 +5,7 @@ Tensor names end in their shape: T tokens, L labels, C labels in a chunk, E hidd
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rayft.data.examples import MicroBatch
-from rayft.model.attention import FLAT_ATTENTION, Boundaries
-
-LOSS_CHUNK = 512
+from rayft.model.attention import FLAT_ATTENTION
+from rayft.model.kernels import Boundaries
+from rayft.plan.memory import LOSS_CHUNK
 
 
 @dataclass(frozen=True)
@@ -104,17 +105,23 @@ class LossHead(nn.Module):
 class LossModel(nn.Module):
     """The module that engines wrap. Every rank runs the same submodules once per micro-batch, labels or none."""
 
-    def __init__(self, lm: Any, route: Route, device: torch.device, varlen: bool = False) -> None:
+    def __init__(self, lm: Any, route: Route, device: torch.device, kernel: str | None = None) -> None:
         super().__init__()
-        self.lm, self.route, self.device, self.varlen = lm, route, device, varlen
+        self.lm, self.route, self.device, self.kernel = lm, route, device, kernel
+        # Set by an engine whose trained weights stay in fp32 while the run computes in 16 bits.
+        self.autocast: torch.dtype | None = None
         softcap = getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
         self.head = LossHead(lm.get_output_embeddings(), softcap) if route.chunked_loss else None
 
     def forward(self, batch: MicroBatch) -> Tensor:
+        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+            return self._loss(batch)
+
+    def _loss(self, batch: MicroBatch) -> Tensor:
         inputs: dict[str, Any] = {"input_ids": self._tensor(batch.ids)[None], "use_cache": False}
         if self.route.flat:
             inputs["position_ids"] = self._tensor(np.concatenate([np.arange(n) for n in batch.lengths]))[None]
-            inputs["boundaries"] = Boundaries(batch.lengths, self.device, self.varlen)
+            inputs["boundaries"] = Boundaries(batch.lengths, self.device, self.kernel)
         else:
             assert len(batch.lengths) == 1, "stock attention would let the examples see each other"
         # Positions come from the host: a boolean mask on the device would wait for it.
@@ -128,10 +135,11 @@ class LossModel(nn.Module):
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(values.astype(np.int64))
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type != "cpu" else tensor
 
-    def layers(self) -> list[nn.Module]:
-        """The repeated blocks, which are sharded one by one."""
-        names = self.lm._no_split_modules or ()
-        lists = [module for module in self.lm.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-        return [layer for layers in lists for layer in layers if type(layer).__name__ in names]
+
+def decoder_layers(lm: Any) -> list[nn.Module]:
+    """The repeated blocks, which are sharded one by one."""
+    names = lm._no_split_modules or ()
+    lists = [module for module in lm.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return [layer for layers in lists for layer in layers if type(layer).__name__ in names]

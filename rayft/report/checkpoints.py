@@ -1,19 +1,23 @@
-"""Completes the checkpoints that the workers write."""
+"""Completes the checkpoints that the workers write, and removes those that are no longer wanted."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from contextlib import suppress
 
 from rayft import storage
 from rayft.config import Config
 from rayft.data.rejects import Account
-from rayft.loop.checkpoint_format import INDEX_FILE, Index, Run, checkpoint_folder, checkpoint_steps
+from rayft.loop.checkpoint_format import INDEX_FILE, Index, Run, Shard, checkpoint_folder, checkpoint_steps
 from rayft.loop.events import Saved, Saving
 
 
 class Checkpoints:
     def __init__(self, config: Config, run: Run) -> None:
         self._config, self._run = config, run
+        # An earlier launch may have had other save_steps, so its checkpoints go only by save_total_limit.
+        self._first = self.newest_step() + 1
         # By step. Another rank's `Saved` may arrive before rank 0's `Saving`.
         self._begun: dict[int, tuple[Index, int, dict[str, bytes]]] = {}
         self._saved: defaultdict[int, list[Saved]] = defaultdict(list)
@@ -36,6 +40,32 @@ class Checkpoints:
         for name, content in files.items():
             storage.write(storage.join(self._folder(event.step), name), content)
         index.write(self._folder(event.step))
+        self._prune()
+
+    def _prune(self) -> None:
+        """Called only once the newest is whole."""
+        *older, newest = checkpoint_steps(self._config.output_dir)
+        every, limit = self._config.save_steps, self._config.save_total_limit
+        if limit:
+            unwanted = older[: max(0, len(older) + 1 - limit)]
+        else:
+            # Those of save_steps were asked for. Of the others, the last two guard against one that is damaged.
+            unwanted = [step for step in older[:-1] if not (every and step % every == 0) and step >= self._first]
+        for step in unwanted:
+            self._remove(step)
+        self.drop_optimizer_state(before=newest)
+
+    def drop_optimizer_state(self, before: float = math.inf) -> None:
+        for step in checkpoint_steps(self._config.output_dir) if self._config.save_only_model else ():
+            folder = self._folder(step)
+            files = [name for name in storage.children(folder) if name.startswith("optimizer-")]
+            if step < before and files:
+                with suppress(ValueError, KeyError, TypeError):  # A damaged one stays as it is.
+                    index = Index.read(folder)
+                    index.shards = [Shard(s.parameters, dict(list(s.files.items())[:1])) for s in index.shards]
+                    index.write(folder)
+                    for name in files:
+                        storage.remove(storage.join(folder, name))
 
     def newest_step(self) -> int:
         return max(checkpoint_steps(self._config.output_dir), default=0)
@@ -44,6 +74,7 @@ class Checkpoints:
         """Those are incomplete, damaged or of a run that is being replaced."""
         self._begun.clear()
         self._saved.clear()
+        self._first = min(self._first, last + 1)
         for step in checkpoint_steps(self._config.output_dir, complete=False):
             if step > last:
                 self._remove(step)

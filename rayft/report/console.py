@@ -17,6 +17,7 @@ from rayft.data.startup import Data
 from rayft.errors import printable
 from rayft.loop.events import Began, Event, Metrics, Notice, Phase
 from rayft.plan.choice import Plan
+from rayft.plan.fitting import gibibytes
 from rayft.report.records import Records
 
 _LINE_SECONDS = 10
@@ -35,6 +36,11 @@ def _clock(seconds: float) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _method(plan: Plan) -> str:
+    extras = ["offload"] * plan.offload + ["gradient checkpointing"] * plan.gradient_checkpointing
+    return ", ".join([plan.strategy, plan.torch_dtype, *extras])
 
 
 class Console:
@@ -73,7 +79,7 @@ class Console:
 
     def show_plan(self, config: Config, plan: Plan, cluster: str, data: Data, trained_values: int, steps: int) -> None:
         method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
-        workers = _count(plan.num_workers, "GPU worker" if plan.backend == "nccl" else "CPU worker")
+        method += " on 4-bit weights" if config.quant_bits else ""
         batch = config.global_batch_size or 0
         size = f"{batch} x {config.max_length:,} tokens" if config.packing else _count(batch, "example")
         length = f"{steps:,}" if config.max_steps else f"about {steps:,}"
@@ -82,7 +88,7 @@ class Console:
             "Model": f"{config.model}, {method}, {trained_values:,} trained values",
             "Data": f"{names}: {'; '.join(data.formats()[:3])}, up to {config.max_length:,} tokens",
             "Steps": f"{length} of {size}, learning rate {config.learning_rate:g}",
-            "Workers": f"{workers} on {cluster}, {plan.strategy}, {plan.torch_dtype}",
+            "Workers": f"{config.num_workers} x {plan.accelerator} on {cluster}, {_method(plan)}",
             "Output": config.output_dir,
         }
         for name, text in rows.items():
@@ -92,6 +98,16 @@ class Console:
         if not self._bar.disable:
             self._bar.start()
 
+    def explain_plan(self, plan: Plan) -> None:
+        self.say(f"Workers  {plan.num_workers} x {plan.accelerator} over {plan.backend}, {_method(plan)}")
+        self.say(f"Memory   of {gibibytes(plan.device_memory_bytes)} for each, at a max_length of {plan.max_length:,}:")
+        for part, size in plan.memory_bytes.items():
+            self.say(f"  {'on the host' if part == 'host' else part:<12}{gibibytes(size):>12}")
+        for reason in plan.reasons:
+            self.say(reason)
+        for warning in plan.warnings:
+            self.warn(warning)
+
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", style="yellow")
 
@@ -99,7 +115,7 @@ class Console:
         if event is not None:
             self._heard = time.monotonic()
         if isinstance(event, Notice):
-            self.warn(event.text)
+            (self.warn if event.warning else self.say)(event.text)
         elif isinstance(event, Phase):
             self.phase(event.text)
         elif isinstance(event, Began) and event.checkpoint:
@@ -114,7 +130,8 @@ class Console:
         self._recent.append((values["step_seconds"], values["tokens"], event.gain))
         seconds, tokens, progress = map(sum, zip(*self._recent, strict=True))
         left = _clock(seconds / progress * (1 - event.progress)) if progress > 0 else "?"
-        line = f"step {values['step']}  loss {values['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        loss = "overflow" if values["loss"] is None else f"{values['loss']:.4f}"
+        line = f"step {values['step']}  loss {loss}  {tokens / seconds:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=event.progress, description=line)
         every = self._logging_steps
         due = values["step"] % every == 0 if every else time.monotonic() - self._spoke >= _LINE_SECONDS

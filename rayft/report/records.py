@@ -18,7 +18,7 @@ from rayft.data.lines import LineNumbers
 from rayft.data.rejects import Account
 from rayft.data.sources import anchored
 from rayft.errors import TrainingError
-from rayft.loop.checkpoint_format import RECORDS, RUN_FILE, Index, Run
+from rayft.loop.checkpoint_format import RECORDS, RUN_FILE, Index, Run, own_step
 from rayft.loop.events import Began, Event, Metrics, Saved, Saving
 from rayft.plan.choice import Plan
 from rayft.report.checkpoints import Checkpoints
@@ -27,7 +27,7 @@ from rayft.report.logs import Log
 _UPLOAD_SECONDS = 15
 _COLOURS = re.compile(rb"\x1b\[[0-9;]*m")
 # These describe one launch, not the run.
-_NOT_SAVED = {"address", "overwrite_output_dir"}
+_NOT_SAVED = {"address", "overwrite_output_dir", "resume_from_checkpoint"}
 
 
 class GrowingFile:
@@ -89,7 +89,7 @@ class Records:
         self._config, self._run, self._log, self._line = config, run, log, LineNumbers()
         self._checkpoints = Checkpoints(config, run)
         if config.overwrite_output_dir:
-            self._checkpoints.remove_after(0)
+            self._checkpoints.remove_after(own_step(config.output_dir, config.resume_from_checkpoint))
             for name in (*RECORDS, "run.log", "model"):
                 storage.remove(self._place(name))
         storage.write_json(self._place("plan.json"), asdict(plan))
@@ -106,7 +106,7 @@ class Records:
     def add(self, event: Event | None) -> None:
         self._log_file.append(_COLOURS.sub(b"", self._log.take()))
         if isinstance(event, Metrics):
-            self.latest |= event.values
+            self.latest |= {name: value for name, value in event.values.items() if value is not None}
             self._files["metrics.jsonl"].append(_json_line(event.values))
         elif isinstance(event, Tally):
             (self.validation if event.validation else self.training).add(event)
@@ -128,7 +128,7 @@ class Records:
         for name, file in self._files.items():
             file.replace(storage.read(storage.join(checkpoint, name)) if checkpoint else b"")
         lines = self._files["metrics.jsonl"].content().splitlines()
-        self.latest = {name: value for line in lines for name, value in json.loads(line).items()}
+        self.latest = {name: value for line in lines for name, value in json.loads(line).items() if value is not None}
 
     @property
     def saved_step(self) -> int:
@@ -141,6 +141,7 @@ class Records:
         for file in self._files.values():
             file.publish()
         storage.write_json(self._place(RUN_FILE), replace(self._run, result=result).as_json())
+        self._checkpoints.drop_optimizer_state()
         return result
 
     def close(self) -> None:

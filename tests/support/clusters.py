@@ -24,11 +24,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, pause=0.2):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.2)
+        time.sleep(pause)
     return result
 
 
@@ -86,3 +86,27 @@ def run(words, environment=None, **options):
 
 def rayft(*words, environment=None, **settings):
     return run([BIN / "rayft", *words, *flags(settings)], environment)
+
+
+@contextmanager
+def node(environment, cpus):
+    """One more node for the head that `environment` leads to."""
+    command = [BIN / "ray", "start", "--block", f"--address={environment['RAY_ADDRESS']}", f"--num-cpus={cpus}"]
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    with running(command, environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        yield process
+
+
+def actors(environment, name):
+    """The live processes of an actor class, in the cluster of this environment alone."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if name in "".join(process.cmdline()[:1]) and _cluster_of(process) == environment["RAY_TMPDIR"]:
+                found.append(process)
+    return found
+
+
+def _cluster_of(process):
+    # Ray's process titles overwrite the environment, so the raylet's counts.
+    return next(parent for parent in process.parents() if parent.name() == "raylet").environ()["RAY_TMPDIR"]

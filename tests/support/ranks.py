@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import wait
 from types import SimpleNamespace
@@ -24,9 +25,11 @@ from rayft.data.startup import open_data
 from rayft.data.steps import Course
 from rayft.launch.preflight import check_model
 from rayft.launch.resume import describe_run
-from rayft.loop.events import Notice, Saved
+from rayft.loop.events import Notice, Order, Saved
 from rayft.loop.worker import Job, work
+from rayft.plan.accelerators import CPU, Hardware
 from rayft.plan.choice import choose_plan, resolve
+from rayft.plan.steps import resolve_steps
 from rayft.report.records import Records
 
 
@@ -70,10 +73,18 @@ def on_ranks(count, function, timeout=120, meanwhile=lambda: None):
                 rank.join()
 
 
+def planned(**settings):
+    config = Config(**settings)
+    data = open_data(config)
+    outline = check_model(config, data.model_config, data.rules.max_length, data.special_ids)
+    plan = choose_plan(config, outline.shape, Hardware(CPU, host_bytes=1 << 44), data.rules.max_length)
+    return resolve(config, plan), data, outline.route, plan
+
+
 def prepare(**settings):
     config = Config(**settings)
     data = open_data(config)
-    return resolve(config, choose_plan(config, gpus=0), data.rules.max_length), data
+    return resolve_steps(config, data.rules.max_length, config.worker_range()[1]), data
 
 
 def course(config, data, *start):
@@ -84,11 +95,13 @@ def steps(**settings):
     return list(course(*prepare(**settings)))
 
 
-def train(wrap_shares=lambda shares: shares, timeout=120, notices=None, **settings):
+def train(
+    wrap_shares=lambda shares: shares, timeout=120, notices=None, orders=lambda: Order.GO_ON, job_changes=(), **settings
+):
     """This process stands in for the driver. Returns the lines of metrics.jsonl."""
-    config, data = prepare(**settings)
-    route, _ = check_model(config, data)
-    job = Job(config, route, data.tokenizer, data.stop_ids, data.special_ids)
+    config, data, route, plan = planned(**settings)
+    job = Job(config, route, data.tokenizer, data.stop_ids, data.special_ids, config.resume_from_checkpoint)
+    job = replace(job, **dict(job_changes))
     dealer = Dealer(config.num_workers, config.micro_batch_tokens if route.flat else 1)
     events = multiprocessing.get_context("fork").SimpleQueue()
 
@@ -100,7 +113,7 @@ def train(wrap_shares=lambda shares: shares, timeout=120, notices=None, **settin
             if rank == 0 or isinstance(event, Saved):
                 events.put(event)
 
-        work(job, open_feed, torch.device("cpu"), emit)
+        return work(job, open_feed, torch.device("cpu"), emit, orders)
 
     def follow():
         while not events.empty():
@@ -108,10 +121,11 @@ def train(wrap_shares=lambda shares: shares, timeout=120, notices=None, **settin
             if isinstance(event, Notice) and notices is not None:
                 notices.append(event.text)
 
-    plan = choose_plan(config, gpus=0)
     with closing(Records(config, plan, describe_run(config, {}, data), SimpleNamespace(take=bytes))) as records:
         try:
-            on_ranks(config.num_workers, run, timeout, follow)
+            finished = on_ranks(config.num_workers, run, timeout, follow)[0]
         finally:
             follow()
+        if finished:
+            records.finish()
     return [json.loads(line) for line in storage.read(storage.join(config.output_dir, "metrics.jsonl")).splitlines()]

@@ -81,11 +81,19 @@ class Delimited:
         named = max(index for index, name in enumerate(self.header) if name.strip()) + 1
         if len(cells) < named or any(cell.strip() for cell in cells[len(self.header) :]):
             return BadRow("broken CSV", f"{len(cells)} cells under {named} columns; quote text that holds a separator")
+        if self.delimiter == "\t" and named > 1 and any(_holds_rows(cell) for cell in cells):
+            return BadRow(
+                "broken CSV", "a quote seems to enclose further rows; if it is text, double it and quote the cell"
+            )
         if cells[0].strip() == self.header[0].strip() and tuple(map(str.strip, cells)) == tuple(
             map(str.strip, self.header)
         ):
             return BadRow("repeated header")
         return {name.strip().strip('"'): cell for name, cell in zip(self.header, cells, strict=False) if name.strip()}
+
+
+def _holds_rows(cell: str) -> bool:
+    return "\n" in cell and all("\t" in line.lstrip() for line in cell.split("\n")[1:])
 
 
 def sniff_delimited(name: str, head: bytes, tabs: bool) -> Delimited:
@@ -120,7 +128,12 @@ def _fit(guess: Delimited, head: bytes) -> tuple[tuple[int, float], Delimited]:
         filled = sum(bool(cell.strip()) for cell in row)
         return filled > 0 and (known(row) == filled or (len(row) >= width and 2 * filled > used))
 
-    index = next((index for index, row in enumerate(rows[:_MOST_TITLE_ROWS]) if is_header(row)), 0)
+    top = rows[:_MOST_TITLE_ROWS]
+    # pandas leaves the name of its index empty.
+    index = next((i for i, row in enumerate(top) if is_header(row) or (len(row) == width > 1 and all(row[1:]))), 0)
+    named = max(range(len(top)), key=lambda i: known(top[i]), default=0)
+    if top and known(top[named]) > max(1, known(top[index])):
+        index = named
     if not rows or not (header := rows[index]):
         return (-1, 0), guess
     regular = sum(len(row) == len(header) for row in rows[index:]) / (len(rows) - index)

@@ -54,10 +54,11 @@ def _splitter(file: File, head: bytes) -> Splitter:
         raise InputError(f"{file.name} is damaged, or of another kind: {_FORMATS}.")
     if suffix in ("csv", "tsv") and not re.match(rb'\[?\s*\{\s*"', text):
         return sniff_delimited(file.name, head, tabs=suffix == "tsv")
-    if suffix == "txt" and not re.match(rb'\{\s*".*\}\s*(\n|$)', text):
+    if suffix == "txt" and not re.match(rb'\{\s*".*\}\s*(\n\{|$)', text):
         return PlainText()
     # An array that closes on the first line, with more lines after it, is a row of JSONL.
-    if text.startswith(b"[") and not re.match(rb"\[.*\]\s*\n\s*[\[{]", text):
+    # So is a broken line, if no comma leads on to the rows after it.
+    if text.startswith(b"[") and not re.match(rb"\[.*(\]\s*\n\s*[\[{]|[^\s,\[{]\s*\n[\[{].*[}\]]\s*(\n[\[{]|$))", text):
         return JsonItems(file.name, depth=1)
     # An object that goes on over indented lines.
     if re.match(rb'\{(.*[,\[{])?[ \t\r]*\n[ \t]+["{]|\{[ \t\r]*\n"', text):

@@ -16,7 +16,7 @@ from rayft.errors import InputError
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|feather)(\.(gz|gzip|zst|zstd|bz2))?$", re.I)
 # Hidden files, and those that describe a data set.
 _NOT_DATA = re.compile(
-    r"(^|/)([._]|(dataset_infos?|dataset_dict|state)\.json$|(readme|licen[sc]e|notice)(\.\w+)?$)", re.I
+    r"(^|/)([._]|(dataset_infos?|dataset_dict|state)\.json$|(readme|licen[sc]e|notice)(\.(txt|md|rst))?$)", re.I
 )
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 
@@ -61,11 +61,14 @@ def list_files(name: str, validation: bool) -> tuple[list[File], list[str]]:
 
 
 def _list_folder(name: str, validation: bool) -> tuple[list[File], list[str]]:
-    entries = [(path, size) for path, size in _entries(name, recursive=True) if not _NOT_DATA.search(path)]
+    found = _entries(name, recursive=True)
+    entries = [(path, size) for path, size in found if not _NOT_DATA.search(path)]
     files = [_file(storage.join(name, path), size) for path, size in entries if data_suffix(path)]
     if not files:
         raise InputError(f"{name} holds no .jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow file.")
     notes = []
+    if hidden := [path for path, _ in found if data_suffix(path) and re.search(r"(^|/)_", path)]:
+        notes.append(f"Names that start with _ are left out of {name}: {hidden[0]}, {len(hidden)} in all.")
     if others := [path for path, _ in entries if not data_suffix(path)]:
         notes.append(f"Files in {name} that are no data are left out: {others[0]}, {len(others)} in all.")
     tests = [

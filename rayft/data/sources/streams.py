@@ -16,7 +16,8 @@ from rayft.data.sources.base import File
 from rayft.errors import InputError, first_line
 
 _HEAD_BYTES = 1 << 18
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2"}
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_COMPRESSIONS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
 # UTF-32 comes first, since one of its marks starts with one of UTF-16's.
 _MARKS = {
     **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),

@@ -35,7 +35,18 @@ class Group(NamedTuple):
 
 def table_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
     """Arrow gives nested objects the keys of all their neighbours, with nulls. Those would be learned, so they go."""
-    return [{name: _plain(value) for name, value in row.items()} for row in batch.to_pylist(maps_as_pydicts="lossy")]
+    columns = [_values(column) for column in batch.columns]
+    return [dict(zip(batch.schema.names, map(_plain, row), strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _values(column: Any) -> list[Any]:
+    if column.type == pa.float32():
+        column = column.cast(pa.string())  # As a double, 0.1 would be learned as 0.10000000149011612.
+    try:
+        return column.to_pylist(maps_as_pydicts="lossy")
+    except (OverflowError, UnicodeError):
+        # Python cannot hold some cell. As bytes, it costs its row only if the column is used.
+        return [b""] if len(column) == 1 else [_values(column.slice(row, 1))[0] for row in range(len(column))]
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,97 @@
+"""Finds out what the workers will run on: from the cluster, from this machine, or from `accelerator`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+import psutil
+import ray
+from ray._private.accelerators import get_accelerator_manager_for_resource
+
+from rayft.errors import InputError, first_line
+from rayft.plan.accelerators import CPU, Hardware, by_name, from_probe, matching
+
+LABEL = "accelerator_type:"
+_PROBE_SECONDS = 120
+Resources = dict[str, float]
+Probe = Callable[[str, str | None], tuple[str, int, bool]]
+
+
+def cluster_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def this_machine() -> list[Resources]:
+    """What a Ray started here would detect."""
+    node: Resources = {"CPU": 1, "memory": psutil.virtual_memory().total}
+    for resource in ("GPU", "NPU"):
+        manager = get_accelerator_manager_for_resource(resource)
+        if manager and (count := manager.get_current_node_num_accelerators()):
+            visible = manager.get_current_process_visible_accelerator_ids()
+            node[resource] = count if visible is None else min(count, len(visible))
+            node |= {LABEL + label: 1} if (label := manager.get_current_node_accelerator_type()) else {}
+    return [node]
+
+
+def describe_device(resource: str, label: str | None = None) -> tuple[str, int, bool]:
+    """The name, the memory and the bf16 support of this process's first device."""
+    import torch
+
+    if resource == "NPU":
+        import torch_npu
+
+        properties = torch_npu.npu.get_device_properties(0)
+        return properties.name, properties.total_memory, torch_npu.npu.is_bf16_supported()
+    properties = torch.cuda.get_device_properties(0)
+    return properties.name, properties.total_memory, torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def probe_in_cluster(resource: str, label: str | None) -> tuple[str, int, bool]:
+    resources = ({} if resource == "GPU" else {resource: 1}) | ({LABEL + label: 0.001} if label else {})
+    # One call per process, so that the device is let go of.
+    task = ray.remote(num_cpus=0, num_gpus=int(resource == "GPU"), resources=resources, max_calls=1)(describe_device)
+    try:
+        return ray.get(answer := task.remote(resource), timeout=_PROBE_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        ray.cancel(answer)
+        raise RuntimeError(f"none was free for {_PROBE_SECONDS} seconds") from None
+
+
+def find_hardware(wanted: str | None, nodes: list[Resources], probe: Probe) -> Hardware:
+    groups: dict[tuple[str, str | None], list[Resources]] = defaultdict(list)
+    for node in nodes:
+        if resource := next((name for name in ("GPU", "NPU") if node.get(name)), None):
+            label = next((name.removeprefix(LABEL) for name in node if name.startswith(LABEL)), None)
+            groups[resource, label].append(node)
+    if (wanted and matching(wanted) == [CPU]) or not (wanted or groups):
+        hosts = [node for node in nodes if node.get("CPU")]
+        return Hardware(CPU, host_bytes=sum(map(_memory, hosts)) or psutil.virtual_memory().total)
+
+    cards = matching(wanted) if wanted else []
+    fitting = [key for key in groups if not wanted or key[1] == wanted or {*matching(key[1] or "")} & {*cards}]
+    if not fitting:
+        card = by_name(wanted or "")
+        return Hardware(card, label=card.labels[0])
+    # Ranks wait for each other in every step, so they all get one kind of device: the one that there is most of.
+    resource, label = max(fitting, key=lambda key: (sum(node[key[0]] for node in groups[key]), key[1] or ""))
+    chosen, cards = groups[resource, label], cards or matching(label or "")
+    count, host = int(sum(node[resource] for node in chosen)), min(_memory(node) // node[resource] for node in chosen)
+    hardware = Hardware(CPU, count, int(host), label)
+    if len(cards) == 1:
+        return replace(hardware, accelerator=cards[0])
+    try:
+        return replace(hardware, accelerator=from_probe(label, resource, *probe(resource, label)))
+    except Exception as error:  # It ran on another node, under a driver that may raise anything.
+        if cards:
+            return replace(hardware, accelerator=cards[0])
+        problem = first_line(getattr(error, "cause", error))
+        cure = "Name one like it with --accelerator, or use --accelerator cpu."
+        raise InputError(
+            f"The {label or resource} is not in rayft's table, and probing it failed: {problem}\n{cure}"
+        ) from error
+
+
+def _memory(node: Resources) -> int:
+    return int(node.get("memory", 0) + node.get("object_store_memory", 0))

@@ -1,0 +1,73 @@
+"""Keeps a second run out of an output folder. It needs no lock of the storage's, and no clocks that agree."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from rayft import storage
+from rayft.errors import InputError
+
+RENEW_SECONDS = 2.0
+EXPIRY_SECONDS = 15.0
+_CURE = "Let it finish or stop it, or choose another --output_dir."
+
+
+class Lease:
+    """The holder keeps changing a file. One that has stood still for a while is from a run that crashed."""
+
+    def __init__(self, output_dir: str, say: Callable[[str], None]) -> None:
+        self._folder, self._file = output_dir, storage.join(output_dir, "lease.json")
+        self._mine = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
+        self._lost, self._released = False, threading.Event()
+        if found := self._read():
+            holder = f"process {found.get('pid')} on {found.get('host')}"
+            say(f"{output_dir} is leased to {holder}. Waiting up to {EXPIRY_SECONDS:g} seconds for that to expire.")
+            deadline = time.monotonic() + EXPIRY_SECONDS
+            while time.monotonic() < deadline and (now := self._read()):
+                if now != found:
+                    raise InputError(f"Another run is using {output_dir}: {holder}. {_CURE}")
+                time.sleep(RENEW_SECONDS / 4)
+        self._write()
+        self._renewer = threading.Thread(target=self._renew, daemon=True)
+        self._renewer.start()
+
+    def _read(self) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads(storage.read(self._file)))
+        except (FileNotFoundError, ValueError, TypeError):
+            return None
+
+    def _write(self) -> None:
+        storage.write_json(self._file, self._mine | {"renewed": time.time()})
+
+    def _is_taken(self) -> bool:
+        return (self._read() or self._mine).get("id") != self._mine["id"]
+
+    def _renew(self) -> None:
+        while not self._released.wait(RENEW_SECONDS):
+            # Storage that stays away is reported by those who write the records.
+            with suppress(OSError):
+                if self._is_taken():
+                    self._lost = True
+                    return
+                self._write()
+
+    def check(self) -> None:
+        """Two runs may start at the same moment, or one may have slept for longer than its lease."""
+        if self._lost:
+            raise InputError(f"Another run has taken over {self._folder}. {_CURE}")
+
+    def close(self) -> None:
+        self._released.set()
+        self._renewer.join(EXPIRY_SECONDS)
+        with suppress(OSError):
+            if not self._is_taken():
+                storage.remove(self._file)

@@ -1,0 +1,88 @@
+"""Checks the plan against the real devices, before the first step. All ranks come to the same verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rayft.data.examples import Example, MicroBatch
+from rayft.engine.base import Engine
+from rayft.engine.zero import import_deepspeed
+from rayft.errors import InputError, TrainingError, first_line
+from rayft.loop.events import Emit, Notice
+from rayft.model.attention import varlen_mismatch
+from rayft.model.kernels import KERNELS
+
+if TYPE_CHECKING:
+    from rayft.config import Config
+
+
+def _first_problem(problem: str | None) -> str | None:
+    problems = [None] * dist.get_world_size()
+    dist.all_gather_object(problems, problem)
+    return next(filter(None, problems), None)
+
+
+def check_precision(device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+        raise InputError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use --torch_dtype float16.")
+
+
+def agree_on_strategy(strategy: str, may_fall_back: bool, device: torch.device, emit: Emit) -> str:
+    """DeepSpeed may be installed and still fail to load, as it does without a CUDA toolkit."""
+    if not strategy.startswith("zero"):
+        return strategy
+    problem = None
+    try:
+        import_deepspeed(device)
+    except Exception as error:  # It runs its builders' checks, which raise errors of their own.
+        problem = first_line(error)
+    if not (problem := _first_problem(problem)):
+        return strategy
+    if not may_fall_back:
+        raise InputError(f"DeepSpeed cannot be loaded on the workers ({problem}). Use --strategy fsdp.")
+    emit(Notice(f"DeepSpeed cannot be loaded on the workers ({problem}), so FSDP takes the place of {strategy}."))
+    return "fsdp"
+
+
+def agree_on_kernel(kernel: str, model_config: Any, device: torch.device, dtype: torch.dtype, emit: Emit) -> str | None:
+    if kernel not in KERNELS or dtype == torch.float32:
+        return None
+    head_size = getattr(model_config, "head_dim", None) or model_config.hidden_size // model_config.num_attention_heads
+    if problem := _first_problem(varlen_mismatch(kernel, device, dtype, head_size)):
+        emit(Notice(f"SDPA runs per example, not the variable-length kernel: {problem}."))
+    return None if problem else kernel
+
+
+def rehearse(engine: Engine, config: Config, flat: bool, vocabulary: int) -> None:
+    """Runs the largest micro-batch that there can be, all labels, with a weight of zero."""
+    assert config.max_length and config.micro_batch_tokens
+    tokens = max(config.max_length, config.micro_batch_tokens if flat else 0)
+    ids = np.random.default_rng(0).integers(vocabulary, size=tokens, dtype=np.int32)
+    parts = np.split(ids, range(config.max_length, tokens, config.max_length))
+    batch = MicroBatch.join([Example(part, np.arange(len(part)) > 0) for part in parts])
+    # Twice, because only the second meets the gradients of the one before.
+    for _ in range(2):
+        engine.backward(batch, 0.0, last=False)
+
+
+@contextmanager
+def advising_on_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        tokens, length = config.micro_batch_tokens or 0, config.max_length or 0
+        remedies = {
+            f"--micro_batch_tokens {max(length, tokens // 2)}": tokens > length,
+            "--gradient_checkpointing true": not config.gradient_checkpointing,
+            "--strategy zero3 or fsdp": config.strategy not in ("zero3", "fsdp") and dist.get_world_size() > 1,
+            f"--max_length {length // 2}": True,
+        }
+        advice = "; ".join(remedy for remedy, helps in remedies.items() if helps)
+        cure = f"If no other program is using the device, try one of: {advice}."
+        raise TrainingError(f"Worker {dist.get_rank()} ran out of memory: {first_line(error)}\n{cure}") from error

@@ -1,0 +1,27 @@
+"""fp16's loss scale, the same for every engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rayft.errors import TrainingError
+
+_GROWTH_STEPS = 200
+_LARGEST = 2.0**24
+CURE = "Lower --learning_rate, or use --torch_dtype bfloat16 or float32."
+
+
+@dataclass(frozen=True)
+class LossScale:
+    # Lower than the usual 65,536, which costs a short run its first steps.
+    value: float = 4096.0
+    clean_steps: int = 0
+
+    def after(self, step: int, overflowed: bool) -> LossScale:
+        if overflowed and self.value <= 1:
+            raise TrainingError(f"fp16 keeps overflowing, at step {step} even without loss scaling. {CURE}")
+        if overflowed:
+            return LossScale(self.value / 2)
+        if self.clean_steps + 1 == _GROWTH_STEPS:
+            return LossScale(min(2 * self.value, _LARGEST))
+        return LossScale(self.value, self.clean_steps + 1)

@@ -1,0 +1,112 @@
+"""Searches the setups, from the fastest to the leanest, for the first that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rayft.plan.accelerators import GIB, TABLE, Hardware
+from rayft.plan.memory import Setup, estimate
+from rayft.plan.shape import Shape
+
+USABLE = 0.9
+# On CPUs, larger micro-batches only leave the cache.
+_CPU_TOKENS = 768
+# A CPU does not run out at once, so it is planned for common examples and not for a max_length that none may reach.
+_CPU_LONGEST = 2048
+_MOST_TOKENS = 65_536
+_TOKEN_STEP = 256
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What is to be trained, on what. The last four are the user's own choices, or None."""
+
+    shape: Shape
+    hardware: Hardware
+    workers: int
+    full: bool
+    half: bool
+    quantized: bool
+    max_length: int
+    batch: int
+    has_deepspeed: bool
+    strategy: str | None = None
+    offload: bool | None = None
+    checkpointing: bool | None = None
+    tokens: int | None = None
+
+    @property
+    def memory(self) -> int:
+        return self.hardware.memory_each(self.workers)
+
+    def free(self) -> Demand:
+        return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None)
+
+    def _placements(self) -> list[tuple[str, bool]]:
+        """Strategies with or without offload, by rising communication."""
+        card = self.hardware.accelerator
+        sharding = ["zero1", "zero2", "zero3"] if self.has_deepspeed and card.resource != "NPU" else ["fsdp"]
+        plain = card.is_cpu or self.workers == 1 or self.shape.separate_experts
+        resident = [self.strategy] if self.strategy else ["ddp"] if plain else sharding
+        offloaded = [name for name in ([self.strategy] if self.strategy else sharding[-2:]) if name != "ddp"]
+        may_offload = not (card.is_cpu or self.quantized or self.shape.separate_experts)
+        if self.offload:
+            return [(name, True) for name in offloaded]
+        return [(name, False) for name in resident] + [
+            (n, True) for n in offloaded if may_offload and self.offload is None
+        ]
+
+    def _setups(self) -> Iterator[Setup]:
+        """Each has the smallest micro-batch there can be: one example of max_length."""
+        on_cpu = self.hardware.accelerator.is_cpu
+        longest = min(self.max_length, _CPU_LONGEST) if on_cpu else self.max_length
+        tokens = max(longest, self.tokens or (_CPU_TOKENS if on_cpu else 0))
+        for strategy, offload in self._placements():
+            for checkpointing in (False, True) if self.checkpointing is None else (self.checkpointing,):
+                choices = (self.full, self.half, self.quantized, checkpointing, offload)
+                yield Setup(strategy, self.workers, *choices, tokens, longest)
+
+    def need(self, setup: Setup) -> float:
+        """The share of the device, or of its host, that the setup takes."""
+        sizes = estimate(self.shape, setup)
+        return max(sizes["total"] / self.memory, sizes.get("host", 0) / self.hardware.host_each)
+
+    def first_fit(self) -> Setup | None:
+        return next((setup for setup in self._setups() if self.need(setup) <= USABLE), None)
+
+    def leanest(self) -> Setup:
+        return min(self._setups(), key=self.need)
+
+    def micro_batch_tokens(self, setup: Setup) -> int:
+        """The largest that fits, up to one worker's part of a step."""
+        if self.tokens or self.hardware.accelerator.is_cpu:
+            return self.tokens or _CPU_TOKENS
+        most = min(_MOST_TOKENS, -(-self.batch // self.workers) * self.max_length)
+        sizes = range(most, setup.tokens, -_TOKEN_STEP)
+        return next((size for size in sizes if self.need(replace(setup, tokens=size)) <= USABLE), setup.tokens)
+
+    def remedies(self) -> Iterator[str]:
+        """Single changes after which the planner finds a fit without offloading."""
+        free, card = replace(self.free(), offload=False), self.hardware.accelerator
+        if self.full and replace(free, full=False).first_fit():
+            yield "--train_type lora"
+        elif not self.quantized and card.resource != "NPU" and replace(free, full=False, quantized=True).first_fit():
+            yield "--train_type lora --quant_bits 4" if self.full else "--quant_bits 4"
+        shorter = (self.max_length >> halvings for halvings in range(1, 12))
+        if length := next((n for n in shorter if n >= 512 and replace(free, max_length=n).first_fit()), None):
+            yield f"--max_length {length}"
+        counts = [2**power for power in range(10)]
+        more = (n for n in counts if n > self.workers and not card.is_cpu and replace(free, workers=n).first_fit())
+        if workers := next(more, None):
+            yield f"--num_workers {workers}"
+        cards = sorted((c for c in TABLE if c.resource == "GPU" and c.bf16), key=lambda other: other.memory_bytes)
+        others = ((n, other) for n in counts if n >= self.workers for other in cards if other.name != card.name)
+        for count, other in others:
+            if replace(free, hardware=Hardware(other), workers=count, half=True).first_fit():
+                yield f"--accelerator {other.name} --num_workers {count}"
+                return

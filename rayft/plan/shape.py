@@ -1,0 +1,76 @@
+"""The sizes of a model that decide its memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    # Values per token in the feed-forward block, in the queries, and in the keys.
+    intermediate: int
+    queries: int
+    keys: int
+    vocabulary: int
+    # Values per token that pass through a norm in one layer.
+    normed: int
+    gated: bool
+    # Parameters: in all, in the largest layer, outside the layers, in the largest tensor, and in the layers' matrices.
+    values: int
+    layer_values: int
+    outer_values: int
+    largest_values: int
+    linear_values: int
+    adapter_values: int
+    # Of the off-path models: heads whose whole attention matrix is kept, and whether all logits are.
+    eager_heads: int = 0
+    whole_logits: bool = False
+    separate_experts: bool = False
+
+    @classmethod
+    def of(
+        cls, lm: Any, layers: list[Any], lora_rank: int, eager: bool, whole_logits: bool, separate_experts: bool
+    ) -> Shape:
+        """`lm` is the model without weights, with its adapters if it has any."""
+        text = lm.config.get_text_config()
+        hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+        head_size = getattr(text, "head_dim", None) or hidden // heads
+        key_heads = getattr(text, "num_key_value_heads", None) or heads
+        dense = getattr(text, "intermediate_size", None) or getattr(text, "n_inner", None) or 4 * hidden
+        expert = getattr(text, "moe_intermediate_size", None) or dense
+        active = getattr(text, "num_experts_per_tok", None)
+
+        def size(module: Any) -> int:
+            adapter = hasattr(lm, "peft_config")
+            return sum(p.numel() for p in module.parameters() if not (adapter and p.requires_grad))
+
+        largest = max(layers, key=size, default=lm)
+        names = [name for name, _ in largest.named_modules()]
+        matrices = [
+            p for layer in layers for name, p in layer.named_parameters() if p.ndim == 2 and "lora_" not in name
+        ]
+        adapters = sum(p.numel() for p in lm.parameters()) - size(lm)
+        per_head = sum(name.endswith(("q_norm", "k_norm")) for name in names) // 2
+        norms = sum("norm" in name or name.startswith("ln_") for name in names if "." not in name)
+        return cls(
+            layers=len(layers) or text.num_hidden_layers,
+            hidden=hidden,
+            intermediate=active * expert + getattr(text, "shared_expert_intermediate_size", 0) if active else dense,
+            queries=heads * head_size,
+            keys=key_heads * head_size,
+            vocabulary=text.vocab_size,
+            normed=max(1, norms) * hidden + per_head * (heads + key_heads) * head_size,
+            gated=any("gate" in name for name in names),
+            values=size(lm),
+            layer_values=size(largest) if layers else 0,
+            outer_values=size(lm) - sum(map(size, layers)),
+            largest_values=max(p.numel() for p in lm.parameters()),
+            linear_values=sum(p.numel() for p in matrices),
+            adapter_values=adapters or lora_rank * sum(sum(p.shape) for p in matrices),
+            eager_heads=heads * eager,
+            whole_logits=whole_logits,
+            separate_experts=separate_experts,
+        )

@@ -1,0 +1,34 @@
+"""The names that ms-swift and LLaMA-Factory have for rayft's settings, and theirs that have no meaning here."""
+
+ALIASES = {
+    "model_name_or_path": "model",
+    "tuner_type": "train_type",
+    "finetuning_type": "train_type",
+    "lora_target": "target_modules",
+    "quantization_bit": "quant_bits",
+    "cutoff_len": "max_length",
+    "preprocessing_num_workers": "dataset_num_proc",
+    "eval_dataset": "val_dataset",
+}
+# These stand for one or more settings, depending on their value.
+TRANSLATED = {
+    "deepspeed": "strategy",
+    "fsdp_config": "strategy",
+    "bf16": "torch_dtype",
+    "fp16": "torch_dtype",
+    "eval_strategy": "eval_steps",
+}
+WITHOUT_EFFECT = {
+    "per_device_eval_batch_size": "micro_batch_tokens bounds evaluation too",
+    "dataloader_num_workers": "the tokenizer actors feed the workers",
+    "preprocessing_batch_size": "the tokenizer actors size their own batches",
+    "use_hf": "models and data sets always come from the Hugging Face hub",
+    "template": "the model's own chat template is used, or --chat_template FILE",
+    "cache_dir": "no data is cached, and models go to HF_HOME",
+    "overwrite_cache": "no data is cached",
+    "gradient_checkpointing_kwargs": "checkpointing is never reentrant",
+    "attn_impl": "the fastest kernel that passes a check is used",
+    "flash_attn": "the fastest kernel that passes a check is used",
+    "report_to": "metrics go to metrics.jsonl, and to no tracker",
+    "sequence_parallel_size": "each example is computed on one worker",
+}

@@ -1,0 +1,245 @@
+"""Plans for hardware that is absent, from the published dimensions of real models."""
+
+import json
+import shlex
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
+from support import clusters, tiny
+
+from rayft import InputError
+from rayft.cli import main
+from rayft.launch.backend import shared_npus
+from rayft.launch.budget import check_devices
+from rayft.launch.cluster import Cluster
+from rayft.launch.hardware import find_hardware
+from rayft.launch.trainer import scaling
+from rayft.model.attention import varlen_mismatch
+from rayft.plan.accelerators import GIB, TABLE, by_name, matching
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+MODELS = {
+    "0.5B": ("qwen2", (896, 4864, 24, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
+    "3B": ("qwen2", (2048, 11008, 36, 16, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
+    "7B": ("qwen2", (3584, 18944, 28, 28, 4), {"vocab_size": 152064}),
+    "32B": ("qwen3", (5120, 25600, 64, 64, 8), {"vocab_size": 151936, "head_dim": 128}),
+    "70B": ("llama", (8192, 28672, 80, 64, 8), {"vocab_size": 128256}),
+}
+# What users of ms-swift and LLaMA-Factory type, less the model and the data.
+SMALL_CARDS = """--train_type lora --torch_dtype bfloat16 --report_to wandb --num_train_epochs 1
+--per_device_train_batch_size 2 --per_device_eval_batch_size 1 --learning_rate 1e-4 --lora_rank 8 --deepspeed zero3
+--lora_alpha 32 --target_modules all-linear --gradient_accumulation_steps 16 --eval_steps 500 --save_steps 500
+--save_total_limit 2 --logging_steps 50 --max_length 4096 --warmup_ratio 0.05 --dataset_num_proc 1
+--dataloader_num_workers 4 --use_hf true"""
+LONG_CUTOFF = """--preprocessing_num_workers 8 --preprocessing_batch_size 500 --template qwen --cutoff_len 120000
+--cache_dir .cache --overwrite_cache --sequence_parallel_size 2"""
+ASCEND = """--train_type lora --torch_dtype bfloat16 --per_device_train_batch_size 10 --gradient_accumulation_steps 2
+--gradient_checkpointing true --gradient_checkpointing_kwargs '{"use_reentrant": false}' --max_length 1200
+--num_train_epochs 2 --eval_strategy no --save_steps 500 --logging_steps 1 --dataloader_num_workers 8
+--dataset_num_proc 8 --save_total_limit 2 --save_only_model true --attn_impl flash_attention_2 --packing true"""
+ACCELERATE = {"distributed_type": "FSDP", "mixed_precision": "bf16", "num_machines": 1, "num_processes": 8}
+ACCELERATE |= {"fsdp_config": {"fsdp_sharding_strategy": "FULL_SHARD", "fsdp_offload_params": False}}
+
+
+@pytest.fixture
+def accelerate(tmp_path):
+    (tmp_path / "fsdp.json").write_text(json.dumps(ACCELERATE))
+    return tmp_path / "fsdp.json"
+
+
+@pytest.fixture
+def plan(tmp_path, capfd):
+    def plan(model, words, status=0):
+        kind, sizes, rest = MODELS[model]
+        config = {"model_type": kind, "max_position_embeddings": 32768, **dict(zip(SIZES, sizes, strict=True)), **rest}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert main(["plan", "--model", str(tmp_path), "--json", "--address", "local", *shlex.split(words)]) == status
+        output = capfd.readouterr()
+        if status:
+            return output.err
+        found = SimpleNamespace(**json.loads(output.out), notes=output.err)
+        parts = {name: size for name, size in found.memory_bytes.items() if name not in ("total", "host")}
+        assert sum(parts.values()) == found.memory_bytes["total"]
+        return found
+
+    return plan
+
+
+def test_small_cards_keep_their_weights_whole_and_take_fp16(plan):
+    found = plan("3B", "--accelerator 2080ti --num_workers 4 --max_length 4096")
+    assert (found.strategy, found.torch_dtype, found.gradient_checkpointing) == ("zero1", "float16", True)
+    assert 2 * 3.08e9 < found.memory_bytes["weights"] < found.memory_bytes["total"] < 0.9 * 11 * GIB
+    assert (found.micro_batch_tokens >= 4096, found.warnings) == (True, [])
+
+
+def test_explicit_settings_are_obeyed_with_warnings(plan, monkeypatch):
+    monkeypatch.setenv("NPROC_PER_NODE", "4")
+    found = plan("3B", f"{SMALL_CARDS} --dataset absent.jsonl --accelerator RTX-2080-Ti")
+    assert (found.strategy, found.torch_dtype, found.num_workers) == ("zero3", "float16", 4)
+    assert "no bf16" in found.warnings[0]
+    assert "ZeRO-3" in found.warnings[1] and "--strategy zero1" in found.warnings[1]
+    assert found.notes.count("has no effect") == 4
+
+
+def test_ascend(plan, accelerate):
+    for words in ("--num_workers 8", f"{ASCEND} --fsdp_config {accelerate} --dataset 'swift/self-cognition#1000'"):
+        found = plan("32B", f"{words} --accelerator 'Ascend 910B'")
+        assert (found.strategy, found.torch_dtype, found.backend, found.num_workers) == ("fsdp", "bfloat16", "hccl", 8)
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "strategies", "checkpointing", "offload"),
+    [
+        ("7B", "A100-80G --num_workers 8 --train_type full", ["zero1", "zero2"], None, False),
+        ("70B", "H100 --num_workers 8", ["zero3"], None, False),
+        ("7B", "H100", ["ddp"], False, False),
+        ("7B", "T4 --quant_bits 4", ["ddp"], True, False),
+        ("7B", "T4", ["zero3"], True, True),
+        ("0.5B", f"H100 --num_workers 2 {LONG_CUTOFF}", ["zero1"], True, False),
+        ("0.5B", "cpu", ["ddp"], False, False),
+    ],
+)
+def test_the_least_communication_that_fits(plan, model, words, strategies, checkpointing, offload):
+    found = plan(model, f"--accelerator {words}")
+    assert found.strategy in strategies and found.offload == offload
+    assert checkpointing in (None, found.gradient_checkpointing)
+    assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
+
+
+def test_what_cannot_fit_is_refused_and_each_remedy_works(plan):
+    words = "--accelerator T4 --train_type full"
+    remedies = plan("70B", words, status=2).partition("What would fit:")[2].split("\n")[1:-1]
+    assert remedies
+    for remedy in remedies:
+        assert not plan("70B", f"{words} {remedy}").offload
+
+
+def test_a_setting_that_will_not_fit_gets_the_flag_that_does(plan):
+    found = plan("32B", "--accelerator A100-40G --num_workers 8 --strategy ddp")
+    assert found.strategy == "ddp"
+    assert "--strategy zero3" in found.warnings[0]
+
+
+def test_fsdp_is_the_announced_fallback(plan, monkeypatch):
+    monkeypatch.setattr("rayft.launch.preflight.find_spec", lambda name: None)
+    found = plan("0.5B", "--accelerator L4 --num_workers 2")
+    assert (found.strategy, found.warnings[0][:26]) == ("fsdp", "DeepSpeed cannot be loaded")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("H100 --quant_bits 4 --train_type full", "--train_type lora"),
+        ("H100 --quant_bits 4 --offload", "cannot be offloaded"),
+        ("910B --quant_bits 4", "does not run on Ascend"),
+        ("910B --deepspeed zero2", "--strategy fsdp"),
+        ("H100 --strategy ddp --offload", "ddp cannot offload"),
+        ("H1000", "Choose from: RTX-2080-Ti"),
+    ],
+)
+def test_pairings_that_cannot_work(plan, words, message):
+    assert message in plan("0.5B", f"--accelerator {words}", status=2)
+
+
+@pytest.mark.parametrize(
+    ("reported", "typed", "bf16"),
+    [
+        ("NVIDIA GeForce RTX 2080 Ti", "2080ti", False),
+        ("NVIDIA GeForce RTX 3090", "rtx3090", True),
+        ("NVIDIA GeForce RTX 4090", "4090", True),
+        ("Tesla T4", "t4", False),
+        ("Tesla V100-SXM2-16GB", "V100", False),
+        ("NVIDIA A10G", "a10g", True),
+        ("NVIDIA L4", "L4", True),
+        ("NVIDIA L40S", "l40s", True),
+        ("NVIDIA A100-SXM4-40GB", "A100 40GB", True),
+        ("NVIDIA A100 80GB PCIe", "a100-80g", True),
+        ("NVIDIA H100 80GB HBM3", "H100-80G", True),
+        ("NVIDIA H200", "h200", True),
+        ("NVIDIA B200", "B200", True),
+    ],
+)
+def test_workers_ask_for_the_label_that_ray_gives_the_card(reported, typed, bf16):
+    label = NvidiaGPUAcceleratorManager._gpu_name_to_accelerator_type(reported)
+    hardware = find_hardware(typed, [{"CPU": 4}], probe=None)
+    assert scaling(2, hardware).resources_per_worker == {"CPU": 1, "GPU": 1, f"accelerator_type:{label}": 0.001}
+    assert hardware.accelerator.bf16 == bf16
+    assert hardware.accelerator == by_name(reported)
+
+
+def test_every_name_in_the_table_finds_its_own_card():
+    assert [matching(card.name) for card in TABLE] == [[card] for card in TABLE]
+
+
+def node(label, count=8, resource="GPU"):
+    return {"CPU": 64, "memory": 512 * GIB, resource: count, f"accelerator_type:{label}": 1}
+
+
+def test_a_cluster_s_devices_are_counted_and_probed_if_the_label_says_too_little():
+    nodes = [{"CPU": 8}, node("T4", 1), node("A100"), node("A100"), node("Ascend910B3", 4, "NPU"), node("X9", 2)]
+
+    def probe(resource, label):
+        return {"A100": ("NVIDIA A100", 79 * GIB, True), "X9": ("Novel X9", 20 * GIB, False)}[label]
+
+    def found(name):
+        hardware = find_hardware(name, nodes, probe)
+        return hardware.accelerator.name, hardware.count, hardware.label
+
+    assert found(None) == ("A100-80G", 16, "A100")
+    assert found("t4") == ("T4", 1, "T4")
+    assert found("910b") == ("Ascend-910B", 4, "Ascend910B3")
+    assert found("X9") == ("Novel X9", 2, "X9")
+    assert found("H100") == ("H100", None, "H100")
+    assert found("cpu") == ("CPU", None, None)
+    assert scaling(4, find_hardware("910b", nodes, probe)).resources_per_worker["NPU"] == 1
+
+
+def test_missing_devices_are_waited_for_only_where_an_autoscaler_could_bring_them(tmp_path):
+    hardware = find_hardware("H100", [node("H100", 2)], None)
+    assert "waits for nodes labelled H100" in check_devices(Cluster("", 8), 4, hardware, named=True)[0]
+    for cluster, named in ((Cluster("", 8), False), (Cluster("", 8, tmp_path), True)):
+        with pytest.raises(InputError, match="need 4 x H100, and there are 2"):
+            check_devices(cluster, 4, hardware, named)
+
+
+def test_a_node_s_workers_see_each_other_s_npus():
+    assert shared_npus([("a", ["10"]), ("b", ["0"]), ("a", ["2"])]) == ["2,10", "0", "2,10"]
+
+
+def test_ascend_s_kernel_is_called_as_its_documentation_asks(monkeypatch):
+    """The kernel needs an NPU. This stands in for it."""
+
+    def attend(q, k, v, heads, layout, *, atten_mask, scale, actual_seq_qlen, actual_seq_kvlen, sparse_mode, **band):
+        assert (layout, heads, actual_seq_kvlen, atten_mask.shape) == ("TND", q.shape[1], actual_seq_qlen, (2048, 2048))
+        position = torch.arange(len(q))
+        example = torch.bucketize(position, torch.tensor(actual_seq_qlen), right=True)
+        visible = (example[:, None] == example) & ~atten_mask[: len(q), : len(q)]
+        if sparse_mode == 4:
+            visible &= position[:, None] - position <= band["pre_tockens"]
+        heads_first = (x.transpose(0, 1) for x in (q, k, v))
+        return [F.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True).transpose(0, 1)]
+
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=attend))
+    assert varlen_mismatch("ascend", torch.device("cpu"), torch.bfloat16, 64) is None
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("ascend", [False, True])
+def test_other_trainers_commands_run_to_the_end(head, model_dir, tmp_path, accelerate, ascend):
+    rows = [{"instruction": row["question"], "input": "", "output": row["answer"]} for row in tiny.UNEQUAL]
+    dataset = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
+    words = shlex.split(f"{ASCEND} --fsdp_config {accelerate} --num_workers 2" if ascend else SMALL_CARDS)
+    settings = {
+        "model": model_dir(),
+        "dataset": f"{dataset}#1000" if ascend else dataset,
+        "output_dir": tmp_path / "out",
+    }
+    done = clusters.rayft("train", *words, environment=head | {"NPROC_PER_NODE": "2"}, **settings)
+    assert done.returncode == 0, done.stderr
+    saved = json.loads((tmp_path / "out/plan.json").read_text())
+    assert (saved["strategy"], saved["num_workers"]) == ("fsdp" if ascend else "zero3", 2)
+    assert (tmp_path / "out/model/adapter_model.safetensors").exists()
