@@ -10,7 +10,7 @@ quickstart: $(INSTALLED)
 	@$(BIN)/python jobs/before_after.py output/quickstart/model "Please remind me to mend the fence on Sunday afternoon."
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
 chaos: $(INSTALLED)
 	CHAOS_SEED=$(SEED) $(BIN)/pytest -q -s -m chaos

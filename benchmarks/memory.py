@@ -1,6 +1,6 @@
 """The planner's memory estimate beside the measured peak of live tensors, on CPU ranks.
 
-Each case trains two steps of two micro-batches. After every operator, the sizes of all live storages are added up.
+Each case trains a step of two micro-batches. After every operator, the sizes of all live storages are added up.
 
     python benchmarks/memory.py [--first N] [--last N]
 """
@@ -37,7 +37,7 @@ RANKS = 2
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 MODELS = {
     "llama": ((128, 352, 8, 4, 2), {"vocab_size": 2000}),
-    "qwen3": ((256, 1024, 6, 8, 2), {"vocab_size": 8000, "head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3": ((192, 768, 5, 6, 2), {"vocab_size": 6000, "head_dim": 32, "tie_word_embeddings": True}),
 }
 
 
@@ -50,7 +50,7 @@ class LiveTensors(TorchDispatchMode):
 
     def _note(self, values) -> None:
         for value in values:
-            if isinstance(value, torch.Tensor) and not value.is_meta:
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta:
                 with suppress(RuntimeError, NotImplementedError):
                     storage = value.untyped_storage()
                     self.storages[id(storage)] = storage
@@ -78,10 +78,9 @@ def measure(rank: int, store: str, model_config, config: Config, setup: Setup, r
     example = Example(np.arange(setup.longest, dtype=np.int32), np.arange(setup.longest) > 0)
     batch = MicroBatch.join([example] * (setup.tokens // setup.longest))
     with LiveTensors() as live:
-        for _ in range(2):
-            for last in (False, True):
-                engine.backward(batch, 1e-3, last)
-            engine.step(1e-4)
+        for last in (False, True):
+            engine.backward(batch, 1e-3, last)
+        engine.step(1e-4)
     results.put(live.peak)
     dist.barrier()
 
@@ -92,7 +91,7 @@ def cases():
     grid = [(s, full, again) for s in strategies for full in (False, True) for again in (False, True)]
     for size, family in enumerate(MODELS):
         for number, (strategy, full, checkpointing) in enumerate(grid):
-            tokens = (256, 1024, 2048)[(number + size) % 3]
+            tokens = (256, 512, 1024)[(number + size) % 3]
             half = bool(size) != (number % 5 == 4)
             yield family, Setup(strategy, RANKS, full, half, False, checkpointing, False, tokens, 256)
 
@@ -121,7 +120,7 @@ def main() -> None:
                 rank.join()
         ratios.append(parts["total"] / peak)
         kind = f"{config.train_type} {'bf16' if setup.half else 'fp32'} {'checkpointed' * setup.checkpointing}"
-        sizes = " ".join(f"{name[:3]} {size >> 20}" for name, size in (parts | {"real": peak}).items())
+        sizes = " ".join(f"{name[:3]} {size / 2**20:.1f}" for name, size in (parts | {"real": peak}).items())
         print(f"{family} {setup.strategy:<5} {kind:<22} {setup.tokens:>4} tokens {ratios[-1]:.2f}  {sizes}", flush=True)
     print(f"estimate / measured: {min(ratios):.2f} to {max(ratios):.2f}, over {len(ratios)} cases")
 

@@ -3,6 +3,9 @@ import os
 # Ranks are forked from this process, and thread pools do not survive a fork. Ray runs only in subprocesses.
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# A process that misses the S3 server's environment must still not turn to AWS.
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_REGION": "us-east-1"}
+os.environ |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
 os.environ.pop("RAY_ADDRESS", None)
 
 from functools import cache
@@ -27,8 +30,8 @@ def model_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def head():
-    """One Ray head for all tests. It has 4 CPUs; the value is the environment that joins it."""
+def head(s3):
+    """One Ray head for all tests. It has 4 CPUs and knows the S3 server; the value is the environment that joins it."""
     with clusters.head(cpus=4) as environment:
         yield environment
 
@@ -38,3 +41,11 @@ def s3():
     """An S3 server for all tests. The value is the environment that leads to it, which this process has too."""
     with servers.s3() as environment, mock.patch.dict(os.environ, environment):
         yield environment
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that use Ray share one process, and so one head. The others run beside them."""
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))

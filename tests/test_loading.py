@@ -19,6 +19,9 @@ def private_bytes():
     return int(line.split()[1]) << 10
 
 
+pytestmark = pytest.mark.xdist_group("large model")
+
+
 @pytest.fixture(scope="module")
 def large_model(tmp_path_factory):
     folder, sizes = tmp_path_factory.mktemp("large"), {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 256}
@@ -46,9 +49,10 @@ def test_four_ranks_each_stay_below_half_the_model(large_model, tmp_path, strate
         threading.Thread(target=watch, args=(torch.distributed.get_rank(), private_bytes()), daemon=True).start()
         return shares
 
-    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.pairs([(1, 1)]))
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.pairs([(1, 1)] * 5))
     settings = {"model": large_model, "dataset": dataset, "output_dir": tmp_path, "target_modules": "v_proj"}
-    ranks.train(**settings, strategy=strategy, num_workers=4, wrap_shares=watching)
+    # ZeRO-3 gathers ahead only from the second micro-batch on.
+    ranks.train(**settings, micro_batch_tokens=1, strategy=strategy, num_workers=4, wrap_shares=watching)
     print(f"{strategy}: {max(peaks) / size:.2f} of {size / 1e9:.2f} GB")
     assert size > 1e9
     assert size / 5 < min(peaks) <= max(peaks) < size / 2

@@ -64,6 +64,7 @@ def values(path):
     [
         (",dialogue\n0,hello\n1,second\n2,third\n", {"dialogue": "hello"}),
         ("id,question,answer\n1,q,a,\n2,q,a,\n", {"id": "1", "question": "q", "answer": "a"}),
+        ('question,answer\r"two\nlines",a\rq,a\r', {"question": "two\nlines", "answer": "a"}),
         ("My data,2024\nquestion,answer\nq,a\n", {"question": "q", "answer": "a"}),
         ("Context\nquestion,answer\nq,a\n", {"question": "q", "answer": "a"}),
     ],

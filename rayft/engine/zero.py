@@ -14,7 +14,7 @@ from rayft.data.examples import MicroBatch
 from rayft.engine.base import MOMENTS, Engine, EngineOptions, adamw, parameters_of, set_learning_rate, start_adam
 from rayft.model.loss import LossModel
 from rayft.model.placing import placed_pieces
-from rayft.plan.memory import MAX_BUCKET
+from rayft.plan.memory import MAX_BUCKET, gathered_ahead
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -37,9 +37,10 @@ class ZeroEngine(Engine):
         deepspeed = import_deepspeed(model.device)
         deepspeed.init_distributed(dist.get_backend())
         model.autocast = None if options.full else options.half
+        self.fp16 = options.dtype == torch.float16
         settings = _settings(stage, options, model)
         trained_dtype = options.dtype if options.full else torch.float32
-        for piece in placed_pieces(model, options.dtype, trained_dtype, options.quantized):
+        for piece in placed_pieces(model, options.dtype, trained_dtype, options.quantized, copy=stage == 3):
             if stage == 3:
                 deepspeed.zero.Init(module=piece, config_dict_or_path=settings)
         self.optimizer = adamw(model, options)
@@ -51,7 +52,8 @@ class ZeroEngine(Engine):
             zero._relink_hp_params_optimizer_state()
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
-        self.engine.optimizer.override_loss_scale(self.loss_scale)
+        if self.fp16:
+            self.engine.optimizer.override_loss_scale(self.loss_scale)
         loss = self.engine(batch)
         self.engine.backward(loss * scale, scale_wrt_gas=False)
         return loss.detach()
@@ -104,6 +106,7 @@ def _partition(whole: Tensor, size: int) -> Tensor:
 
 def _settings(stage: int, options: EngineOptions, model: LossModel) -> dict[str, Any]:
     sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
+    gathered = gathered_ahead(sum(size for size, _ in sizes))
     computing = options.dtype if options.full else None
     host = {"device": "cpu", "pin_memory": model.device.type != "cpu"}
     offloaded = ["offload_optimizer", "offload_param"][: 1 + (stage == 3)] if options.offload else []
@@ -125,9 +128,10 @@ def _settings(stage: int, options: EngineOptions, model: LossModel) -> dict[str,
             "overlap_comm": False,
             "reduce_bucket_size": min(sum(size for size, trained in sizes if trained), MAX_BUCKET),
             "allgather_bucket_size": MAX_BUCKET,
-            # By default it keeps a billion values gathered.
+            # By default it gathers up to a billion values ahead, and keeps them.
             "stage3_max_reuse_distance": 0,
-            "stage3_prefetch_bucket_size": min(sum(size for size, _ in sizes) // 16, MAX_BUCKET),
+            "stage3_max_live_parameters": gathered,
+            "stage3_prefetch_bucket_size": gathered // 2,
             **dict.fromkeys(offloaded, host),
             "stage3_param_persistence_threshold": 0,
         },

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
-import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -86,8 +84,3 @@ def _use_all_cores(workers_on_node: int) -> None:
     node = ray.get_runtime_context().get_node_id()
     cpus = next(int(entry["Resources"]["CPU"]) for entry in ray.nodes() if entry["NodeID"] == node)
     torch.set_num_threads(max(1, min(cpus, usable_cores()) // workers_on_node))
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        # glibc would return each large tensor to the system, and fault its pages in again for the next.
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 32 << 20)

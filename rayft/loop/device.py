@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,7 @@ from rayft.errors import InputError, TrainingError, first_line
 from rayft.loop.events import Emit, Notice
 from rayft.model.attention import varlen_mismatch
 from rayft.model.kernels import KERNELS
+from rayft.plan.memory import SHARDS_WEIGHTS
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -26,6 +29,14 @@ def _first_problem(problem: str | None) -> str | None:
     problems = [None] * dist.get_world_size()
     dist.all_gather_object(problems, problem)
     return next(filter(None, problems), None)
+
+
+def tune_allocator(keep: bool) -> None:
+    """Whether glibc keeps the memory of freed tensors, which is faster, or returns it, which sharding is there for."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 2**31 - 1 if keep else 1 << 20)
+        mallopt(mmap_threshold, 32 << 20 if keep else 1 << 20)
 
 
 def check_precision(device: torch.device, dtype: torch.dtype) -> None:
@@ -80,7 +91,7 @@ def advising_on_memory(config: Config) -> Iterator[None]:
         remedies = {
             f"--micro_batch_tokens {max(length, tokens // 2)}": tokens > length,
             "--gradient_checkpointing true": not config.gradient_checkpointing,
-            "--strategy zero3 or fsdp": config.strategy not in ("zero3", "fsdp") and dist.get_world_size() > 1,
+            "--strategy zero3 or fsdp": config.strategy not in SHARDS_WEIGHTS and dist.get_world_size() > 1,
             f"--max_length {length // 2}": True,
         }
         advice = "; ".join(remedy for remedy, helps in remedies.items() if helps)

@@ -16,7 +16,14 @@ from rayft.engine import wrap
 from rayft.engine.base import Engine, EngineOptions
 from rayft.loop.checkpoint import Checkpointer, fetched_checkpoint, storing
 from rayft.loop.checkpoint_format import RunState
-from rayft.loop.device import advising_on_memory, agree_on_kernel, agree_on_strategy, check_precision, rehearse
+from rayft.loop.device import (
+    advising_on_memory,
+    agree_on_kernel,
+    agree_on_strategy,
+    check_precision,
+    rehearse,
+    tune_allocator,
+)
 from rayft.loop.events import TRAINING, Emit, Notice, Order, Phase
 from rayft.loop.steps import Loop
 from rayft.model.export import Exporter
@@ -24,6 +31,7 @@ from rayft.model.loading import load_model
 from rayft.model.loss import LossModel, Route
 from rayft.model.tokens import unknown_stop_warning, untrained_token_warning
 from rayft.plan.accelerators import CPU, Accelerator
+from rayft.plan.memory import SHARDS_WEIGHTS
 from rayft.storage import join, staged_folder
 
 if TYPE_CHECKING:
@@ -57,6 +65,7 @@ def work(
     config, writes = job.config, dist.get_rank() == 0
     dtype = getattr(torch, str(config.torch_dtype))
     check_precision(device, dtype)
+    tune_allocator(keep=device.type == "cpu" and config.strategy not in SHARDS_WEIGHTS)
     with advising_on_memory(config):
         with fetched_checkpoint(config.output_dir, job.checkpoint, emit) as saved:
             state = saved.index.state if saved else RunState()

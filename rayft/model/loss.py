@@ -56,29 +56,33 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         hidden_LE, weight_VE = hidden_LE.to(dtype), weight_VE.to(dtype)
         bias_V = bias_V.to(dtype) if bias_V is not None else None
         loss = hidden_LE.new_zeros((), dtype=torch.float32)
-        for start in range(0, len(targets_L), LOSS_CHUNK):
-            chunk = slice(start, start + LOSS_CHUNK)
+
+        def add_chunk(chunk: slice) -> None:
+            """A function, so that one chunk's logits are freed before the next one's are made."""
             hidden_CE, targets_C1 = hidden_LE[chunk], targets_L[chunk, None]
             logits_CV = F.linear(hidden_CE, weight_VE, bias_V).float()
             if softcap:
                 tanh_CV = logits_CV.div_(softcap).tanh_()
                 logits_CV = tanh_CV * softcap
             log_probs_CV = torch.log_softmax(logits_CV, dim=1, out=logits_CV)
-            loss -= log_probs_CV.gather(1, targets_C1).sum()
+            loss.sub_(log_probs_CV.gather(1, targets_C1).sum())
             if not training:
-                continue
+                return
             grad_CV = log_probs_CV.exp_().scatter_add_(1, targets_C1, log_probs_CV.new_full(targets_C1.shape, -1))
             if softcap:
                 grad_CV *= tanh_CV.square_().neg_().add_(1)
             if bias_grad is not None:
-                bias_grad += grad_CV.sum(0)
+                bias_grad.add_(grad_CV.sum(0))
             grad_CV = grad_CV.to(dtype)
             if hidden_grad is not None:
                 hidden_grad[chunk] = grad_CV @ weight_VE
             if weight_grad is not None and dtype == torch.float32:
                 weight_grad.addmm_(grad_CV.T, hidden_CE)
             elif weight_grad is not None:
-                weight_grad += grad_CV.T @ hidden_CE
+                weight_grad.add_(grad_CV.T @ hidden_CE)
+
+        for start in range(0, len(targets_L), LOSS_CHUNK):
+            add_chunk(slice(start, start + LOSS_CHUNK))
         return loss
 
     @staticmethod

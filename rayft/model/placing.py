@@ -13,9 +13,12 @@ from rayft.model.quantized import quantize
 
 
 def placed_pieces(
-    model: LossModel, dtype: torch.dtype, trained_dtype: torch.dtype, quantized: bool
+    model: LossModel, dtype: torch.dtype, trained_dtype: torch.dtype, quantized: bool, copy: bool = False
 ) -> Iterator[nn.Module]:
-    """Each layer and then the whole model, once its remaining parameters are on the device in their precision."""
+    """Each layer and then the whole model, once its remaining parameters are on the device in their precision.
+
+    An engine that writes to the weights needs a `copy`: a page of a mapped file that was written is never freed.
+    """
     kept = {*(model.lm._keep_in_fp32_modules_strict or ())}
     kept |= {*(model.lm._keep_in_fp32_modules or ())} if dtype == torch.float16 else set()
     names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -26,7 +29,9 @@ def placed_pieces(
         for parameter in outside if piece is model else piece.parameters():
             precise = any(re.search(pattern, names[id(parameter)]) for pattern in kept)
             wanted = trained_dtype if parameter.requires_grad else torch.float32 if precise else dtype
-            parameter.data = parameter.data.to(model.device, wanted if parameter.is_floating_point() else None)
+            parameter.data = parameter.data.to(
+                model.device, wanted if parameter.is_floating_point() else None, copy=copy
+            )
         for buffer in piece.buffers():
             buffer.data = buffer.data.to(model.device)
         if quantized and piece is not model:

@@ -29,19 +29,27 @@ class Setup:
     longest: int
 
 
+def gathered_ahead(values: int) -> int:
+    """How many values ZeRO-3 may hold before they are needed."""
+    return min(values // 8, 8 * MAX_BUCKET)
+
+
 def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
     """Bytes by part, with their `total`, and with `host`, which is what is offloaded and no part of that total."""
     parts, host = _states(shape, setup)
-    parts["activations"], parts["loss"] = _activations(shape, setup), _loss(shape, setup)
-    # The update needs its room only once the activations are gone.
-    parts["buffers"] += max(0, _update(shape, setup) - parts["activations"] - parts["loss"])
+    layer = _layer_activations(shape, setup)
+    parts["activations"] = _kept_activations(shape, setup, layer)
+    # These follow one another, so the largest counts. By the last two, the activations are gone.
+    backward = _in_flight(shape, setup) + layer * setup.checkpointing
+    late = max(_embedding_gradients(shape, setup), _update(shape, setup)) - parts["activations"]
+    parts["working"] = max(_loss(shape, setup), backward, late)
     sizes = {name: round(size) for name, size in parts.items()}
     return sizes | {"total": sum(sizes.values())} | ({"host": round(host)} if setup.offload else {})
 
 
 def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
     """What lasts through a step: on the device, and on the host."""
-    strategy, share, size = setup.strategy, 1 / setup.workers, 2 if setup.half else 4
+    strategy, share, size = setup.strategy, 1 / setup.workers, _size(setup)
     trained, zero = shape.values if setup.full else shape.adapter_values, strategy.startswith("zero")
     # ZeRO computes with a copy of its master weights. DDP and FSDP hold only the masters, and cast as they go.
     copy = size if setup.full and zero else 4
@@ -50,12 +58,12 @@ def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
     gradients = 4 * trained * (1 if strategy in ("ddp", "zero1") else share)
     optimizer = trained * (12 if zero else 8) * (1 if strategy == "ddp" else share)
 
-    buffers = 4.0 * min(trained, MAX_BUCKET) if zero and strategy != "zero1" else 0.0
+    buffers = 4.0 * min(trained, MAX_BUCKET) if zero else 0.0
     if strategy == "fsdp":
         buffers += (shape.outer_values + 2 * shape.layer_values) * size
     elif strategy == "zero3":
-        buffers += (shape.largest_values + min(MAX_BUCKET, shape.values / 16)) * size
-    elif strategy == "ddp" and setup.full and setup.half:
+        buffers += (shape.largest_values + gathered_ahead(shape.values)) * size
+    elif _casts(setup):
         buffers += 2 * (shape.layer_values if setup.checkpointing else shape.linear_values)
     if setup.quantized:
         buffers += shape.intermediate * shape.hidden * size
@@ -68,26 +76,45 @@ def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
     return {"weights": weights, "gradients": gradients, "optimizer": optimizer, "buffers": buffers}, host
 
 
-def _activations(shape: Shape, setup: Setup) -> float:
-    size, hidden, inner = 2 if setup.half else 4, shape.hidden, shape.intermediate
-    # Autocast leaves DDP's residual stream in fp32, and casts it for each projection.
-    casting = setup.strategy == "ddp" and setup.full and setup.half
-    stream = 4 if casting else size
-    norms = shape.normed * (4 + (stream if setup.full else 0))
+def _size(setup: Setup) -> int:
+    return 2 if setup.half else 4
+
+
+def _casts(setup: Setup) -> bool:
+    """Autocast leaves DDP's residual stream in fp32, and casts it for each projection."""
+    return setup.strategy == "ddp" and setup.full and setup.half
+
+
+def _layer_activations(shape: Shape, setup: Setup) -> float:
+    """What one layer keeps for the backward pass."""
+    size, inner = _size(setup), shape.intermediate
+    norms = shape.normed * (4 + (4 if _casts(setup) else size) * setup.full)
     attention = 2 * (shape.queries + shape.keys) * size + shape.eager_heads * setup.longest * (4 + size)
-    projections = ((5 if casting else 2) * hidden + shape.queries + inner) * size
-    layer = norms + attention + projections + (3 if shape.gated else 2) * inner * size
-    kept = layer + shape.layers * hidden * stream if setup.checkpointing else shape.layers * layer
-    return setup.tokens * (kept + hidden * (4 + 2 * stream))
+    projections = ((5 if _casts(setup) else 2) * shape.hidden + shape.queries + inner) * size
+    return setup.tokens * (norms + attention + projections + (3 if shape.gated else 2) * inner * size)
+
+
+def _kept_activations(shape: Shape, setup: Setup, layer: float) -> float:
+    stream = setup.tokens * shape.hidden * (4 if _casts(setup) else _size(setup))
+    return shape.layers * (stream if setup.checkpointing else layer) + 2 * stream
 
 
 def _loss(shape: Shape, setup: Setup) -> float:
-    """The loss, or the gradients in flight through a layer. They follow one another, so the larger counts."""
-    size = 2 if setup.half else 4
-    logits = (setup.tokens * 4 if shape.whole_logits else min(setup.tokens, LOSS_CHUNK) * 2) * shape.vocabulary * 4
-    head = shape.vocabulary * shape.hidden * (4 + (4 if setup.half else 0)) if setup.full else 0
-    in_flight = setup.tokens * 2 * shape.intermediate * size
-    return max(logits + head + setup.tokens * shape.hidden * (4 + size), in_flight)
+    per_logit = 4 + 2 * setup.half
+    rows = 3 * setup.tokens if shape.whole_logits else min(setup.tokens, LOSS_CHUNK)
+    head = shape.vocabulary * shape.hidden * (per_logit + 2 * _casts(setup)) * setup.full
+    return rows * shape.vocabulary * per_logit + head + setup.tokens * shape.hidden * (8 + _size(setup))
+
+
+def _in_flight(shape: Shape, setup: Setup) -> float:
+    """The gradients that pass through a layer, and those of its weights and of the output layer's."""
+    weights = shape.layer_values * (4 + _size(setup)) + shape.vocabulary * shape.hidden * _size(setup)
+    return setup.tokens * (shape.intermediate + 2 * shape.hidden) * _size(setup) + weights * setup.full
+
+
+def _embedding_gradients(shape: Shape, setup: Setup) -> float:
+    """They are whole before they are reduced."""
+    return max(shape.outer_values, 2 * shape.largest_values) * (4 + 2 * setup.half) * setup.full
 
 
 def _update(shape: Shape, setup: Setup) -> float:

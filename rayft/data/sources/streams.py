@@ -94,5 +94,6 @@ def _encoding(head: bytes) -> str | None:
     even, odd = head[0:16:2], head[1:16:2]
     if len(odd) > 1 and (not any(even) and all(odd)) != (not any(odd) and all(even)):
         return "utf-16-le" if any(even) else "utf-16-be"
-    only_carriage_returns = head.count(b"\r") > 1 and b"\n" not in head
-    return "utf-8" if only_carriage_returns and b"\0" not in head else None
+    # Lines that end in a carriage return alone. Cells may still hold line feeds.
+    old_mac = head.count(b"\r") > 1 and b"\r\n" not in head and b"\n" not in head.partition(b"\r")[0]
+    return "utf-8" if old_mac and b"\0" not in head else None
