@@ -2,8 +2,9 @@
 
     python benchmarks/scale.py start    `rayft train` for 20 steps on 20k, 200k and 2M rows, and at two max_lengths
     python benchmarks/scale.py pass     all 2M rows through the tokenizer pool and the feed, to a rank that drops them
+    python benchmarks/scale.py resume   the first step of a new run on 1M rows, and of one that resumes 90% into them
 
-Add --folder DIR to keep the generated files (1.7 GB) for the next time.
+Add --folder DIR to keep the generated files (2.5 GB) for the next time.
 """
 
 import argparse
@@ -51,6 +52,36 @@ def start(model: Path, files: dict[int, Path], rounds: int) -> None:
             print(f"  {name:<18}{value:9.1f}{value / base:7.2f}x")
 
 
+def resume(model: Path, rows: Path, rounds: int) -> None:
+    """Training that far would take hours, so a real checkpoint's cursor is moved there."""
+    from rayft.data.sources.base import CHUNK_BYTES
+    from rayft.data.windows import WINDOW_CHUNKS
+
+    def first_step(folder: str, step: int) -> float:
+        flags = ["--model", model, "--dataset", rows, "--output_dir", folder, "--address", "local"]
+        command, started = [sys.executable, "-m", "rayft", "train", *map(str, flags)], time.time()
+        process, metrics = subprocess.Popen(command, stdout=subprocess.DEVNULL), Path(folder, "metrics.jsonl")
+        while not (metrics.exists() and metrics.read_text().count("\n") > step):
+            assert process.poll() is None
+            time.sleep(0.5)
+        process.terminate()
+        process.wait()
+        line = json.loads(metrics.read_text().splitlines()[step])
+        print(f"step {line['step']} at epoch {line['epoch']:.2f} after {line['time'] - started:.1f} s", flush=True)
+        return line["time"] - started
+
+    ratios = []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            new = first_step(folder, 0)
+            index = json.loads((path := max(Path(folder).glob("checkpoints/*/checkpoint.json"))).read_text())
+            cursor, window = index["state"]["cursor"], int(0.9 * rows.stat().st_size / CHUNK_BYTES / WINDOW_CHUNKS)
+            cursor |= {"place": [0, window, 700, 0], "epoch": 0.9, "progress": 0.9}
+            path.write_text(json.dumps(index))
+            ratios.append(first_step(folder, cursor["step"]) / new)
+    print(f"resumed / new: median {median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
+
+
 def drain(model: str, rows: str) -> None:
     from rayft import Config
     from rayft.data.examples import Cursor
@@ -78,17 +109,19 @@ def full_pass(model: Path, rows: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["start", "pass"])
+    parser.add_argument("what", choices=["start", "pass", "resume"])
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         model = write_small_model(folder / "model")
-        paths = {count: folder / f"{count}.jsonl" for count in SIZES}
+        paths = {count: folder / f"{count}.jsonl" for count in (*SIZES, 1_000_000)}
         files = {count: path if path.exists() else write_rows(path, count) for count, path in paths.items()}
         if options.what == "start":
             start(model, files, options.rounds)
+        elif options.what == "resume":
+            resume(model, files[1_000_000], options.rounds)
         else:
             full_pass(model, files[SIZES[-1]])
 

@@ -31,7 +31,7 @@ class Setup:
 
 def gathered_ahead(values: int) -> int:
     """How many values ZeRO-3 may hold before they are needed."""
-    return min(values // 8, 8 * MAX_BUCKET)
+    return min(values // 24, 8 * MAX_BUCKET)
 
 
 def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
