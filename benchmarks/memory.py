@@ -74,10 +74,11 @@ def measure(rank: int, store: str, model_config, config: Config, setup: Setup, r
         lm.gradient_checkpointing_enable({"use_reentrant": False})
     model = LossModel(make_trainable(lm, config, []).train(), Route(), torch.device("cpu"))
     options = EngineOptions(torch.bfloat16 if setup.half else torch.float32, setup.full, False, False, 0.0, 1.0)
-    engine = wrap(model, setup.strategy, options)
     example = Example(np.arange(setup.longest, dtype=np.int32), np.arange(setup.longest) > 0)
     batch = MicroBatch.join([example] * (setup.tokens // setup.longest))
     with LiveTensors() as live:
+        engine = wrap(model, setup.strategy, options)
+        live.peak = 0  # The random model began whole and in fp32, where a real one is mapped from its files.
         for last in (False, True):
             engine.backward(batch, 1e-3, last)
         engine.step(1e-4)

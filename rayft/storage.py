@@ -114,7 +114,10 @@ def write(location: str, content: bytes) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = Path(f"{path}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

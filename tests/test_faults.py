@@ -176,7 +176,8 @@ import time, ray
 ray.init()
 node = next(node for node in ray.nodes() if node["Alive"] and node["Resources"]["CPU"] == 2)
 deadline = int(time.time() * 1000) + 60_000
-assert ray._private.worker.global_worker.gcs_client.drain_node(node["NodeID"], 2, "spot", deadline)[0]
+gcs, preemption = ray._private.worker.global_worker.gcs_client, 2
+assert gcs.drain_node(node["NodeID"], preemption, b"spot", deadline)[0]
 """
 
 
@@ -187,7 +188,8 @@ def test_an_elastic_run_is_warned_loses_a_node_and_gains_one(new_run):
         run = new_run(head, num_workers="1:3", lora_dropout=0, strategy="zero2", save_steps=10**6, max_steps=900)
         run.start()
         run.wait_for_step(20)
-        assert clusters.run([sys.executable, "-c", DRAIN], head).returncode == 0
+        drained = clusters.run([sys.executable, "-c", DRAIN], head)
+        assert drained.returncode == 0, drained.stderr
         run.wait(lambda: list(run.folder.glob("out/checkpoints/*/checkpoint.json")))
         workers = clusters.actors(head, ACTORS["worker"])
         clusters.end(node)

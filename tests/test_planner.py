@@ -100,6 +100,7 @@ def test_ascend(plan, accelerate):
         ("7B", "T4 --quant_bits 4", ["ddp"], True, False),
         ("7B", "T4", ["zero3"], True, True),
         ("0.5B", f"H100 --num_workers 2 {LONG_CUTOFF}", ["zero1"], True, False),
+        ("3B", "A100-80G --num_workers 1:8", ["zero1"], False, False),
         ("0.5B", "cpu", ["ddp"], False, False),
     ],
 )
@@ -122,6 +123,11 @@ def test_a_setting_that_will_not_fit_gets_the_flag_that_does(plan):
     found = plan("32B", "--accelerator A100-40G --num_workers 8 --strategy ddp")
     assert found.strategy == "ddp"
     assert "--strategy zero3" in found.warnings[0]
+
+
+def test_a_micro_batch_that_is_too_large_does_not_bring_on_offloading(plan):
+    found = plan("7B", "--accelerator H100 --micro_batch_tokens 2000000")
+    assert not found.offload and "--micro_batch_tokens 2048" in found.warnings[0]
 
 
 def test_fsdp_is_the_announced_fallback(plan, monkeypatch):

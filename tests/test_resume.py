@@ -76,12 +76,12 @@ def test_a_checkpoint_moves_between_strategies_and_numbers_of_workers(settings, 
     )
 
 
-@pytest.mark.parametrize("name", ["optimizer-00001.safetensors", "checkpoint.json", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["optimizer-00001.safetensors", "checkpoint.json", "metrics.jsonl", "rejected.jsonl"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(settings, tmp_path, name):
     settings |= {"output_dir": tmp_path, "num_workers": 2, "max_steps": 5, "save_steps": 2}
     wanted, notices = ranks.train(**settings), []
     damaged = tmp_path / "checkpoints/step-000004" / name
-    damaged.unlink() if name == "metrics.jsonl" else damaged.write_bytes(damaged.read_bytes()[:-9] + b"123456789")
+    damaged.unlink() if name == "rejected.jsonl" else damaged.write_bytes(damaged.read_bytes()[:-9] + b"123456789")
     metrics = ranks.train(**settings, notices=notices)
     assert figures(metrics) == figures(wanted)
     assert [a["time"] == b["time"] for a, b in zip(metrics, wanted, strict=True)] == [True, True, False, False, False]
@@ -152,6 +152,13 @@ def test_which_checkpoints_are_kept(settings, tmp_path, more, kept):
     assert len(list(tmp_path.glob("checkpoints/*"))) == len(kept)
 
 
+def test_a_relaunch_keeps_the_checkpoints_that_were_asked_for_and_no_others(settings, tmp_path):
+    settings |= {"output_dir": tmp_path, "max_steps": 8, "save_minutes": 1e-9, "num_workers": 2}
+    ranks.train(**settings, save_steps=2, orders=orders(0, 0, 0, 0, Order.STOP))
+    ranks.train(**settings)
+    assert list(saved(tmp_path)) == [2, 4, 7, 8]
+
+
 @pytest.mark.parametrize("train_type", ["lora", "full"])
 def test_save_only_model_stays_resumable_and_every_checkpoint_exports(settings, tmp_path, capfd, train_type):
     settings |= {"output_dir": tmp_path, "save_steps": 1, "save_only_model": True, "train_type": train_type}
@@ -187,6 +194,9 @@ def test_a_picked_checkpoint_replaces_nothing_unless_asked(settings, tmp_path):
         metrics = ranks.train(**settings | more)
         assert figures(metrics) == figures(wanted)
         assert [a == b for a, b in zip(metrics, wanted, strict=True)] == [True, True, False, False, False]
+    (settings["resume_from_checkpoint"] / "weights-00000.safetensors").write_bytes(b"damaged")
+    assert main(["train", *flags(settings), "--overwrite_output_dir"]) == 2
+    assert list(saved(tmp_path / "first")) == [2, 4]
     with pytest.raises(InputError, match="no whole checkpoint"):
         find_earlier_run(Config(**settings | {"resume_from_checkpoint": tmp_path}))
 

@@ -32,6 +32,8 @@ def export(checkpoint: str, output_dir: str, model: str | None, trust_remote_cod
         index = read_checkpoint(checkpoint)
         if storage.children(output_dir):
             raise InputError(f"{output_dir} is not empty. Choose another --output_dir.")
+        if not storage.exists(storage.join(checkpoint, "config.yaml")):
+            raise InputError(f"The checkpoint {checkpoint} is damaged: config.yaml is missing.")
         settings = yaml.safe_load(storage.read(storage.join(checkpoint, "config.yaml")))
         # A checkpoint's own settings cannot allow code to run.
         settings |= {"model": model or settings["model"], "chat_template": None, "trust_remote_code": trust_remote_code}

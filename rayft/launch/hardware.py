@@ -84,9 +84,12 @@ def find_hardware(wanted: str | None, nodes: list[Resources], probe: Probe) -> H
     try:
         return replace(hardware, accelerator=from_probe(label, resource, *probe(resource, label)))
     except Exception as error:  # It ran on another node, under a driver that may raise anything.
-        if cards:
-            return replace(hardware, accelerator=cards[0])
         problem = first_line(getattr(error, "cause", error))
+        if cards:
+            guess = (
+                f"Probing the {label} failed ({problem}), so the plan is for the {cards[0].name}. See --accelerator."
+            )
+            return replace(hardware, accelerator=cards[0], warnings=(guess,))
         cure = "Name one like it with --accelerator, or use --accelerator cpu."
         raise InputError(
             f"The {label or resource} is not in rayft's table, and probing it failed: {problem}\n{cure}"

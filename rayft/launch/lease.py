@@ -15,6 +15,7 @@ from typing import Any
 from rayft import storage
 from rayft.errors import InputError
 
+LEASE_FILE = "lease.json"
 RENEW_SECONDS = 2.0
 EXPIRY_SECONDS = 15.0
 _CURE = "Let it finish or stop it, or choose another --output_dir."
@@ -24,7 +25,7 @@ class Lease:
     """The holder keeps changing a file. One that has stood still for a while is from a run that crashed."""
 
     def __init__(self, output_dir: str, say: Callable[[str], None]) -> None:
-        self._folder, self._file = output_dir, storage.join(output_dir, "lease.json")
+        self._folder, self._file = output_dir, storage.join(output_dir, LEASE_FILE)
         self._mine = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
         self._lost, self._released = False, threading.Event()
         if found := self._read():

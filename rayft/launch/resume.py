@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from rayft.data.prepared import Stamp
 from rayft.data.startup import Data
 from rayft.errors import InputError, first_line
 from rayft.launch.output import writing
+from rayft.loop.checkpoint import DAMAGE, fetch_file
 from rayft.loop.checkpoint_format import RUN_FILE, Index, Run, checkpoint_steps, own_step
 
 # The settings that fix what is learned. All others may change when a run goes on.
@@ -34,6 +36,18 @@ def read_checkpoint(location: str) -> Index:
     except (OSError, ValueError, KeyError, TypeError) as error:
         cure = "Give a folder such as OUTPUT_DIR/checkpoints/step-000100."
         raise InputError(f"{location} is no whole checkpoint of rayft's: {first_line(error)}\n{cure}") from None
+
+
+def verify_checkpoint(location: str) -> None:
+    """Before other work is removed in its favour."""
+    index = read_checkpoint(location)
+    for files in [index.records, *(shard.files for shard in index.shards)]:
+        with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
+            try:
+                for name, checksum in files.items():
+                    fetch_file(location, name, checksum, Path(scratch))
+            except DAMAGE as error:
+                raise InputError(f"The checkpoint {location} is damaged ({first_line(error)}). Pick another.") from None
 
 
 def find_earlier_run(config: Config) -> Run | None:

@@ -21,7 +21,7 @@ from rayft.launch.budget import check_devices, size_pool
 from rayft.launch.cluster import Cluster, connect
 from rayft.launch.lease import Lease
 from rayft.launch.output import with_absolute_paths, writing
-from rayft.launch.resume import describe_run, find_earlier_run, keep_first_choices
+from rayft.launch.resume import describe_run, find_earlier_run, keep_first_choices, verify_checkpoint
 from rayft.launch.supervisor import Supervisor
 from rayft.launch.trainer import Attempt
 from rayft.loop.worker import Job
@@ -66,6 +66,8 @@ def train(config: Config, dataset: Any = None) -> Result:
         if earlier and earlier.result:
             console.say(f"This run has already finished. The model is in {model_dir}")
             return Result(config.output_dir, model_dir, **earlier.result)
+        if config.resume_from_checkpoint and config.overwrite_output_dir:
+            verify_checkpoint(config.resume_from_checkpoint)
         preflight.check_installed(config)
         special_ids = earlier.special_ids if earlier else data.special_ids
         outline = preflight.check_model(config, data.model_config, data.rules.max_length, special_ids)

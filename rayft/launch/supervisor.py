@@ -14,7 +14,7 @@ from rayft.launch.hardware import LABEL, cluster_nodes
 from rayft.launch.mailbox import Mail
 from rayft.launch.signals import Interruption, interruptible
 from rayft.launch.trainer import Attempt
-from rayft.loop.events import TRAINING, Ended, Event, Failure, Metrics, Notice, Order, Phase
+from rayft.loop.events import REHEARSING, TRAINING, Ended, Event, Failure, Metrics, Notice, Order, Phase
 from rayft.plan.accelerators import Hardware
 
 _POLL_SECONDS = 0.2
@@ -83,7 +83,7 @@ class Supervisor:
                 if isinstance(event, Ended):
                     finished = event.finished
                 elif isinstance(event, Phase):
-                    progress.training = event.text == TRAINING
+                    progress.training = event.text in (TRAINING, REHEARSING)
                 elif isinstance(event, Metrics):
                     progress.stepped = interruption.has_work = True
                 yield event
@@ -125,8 +125,9 @@ class Supervisor:
 
     def _check_for_stall(self, mail: Mail, progress: _Progress) -> None:
         minutes = self._config.stall_minutes
-        if progress.training and time.monotonic() - progress.heard_at > 60 * minutes:
-            silent = [str(rank) for rank, (_, seconds) in sorted(mail.ranks.items()) if seconds > 30 * minutes]
+        silent = [str(rank) for rank, (_, seconds) in sorted(mail.ranks.items()) if seconds > 30 * minutes]
+        # Loading and saving take as long as they take, provided that every worker is alive.
+        if (progress.training or silent) and time.monotonic() - progress.heard_at > 60 * minutes:
             who = f"Worker {', '.join(silent)} does not answer." if silent else "If steps are that slow, raise it."
             raise Fault(f"The run has stalled: no step ended within stall_minutes, {minutes:g}. {who}")
 

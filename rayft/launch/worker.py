@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from rayft.data.feed import FeedOrder, receive, start_feed
 from rayft.data.rejects import Account
 from rayft.errors import Fault, InputError, TrainingError, first_line
 from rayft.launch.cluster import usable_cores
+from rayft.launch.lease import LEASE_FILE
 from rayft.launch.mailbox import Line
 from rayft.loop.events import Ended, Failure
 
@@ -44,17 +46,19 @@ def train_worker(assignment: Assignment) -> None:
     try:
         order: FeedOrder
         order, dealer = ray.get(assignment.order)
-        if rank == 0 and not storage.exists(storage.join(order.config.output_dir, "config.yaml")):
-            raise InputError(f"The workers cannot see {order.config.output_dir}. Use a folder that all nodes share.")
+        if not storage.exists(storage.join(folder := order.config.output_dir, LEASE_FILE)):
+            raise InputError(
+                f"Worker {rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
+            )
 
         def open_feed(cursor: Cursor, account: Account) -> Iterator[Share]:
             feed = start_feed(order, dealer, cursor, account) if rank == 0 else None
             return receive(broadcast_from_rank_zero(feed), rank)
 
         device = ray.train.torch.get_device()
-        if device.type == "cpu":
+        if device.type == "cpu" or order.config.offload:
             _use_all_cores(context.get_local_world_size())
-        else:
+        if device.type != "cpu":
             torch.get_device_module(device).set_device(device)
 
         from rayft.loop.worker import work

@@ -22,9 +22,10 @@ from torch import Tensor
 from rayft import storage
 from rayft.engine.base import STATE, Engine
 from rayft.errors import InputError, TrainingError, first_line
-from rayft.loop.checkpoint_format import RECORDS, Index, RunState, Shard, checkpoint_folder, checkpoint_steps
+from rayft.loop.checkpoint_format import Index, RunState, Shard, checkpoint_folder, checkpoint_steps
 from rayft.loop.events import Began, Emit, Notice, Saved, Saving
 
+DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError)
 _SHARD_VALUES = 100_000_000
 
 
@@ -55,6 +56,7 @@ def fetched_checkpoint(output_dir: str, first: str | None, emit: Emit) -> Iterat
     """The newest whole checkpoint of the run. Before it has any, that is `first`."""
     steps = _from_all_ranks(checkpoint_steps(output_dir) if dist.get_rank() == 0 else None)[0]
     candidates = [checkpoint_folder(output_dir, step) for step in reversed(steps)] or ([first] if first else [])
+    problems: list[str] = []
     for location in candidates:
         with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
             fetched, problem = None, None
@@ -62,30 +64,36 @@ def fetched_checkpoint(output_dir: str, first: str | None, emit: Emit) -> Iterat
                 fetched = _fetch(location, Path(scratch))
             except InputError:
                 raise
-            except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-                problem = first_line(error)
+            except DAMAGE as error:
+                problem = f"is damaged ({first_line(error)})"
+            except OSError as error:
+                cure = "Check that the storage can be reached, and that the temporary folder has room."
+                raise TrainingError(f"Cannot read {location}: {first_line(error)}\n{cure}") from error
+            if fetched and not fetched.index.resumable:
+                problem = "has no optimizer state, because of save_only_model"
             if not (problem := next(filter(None, _from_all_ranks(problem)), None)):
+                for text in problems:
+                    emit(Notice(f"{text}, so an older one is used."))
                 emit(Began(location))
                 yield fetched
                 return
-        if location == candidates[-1]:
-            cure = "Add --overwrite_output_dir to start again."
-            raise InputError(f"The checkpoint {location} is damaged ({problem}), and there is no older one. {cure}")
-        emit(Notice(f"The checkpoint {location} is damaged ({problem}), so the one before it is used."))
+        problems.append(f"The checkpoint {location} {problem}")
+    if problems:
+        cure = (
+            "`rayft export` makes a model of any whose weights are whole. To start again, choose another --output_dir."
+        )
+        raise InputError(".\n".join([*problems[:2], f"There is none to go on from. {cure}"]))
     emit(Began(None))
     yield None
 
 
 def _fetch(location: str, scratch: Path) -> Fetched:
-    index, folder = Index.read(location), scratch if storage.is_uri(location) else Path(location)
-    if missing := [name for name in RECORDS if not storage.exists(storage.join(location, name))]:
-        raise ValueError(f"{missing[0]} is missing")
-    if not index.resumable:
-        raise ValueError("it holds no optimizer state")
-    for shard in index.shards[dist.get_rank() :: dist.get_world_size()]:
-        for name, checksum in shard.files.items():
+    index, rank = Index.read(location), dist.get_rank()
+    mine = [shard.files for shard in index.shards[rank :: dist.get_world_size()]] + [index.records] * (rank == 0)
+    for files in mine if index.resumable else ():
+        for name, checksum in files.items():
             fetch_file(location, name, checksum, scratch)
-    return Fetched(index, folder)
+    return Fetched(index, scratch if storage.is_uri(location) else Path(location))
 
 
 def fetch_file(location: str, name: str, checksum: int, scratch: Path) -> Path:

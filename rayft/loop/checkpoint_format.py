@@ -57,6 +57,8 @@ class Run:
         ]
         if changed:
             cure = "Undo that to go on with it, choose another --output_dir, or add --overwrite_output_dir."
+            if self.resumed_from:
+                cure = "Undo that to go on with it. To train its weights in a new way, see `rayft export`."
             raise InputError("\n".join(["The earlier run differs from this one:", *changed, cure]))
 
 
@@ -87,6 +89,9 @@ class Index:
     training: Account
     validation: Account
     shards: list[Shard]
+    # The CRC-32 of the files that are no shards, and whether save_steps asked for this checkpoint.
+    records: dict[str, int]
+    scheduled: bool
 
     @property
     def resumable(self) -> bool:
@@ -95,7 +100,10 @@ class Index:
     def write(self, folder: str) -> None:
         fields = self.run.as_json() | {"state": asdict(self.state), "shards": [asdict(shard) for shard in self.shards]}
         rows = {"training": self.training.as_json(), "validation": self.validation.as_json()}
-        storage.write_json(storage.join(folder, INDEX_FILE), fields | {"rows": rows})
+        storage.write_json(
+            storage.join(folder, INDEX_FILE),
+            fields | {"rows": rows, "records": self.records, "scheduled": self.scheduled},
+        )
 
     @classmethod
     def read(cls, folder: str) -> Index:
@@ -105,9 +113,13 @@ class Index:
         state = RunState(**fields["state"] | {"cursor": cursor, "loss_scale": scale})
         training, validation = (Account.from_json(fields["rows"][name]) for name in ("training", "validation"))
         shards = [Shard(**shard) for shard in fields["shards"]]
-        if not all(re.fullmatch(r"\w[\w.-]*", name) for shard in shards for name in shard.files):
+        if not all(
+            re.fullmatch(r"\w[\w.-]*", name)
+            for files in [fields["records"], *(s.files for s in shards)]
+            for name in files
+        ):
             raise ValueError("it names a file outside its folder")
-        return cls(run, state, training, validation, shards)
+        return cls(run, state, training, validation, shards, fields["records"], fields["scheduled"])
 
 
 def checkpoint_folder(output_dir: str, step: int) -> str:

@@ -11,6 +11,7 @@ from rayft.data.examples import Tally
 from rayft.loop.checkpoint_format import RunState, Shard
 
 TRAINING = "training"
+REHEARSING = "trying the largest micro-batch"
 
 
 class Order(IntEnum):

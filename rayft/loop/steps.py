@@ -60,6 +60,7 @@ class Loop:
             self.saver.wait()
             dist.barrier()
             raise
+        self.emit(Phase("storing the last checkpoint"))
         self.saver.wait()
         if finished and self.skipped == self.cursor.step:
             raise TrainingError(f"fp16 overflowed in every step, so nothing was learned. {CURE}")
@@ -76,8 +77,11 @@ class Loop:
 
     def _save(self) -> None:
         if self.cursor.step > self.saved_step:
+            self.emit(Phase("saving a checkpoint"))  # It may wait for the upload before, which is no stall.
             self.saver.save(RunState(self.cursor, self.schedule.warmed_at, self.scale, self.skipped))
             self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
+            dist.barrier()
+            self.emit(Phase(TRAINING))
 
     def _train(self, share: Share, started: float, orders: Callable[[], Order]) -> Order:
         batch, before, after = share.batch, self.cursor, share.batch.after

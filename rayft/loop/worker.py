@@ -24,7 +24,7 @@ from rayft.loop.device import (
     rehearse,
     tune_allocator,
 )
-from rayft.loop.events import TRAINING, Emit, Notice, Order, Phase
+from rayft.loop.events import REHEARSING, TRAINING, Emit, Notice, Order, Phase
 from rayft.loop.steps import Loop
 from rayft.model.export import Exporter
 from rayft.model.loading import load_model
@@ -82,7 +82,7 @@ def work(
             if saved:
                 checkpointer.restore(saved)
         if not job.accelerator.is_cpu:
-            emit(Phase("trying the largest micro-batch"))
+            emit(Phase(REHEARSING))
             rehearse(engine, config, job.route.flat, lm.config.get_text_config().vocab_size)
 
         emit(Phase(TRAINING))

@@ -73,6 +73,7 @@ class Hardware:
     host_bytes: int | None = None
     # The label that the workers must be scheduled on, if any other node could take them.
     label: str | None = None
+    warnings: tuple[str, ...] = ()
 
     def memory_each(self, workers: int) -> int:
         return (self.host_bytes or 0) // workers if self.accelerator.is_cpu else self.accelerator.memory_bytes

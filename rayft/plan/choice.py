@@ -36,7 +36,7 @@ class Plan:
 
 
 def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: int, has_deepspeed: bool = True) -> Plan:
-    card, reasons, warnings = hardware.accelerator, [], []
+    card, reasons, warnings = hardware.accelerator, [], list(hardware.warnings)
     _refuse_pairings(config, shape, card, has_deepspeed)
     fewest, most = config.worker_range(1 if card.is_cpu else hardware.count or 1)
     dtype = config.torch_dtype or ("float32" if card.is_cpu else "bfloat16")
@@ -55,11 +55,15 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
         max_length=max_length,
         batch=resolve_steps(config, max_length, most).global_batch_size or 0,
         has_deepspeed=has_deepspeed,
+        elastic=fewest < most,
         strategy=None if config.strategy == "auto" else config.strategy,
         offload=config.offload,
         checkpointing=config.gradient_checkpointing,
         tokens=config.micro_batch_tokens,
     )
+    if config.offload is None and (best := demand.free().first_fit()) and not best.offload:
+        # Offloading is no way to make room for a setting that could simply be changed.
+        demand = replace(demand, offload=False)
     setup = demand.first_fit() or _despite_the_estimate(demand, warnings)
     tokens = demand.micro_batch_tokens(setup)
     memory = estimate(shape, replace(setup, tokens=max(tokens, setup.tokens)))

@@ -35,6 +35,7 @@ class Demand:
     max_length: int
     batch: int
     has_deepspeed: bool
+    elastic: bool
     strategy: str | None = None
     offload: bool | None = None
     checkpointing: bool | None = None
@@ -51,7 +52,7 @@ class Demand:
         """Strategies with or without offload, by rising communication."""
         card = self.hardware.accelerator
         sharding = ["zero1", "zero2", "zero3"] if self.has_deepspeed and card.resource != "NPU" else ["fsdp"]
-        plain = card.is_cpu or self.workers == 1 or self.shape.separate_experts
+        plain = card.is_cpu or (self.workers == 1 and not self.elastic) or self.shape.separate_experts
         resident = [self.strategy] if self.strategy else ["ddp"] if plain else sharding
         offloaded = [name for name in ([self.strategy] if self.strategy else sharding[-2:]) if name != "ddp"]
         may_offload = not (card.is_cpu or self.quantized or self.shape.separate_experts)
@@ -80,7 +81,7 @@ class Demand:
         return next((setup for setup in self._setups() if self.need(setup) <= USABLE), None)
 
     def leanest(self) -> Setup:
-        return min(self._setups(), key=self.need)
+        return min(self._setups(), key=lambda setup: (self.need(setup), estimate(self.shape, setup)["total"]))
 
     def micro_batch_tokens(self, setup: Setup) -> int:
         """The largest that fits, up to one worker's part of a step."""

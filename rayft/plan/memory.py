@@ -10,8 +10,8 @@ LOSS_CHUNK = 512
 # Values per reduction under ZeRO. DeepSpeed's default allocates 2 GB, whatever is trained.
 MAX_BUCKET = 50_000_000
 SHARDS_WEIGHTS = ("zero3", "fsdp")
-# Four bits, and a byte of scale for each 64 values.
-_NF4_BYTES = 0.5 + 1 / 63
+# NF4 has four bits for each value, and a byte of scale for each 64. The scales are not sharded.
+_NF4_BYTES, _NF4_SCALE_BYTES = 0.5, 1 / 63
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
     optimizer = trained * (12 if zero else 8) * (1 if strategy == "ddp" else share)
 
     buffers = 4.0 * min(trained, MAX_BUCKET) if zero else 0.0
+    if strategy == "ddp" and setup.workers > 1:
+        buffers += 4 * trained
     if strategy == "fsdp":
         buffers += (shape.outer_values + 2 * shape.layer_values) * size
     elif strategy == "zero3":
@@ -66,7 +68,7 @@ def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
     elif _casts(setup):
         buffers += 2 * (shape.layer_values if setup.checkpointing else shape.linear_values)
     if setup.quantized:
-        buffers += shape.intermediate * shape.hidden * size
+        buffers += shape.intermediate * shape.hidden * size + shape.linear_values * _NF4_SCALE_BYTES
 
     host = 0.0
     if setup.offload:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections import defaultdict
 from contextlib import suppress
 
@@ -16,8 +17,7 @@ from rayft.loop.events import Saved, Saving
 class Checkpoints:
     def __init__(self, config: Config, run: Run) -> None:
         self._config, self._run = config, run
-        # An earlier launch may have had other save_steps, so its checkpoints go only by save_total_limit.
-        self._first = self.newest_step() + 1
+        self._scheduled: set[int] = set()
         # By step. Another rank's `Saved` may arrive before rank 0's `Saving`.
         self._begun: dict[int, tuple[Index, int, dict[str, bytes]]] = {}
         self._saved: defaultdict[int, list[Saved]] = defaultdict(list)
@@ -26,7 +26,9 @@ class Checkpoints:
         return checkpoint_folder(self._config.output_dir, step)
 
     def begin(self, event: Saving, training: Account, validation: Account, files: dict[str, bytes]) -> None:
-        index = Index(self._run, event.state, training, validation, [])
+        every, records = self._config.save_steps, {name: zlib.crc32(content) for name, content in files.items()}
+        scheduled = bool(every and event.state.cursor.step % every == 0)
+        index = Index(self._run, event.state, training, validation, [], records, scheduled)
         self._begun[event.state.cursor.step] = (index, event.ranks, files)
 
     def add(self, event: Saved) -> None:
@@ -45,15 +47,21 @@ class Checkpoints:
     def _prune(self) -> None:
         """Called only once the newest is whole."""
         *older, newest = checkpoint_steps(self._config.output_dir)
-        every, limit = self._config.save_steps, self._config.save_total_limit
-        if limit:
+        if limit := self._config.save_total_limit:
             unwanted = older[: max(0, len(older) + 1 - limit)]
         else:
-            # Those of save_steps were asked for. Of the others, the last two guard against one that is damaged.
-            unwanted = [step for step in older[:-1] if not (every and step % every == 0) and step >= self._first]
+            # Of those that nobody asked for, the last two guard against one that is damaged.
+            unwanted = [step for step in older[:-1] if not self._is_scheduled(step)]
         for step in unwanted:
             self._remove(step)
         self.drop_optimizer_state(before=newest)
+
+    def _is_scheduled(self, step: int) -> bool:
+        """Its index knows, since an earlier launch may have had other save_steps."""
+        with suppress(ValueError, KeyError, TypeError):
+            if step in self._scheduled or Index.read(self._folder(step)).scheduled:
+                self._scheduled.add(step)
+        return step in self._scheduled
 
     def drop_optimizer_state(self, before: float = math.inf) -> None:
         for step in checkpoint_steps(self._config.output_dir) if self._config.save_only_model else ():
@@ -74,7 +82,7 @@ class Checkpoints:
         """Those are incomplete, damaged or of a run that is being replaced."""
         self._begun.clear()
         self._saved.clear()
-        self._first = min(self._first, last + 1)
+        self._scheduled.clear()
         for step in checkpoint_steps(self._config.output_dir, complete=False):
             if step > last:
                 self._remove(step)

@@ -88,12 +88,24 @@ def rayft(*words, environment=None, **settings):
     return run([BIN / "rayft", *words, *flags(settings)], environment)
 
 
+# As `ray.cluster_utils` adds a node. `ray start` joins no cluster that keeps to loopback.
+_NODE = """
+import os, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0, "node_manager_port": 0}
+place = {"gcs_address": os.environ["RAY_ADDRESS"], "node_ip_address": "127.0.0.1"}
+node = Node(RayParams(num_cpus=int(sys.argv[1]), object_store_memory=200 << 20, **place, **ports), head=False)
+print("started", flush=True)
+signal.pause()
+"""
+
+
 @contextmanager
 def node(environment, cpus):
     """One more node for the head that `environment` leads to."""
-    command = [BIN / "ray", "start", "--block", f"--address={environment['RAY_ADDRESS']}", f"--num-cpus={cpus}"]
-    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-    with running(command, environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with running([sys.executable, "-c", _NODE, str(cpus)], environment, stderr=None) as process:
+        assert "started\n" in process.stdout
         yield process
 
 
