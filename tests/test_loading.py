@@ -1,13 +1,15 @@
 """No rank holds the whole model, from loading to export."""
 
 import multiprocessing
+import os
+import sys
 import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import ranks, tiny
+from support import clusters, ranks, servers, tiny
 from transformers import AutoModelForCausalLM
 
 from rayft.model import export
@@ -70,3 +72,27 @@ def test_export_holds_one_piece_at_a_time(large_model, tmp_path):
     exporter.save(gather, tmp_path, tiny.tokenizer(), [])
     assert peak < (large_model / "model.safetensors").stat().st_size / 4
     assert AutoModelForCausalLM.from_pretrained(tmp_path).model.norm.weight.equal(lm.model.norm.weight + 1)
+
+
+LOAD_THRICE = """
+from support import ranks
+from rayft import Config
+from rayft.data.vocabulary import hub_commit, load_model_config
+from rayft.model.loading import load_model
+from rayft.model.loss import Route
+
+config = Config(model="org/tiny")
+ranks.on_ranks(1, lambda rank: bool(load_model_config(config)))
+config = Config(model="org/tiny", model_revision=hub_commit(config))
+ranks.on_ranks(3, lambda rank: bool(load_model(config, Route(), [])))
+print(config.model_revision)
+"""
+
+
+def test_a_node_s_ranks_share_one_download_of_a_pinned_commit(model_dir, tmp_path):
+    """The hub's client reads its endpoint as it is imported, so this runs in a process of its own."""
+    with servers.model_hub("org/tiny", Path(model_dir()), tmp_path / "log") as host:
+        environment = os.environ | {"HF_ENDPOINT": f"http://{host}", "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
+        done = clusters.run([sys.executable, "-c", LOAD_THRICE], environment, cwd=Path(__file__).parent)
+    assert done.stdout.split()[-1:] == [servers.COMMIT], done.stderr
+    assert (tmp_path / "log").read_text().count("GET model.safetensors") == 1

@@ -4,6 +4,7 @@ import hashlib
 import json
 import multiprocessing
 import sys
+import time
 import urllib.request
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -38,6 +39,7 @@ def _serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             url = urlsplit(self.path)
+            self.headers["Method"] = self.command
             status, headers, body = answer(unquote(url.path), parse_qs(url.query), self.headers)
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
             self.send_response(status)
@@ -73,6 +75,24 @@ def hub(repos):
             if (content := files.get(path.removeprefix(f"/datasets/{name}/resolve/{COMMIT}/"))) is not None:
                 return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
         return 404, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
+
+    return _serving(answer)
+
+
+def model_hub(name, folder, log):
+    """One model. Each download is noted in the file `log`."""
+
+    def answer(path, query, headers):
+        if path.startswith(f"/api/models/{name}") and "/tree/" not in path:
+            return 200, {}, {"id": name, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in folder.iterdir()]}
+        file = folder / path.rpartition("/")[2]
+        if not (path.startswith(f"/{name}/resolve/") and file.is_file()):
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, {"error": "Entry not found"}
+        with log.open("a") as notes:
+            print(headers["Method"], file.name, file=notes)
+        content = file.read_bytes()
+        time.sleep(0.5)  # Long enough for the others to arrive.
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
 
     return _serving(answer)
 
