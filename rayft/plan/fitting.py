@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from rayft.plan.accelerators import GIB, TABLE, Hardware
 from rayft.plan.memory import Setup, estimate
@@ -16,6 +17,7 @@ _CPU_TOKENS = 768
 _CPU_LONGEST = 2048
 _MOST_TOKENS = 65_536
 _TOKEN_STEP = 256
+_COUNTS = [2**power for power in range(10)]
 
 
 def gibibytes(size: float) -> str:
@@ -81,7 +83,13 @@ class Demand:
         return next((setup for setup in self._setups() if self.need(setup) <= USABLE), None)
 
     def leanest(self) -> Setup:
-        return min(self._setups(), key=lambda setup: (self.need(setup), estimate(self.shape, setup)["total"]))
+        """If the host is too small for several of them, the one that asks least of the device."""
+
+        def rank(setup: Setup) -> tuple[bool, float, int]:
+            total = estimate(self.shape, setup)["total"]
+            return total > self.memory, self.need(setup) if total <= self.memory else 0, total
+
+        return min(self._setups(), key=rank)
 
     def micro_batch_tokens(self, setup: Setup) -> int:
         """The largest that fits, up to one worker's part of a step."""
@@ -92,7 +100,7 @@ class Demand:
         return next((size for size in sizes if self.need(replace(setup, tokens=size)) <= USABLE), setup.tokens)
 
     def remedies(self) -> Iterator[str]:
-        """Single changes after which the planner finds a fit without offloading."""
+        """Changes after which the planner finds a fit without offloading."""
         free, card = replace(self.free(), offload=False), self.hardware.accelerator
         if self.full and replace(free, full=False).first_fit():
             yield "--train_type lora"
@@ -101,13 +109,23 @@ class Demand:
         shorter = (self.max_length >> halvings for halvings in range(1, 12))
         if length := next((n for n in shorter if n >= 512 and replace(free, max_length=n).first_fit()), None):
             yield f"--max_length {length}"
-        counts = [2**power for power in range(10)]
-        more = (n for n in counts if n > self.workers and not card.is_cpu and replace(free, workers=n).first_fit())
+        more = (n for n in _COUNTS if n > self.workers and not card.is_cpu and replace(free, workers=n).first_fit())
         if workers := next(more, None):
             yield f"--num_workers {workers}"
-        cards = sorted((c for c in TABLE if c.resource == "GPU" and c.bf16), key=lambda other: other.memory_bytes)
-        others = ((n, other) for n in counts if n >= self.workers for other in cards if other.name != card.name)
-        for count, other in others:
-            if replace(free, hardware=Hardware(other), workers=count, half=True).first_fit():
-                yield f"--accelerator {other.name} --num_workers {count}"
-                return
+        if flags := free._other_hardware():
+            yield flags
+        if (
+            self.full
+            and not replace(free, full=False).first_fit()
+            and (flags := replace(free, full=False)._other_hardware())
+        ):
+            yield f"--train_type lora {flags}"
+
+    def _other_hardware(self) -> str | None:
+        """The fewest devices that fit, and of those the smallest."""
+        cards = sorted((c for c in TABLE if c.resource == "GPU" and c.bf16), key=lambda card: card.memory_bytes)
+        for count, card in product(_COUNTS, cards):
+            other = replace(self, hardware=Hardware(card), workers=count, half=True)
+            if count >= self.workers and card.name != self.hardware.accelerator.name and other.first_fit():
+                return f"--accelerator {card.name} --num_workers {count}"
+        return None
