@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rayft.data.examples import Example, MicroBatch
 from rayft.errors import InputError, TrainingError
-from rayft.launch.preflight import check_model
 from rayft.model import attention
 from rayft.model.export import verify_weights
 from rayft.model.loading import has_separate_experts
@@ -155,7 +154,7 @@ def test_an_adapter_on_the_output_layer_is_trained(model_dir, settings, tmp_path
 
 def test_a_mistyped_target_is_refused_although_another_matches(model_dir, settings):
     with pytest.raises(InputError, match=r"no layer named 'v_prj'.*v_proj"):
-        check_model(*ranks.prepare(model=model_dir(), target_modules=["q_proj", "v_prj"], **settings))
+        ranks.planned(model=model_dir(), target_modules=["q_proj", "v_prj"], **settings)
 
 
 def test_missing_weights_are_not_made_up(tmp_path, settings):

@@ -234,6 +234,7 @@ def test_ascend_s_kernel_is_called_as_its_documentation_asks(monkeypatch):
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 @pytest.mark.parametrize("ascend", [False, True])
 def test_other_trainers_commands_run_to_the_end(head, model_dir, tmp_path, accelerate, ascend):
     rows = [{"instruction": row["question"], "input": "", "output": row["answer"]} for row in tiny.UNEQUAL]
