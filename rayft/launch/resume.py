@@ -88,7 +88,7 @@ def _run_in_output_dir(config: Config) -> Run | None:
             run = Run.from_json(json.loads(storage.read(storage.join(config.output_dir, RUN_FILE))))
         except InputError:
             raise
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except DAMAGE:
             cure = "Choose another --output_dir, or add --overwrite_output_dir."
             raise InputError(f"{config.output_dir} holds files that this run would replace. {cure}") from None
         if not has("model"):

@@ -24,6 +24,7 @@ from rayft.engine.base import STATE, Engine
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.loop.checkpoint_format import Index, RunState, Shard, checkpoint_folder, checkpoint_steps
 from rayft.loop.events import Began, Emit, Notice, Saved, Saving
+from rayft.loop.ranks import first_problem, from_all_ranks
 
 DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError)
 _SHARD_VALUES = 100_000_000
@@ -37,12 +38,6 @@ def _crc32(path: Path) -> int:
     return checksum
 
 
-def _from_all_ranks(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 @dataclass(frozen=True)
 class Fetched:
     """A checkpoint that all ranks found whole. This rank's shards are in the local folder."""
@@ -54,7 +49,7 @@ class Fetched:
 @contextmanager
 def fetched_checkpoint(output_dir: str, first: str | None, emit: Emit) -> Iterator[Fetched | None]:
     """The newest whole checkpoint of the run. Before it has any, that is `first`."""
-    steps = _from_all_ranks(checkpoint_steps(output_dir) if dist.get_rank() == 0 else None)[0]
+    steps = from_all_ranks(checkpoint_steps(output_dir) if dist.get_rank() == 0 else None)[0]
     candidates = [checkpoint_folder(output_dir, step) for step in reversed(steps)] or ([first] if first else [])
     problems: list[str] = []
     for location in candidates:
@@ -71,7 +66,7 @@ def fetched_checkpoint(output_dir: str, first: str | None, emit: Emit) -> Iterat
                 raise TrainingError(f"Cannot read {location}: {first_line(error)}\n{cure}") from error
             if fetched and not fetched.index.resumable:
                 problem = "has no optimizer state, because of save_only_model"
-            if not (problem := next(filter(None, _from_all_ranks(problem)), None)):
+            if not (problem := first_problem(problem)):
                 for text in problems:
                     emit(Notice(f"{text}, so an older one is used."))
                 emit(Began(location))

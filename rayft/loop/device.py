@@ -17,18 +17,13 @@ from rayft.engine.base import Engine
 from rayft.engine.zero import import_deepspeed
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.loop.events import Emit, Notice
+from rayft.loop.ranks import first_problem
 from rayft.model.attention import varlen_mismatch
 from rayft.model.kernels import KERNELS
 from rayft.plan.memory import SHARDS_WEIGHTS
 
 if TYPE_CHECKING:
     from rayft.config import Config
-
-
-def _first_problem(problem: str | None) -> str | None:
-    problems = [None] * dist.get_world_size()
-    dist.all_gather_object(problems, problem)
-    return next(filter(None, problems), None)
 
 
 def tune_allocator(keep: bool) -> None:
@@ -53,7 +48,7 @@ def agree_on_strategy(strategy: str, may_fall_back: bool, device: torch.device, 
         import_deepspeed(device)
     except Exception as error:  # It runs its builders' checks, which raise errors of their own.
         problem = first_line(error)
-    if not (problem := _first_problem(problem)):
+    if not (problem := first_problem(problem)):
         return strategy
     if not may_fall_back:
         raise InputError(f"DeepSpeed cannot be loaded on the workers ({problem}). Use --strategy fsdp.")
@@ -65,7 +60,7 @@ def agree_on_kernel(kernel: str, model_config: Any, device: torch.device, dtype:
     if kernel not in KERNELS or dtype == torch.float32:
         return None
     head_size = getattr(model_config, "head_dim", None) or model_config.hidden_size // model_config.num_attention_heads
-    if problem := _first_problem(varlen_mismatch(kernel, device, dtype, head_size)):
+    if problem := first_problem(varlen_mismatch(kernel, device, dtype, head_size)):
         emit(Notice(f"SDPA runs per example, not the variable-length kernel: {problem}."))
     return None if problem else kernel
 

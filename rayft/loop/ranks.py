@@ -1,0 +1,17 @@
+"""How the ranks come to one verdict."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def first_problem(problem: str | None) -> str | None:
+    return next(filter(None, from_all_ranks(problem)), None)
