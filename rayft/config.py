@@ -98,6 +98,7 @@ class Config(BaseModel):
     )
     gradient_checkpointing: bool | None = _setting(None, "recompute activations to save memory (default: if needed)")
     address: Location | None = _setting(None, "Ray cluster to join, or `local` for a private one")
+    wait_minutes: float = _setting(30.0, "give up if the cluster has no room for the run after this long", gt=0)
 
     logging_steps: Count | None = _setting(None, "steps between lines off a terminal (default: a line in 10 seconds)")
     eval_steps: Count | None = _setting(None, "steps between evaluations (default: after each epoch)")

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,9 @@ import pyarrow.fs as pafs
 
 from rayft.errors import InputError, first_line
 
+# Ray unpacks a job's --working-dir on each node, in a folder that it removes afterwards.
+_JOB_FOLDER = re.compile(r"/.*(/runtime_resources/working_dir_files/[^/]+)/?")
+
 
 def is_uri(location: str) -> bool:
     return "://" in location
@@ -27,6 +31,19 @@ def absolute(location: str) -> str:
     """Workers run in another directory, so they get no relative paths."""
     location = location.removeprefix("file://")
     return location if is_uri(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def as_shipped(location: str) -> str:
+    """A path in a job's folder, as it was before `ray job submit` shipped it. Any other location stays as it is."""
+    found = _JOB_FOLDER.match(location)
+    return location[found.end() :] or "." if found else location
+
+
+def on_this_node(location: str) -> str:
+    """A path in a job's folder, in this node's copy of that, which Ray puts on Python's path."""
+    found = _JOB_FOLDER.match(location)
+    copies = [entry for entry in sys.path if entry.endswith(found[1])] if found else []
+    return os.path.normpath(os.path.join(copies[0], as_shipped(location))) if copies else location
 
 
 def split_query(location: str) -> tuple[str, str]:
@@ -47,7 +64,7 @@ def same(one: str, other: str) -> bool:
 
 def resolve(location: str) -> tuple[pafs.FileSystem, str]:
     if not is_uri(location):
-        return pafs.LocalFileSystem(), location
+        return pafs.LocalFileSystem(), on_this_node(location)
     path, query = split_query(location)
     scheme, _, key = path.partition("://")
     # `gs://anonymous@bucket` asks for no credentials.
@@ -94,7 +111,7 @@ def open_file(location: str, mapped: bool = False) -> pa.NativeFile:
     if location.startswith("hf://"):
         location = _download(location)
     if mapped and not is_uri(location):
-        return pa.memory_map(location)
+        return pa.memory_map(on_this_node(location))
     filesystem, path = resolve(location)
     return filesystem.open_input_file(path)
 

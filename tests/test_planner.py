@@ -1,8 +1,10 @@
 """Plans for hardware that is absent, from the published dimensions of real models."""
 
 import json
+import re
 import shlex
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +15,7 @@ from support import clusters, tiny
 
 from rayft import InputError
 from rayft.cli import main
+from rayft.launch.autoscaler import Autoscaler
 from rayft.launch.backend import shared_npus
 from rayft.launch.budget import check_devices
 from rayft.launch.cluster import Cluster
@@ -21,6 +24,7 @@ from rayft.launch.trainer import scaling
 from rayft.model.attention import varlen_mismatch
 from rayft.plan.accelerators import GIB, TABLE, by_name, matching
 
+JOBS = Path(__file__).parent.parent / "jobs"
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 MODELS = {
     "0.5B": ("qwen2", (896, 4864, 24, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
@@ -53,11 +57,12 @@ def accelerate(tmp_path):
 
 @pytest.fixture
 def plan(tmp_path, capfd):
-    def plan(model, words, status=0):
+    def plan(model, words, status=0, recipe=None):
         kind, sizes, rest = MODELS[model]
         config = {"model_type": kind, "max_position_embeddings": 32768, **dict(zip(SIZES, sizes, strict=True)), **rest}
         (tmp_path / "config.json").write_text(json.dumps(config))
-        assert main(["plan", "--model", str(tmp_path), "--json", "--address", "local", *shlex.split(words)]) == status
+        flags = ["--model", str(tmp_path), "--json", "--address", "local", *shlex.split(words)]
+        assert main(["plan", *[str(recipe)] * bool(recipe), *flags]) == status
         output = capfd.readouterr()
         if status:
             return output.err
@@ -67,6 +72,17 @@ def plan(tmp_path, capfd):
         return found
 
     return plan
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in JOBS.glob("*.yaml") if p.stem != "runtime_env"], ids=lambda path: path.stem
+)
+def test_every_recipe_plans_as_its_comments_say(plan, path):
+    size = re.search(r"^model: .*-([\d.]+B)", path.read_text(), re.M)
+    found = plan(size[1] if size else "0.5B", "", recipe=path)
+    wanted = {"small-gpu-lora": "zero1", "ascend-32b": "fsdp", "qlora": "ddp"}
+    assert found.strategy == wanted.get(path.stem, found.strategy) and not found.offload
+    assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
 
 
 def test_small_cards_keep_their_weights_whole_and_take_fp16(plan):
@@ -204,12 +220,27 @@ def test_a_cluster_s_devices_are_counted_and_probed_if_the_label_says_too_little
     assert scaling(4, find_hardware("910b", nodes, probe)).resources_per_worker["NPU"] == 1
 
 
-def test_missing_devices_are_waited_for_only_where_an_autoscaler_could_bring_them(tmp_path):
+def test_missing_devices_are_waited_for_only_where_an_autoscaler_could_bring_them():
     hardware = find_hardware("H100", [node("H100", 2)], None)
-    assert "waits for nodes labelled H100" in check_devices(Cluster("", 8), 4, hardware, named=True)[0]
-    for cluster, named in ((Cluster("", 8), False), (Cluster("", 8, tmp_path), True)):
-        with pytest.raises(InputError, match="need 4 x H100, and there are 2"):
-            check_devices(cluster, 4, hardware, named)
+    for autoscaler in (Autoscaler(opaque=True), Autoscaler([node("H100", 2)] * 2, limit=2)):
+        check_devices(Cluster("", 8, autoscaler=autoscaler), 4, hardware)
+    for autoscaler, sums in (
+        (Autoscaler(), "need 4 x H100, and there are 2"),
+        (Autoscaler([node("H100", 3)] * 2, limit=1), "need 4 x H100, and the autoscaler stops at 3"),
+    ):
+        with pytest.raises(InputError, match=sums):
+            check_devices(Cluster("", 8, autoscaler=autoscaler), 4, hardware)
+    with pytest.raises(InputError, match="choose --accelerator from: T4, cpu"):
+        check_devices(Cluster("", 8, autoscaler=Autoscaler([node("T4")], 1)), 1, find_hardware("H100", [], None))
+
+
+def test_devices_that_are_scaled_to_zero_are_planned_for():
+    pools = [{"CPU": 16}, node("L4", 4), node("A100")]
+    for wanted, found in ((None, ("L4", 4, "L4")), ("A100-80G", ("A100-80G", 8, "A100")), ("cpu", ("CPU", None, None))):
+        hardware = find_hardware(wanted, [{"CPU": 0}], None, pools)
+        assert (hardware.accelerator.name, hardware.count, hardware.label) == found
+    with pytest.raises(InputError, match="devices have no type"):
+        find_hardware(None, [], None, [{"CPU": 4, "GPU": 1}])
 
 
 def test_a_node_s_workers_see_each_other_s_npus():

@@ -115,7 +115,7 @@ def test_an_earlier_run_is_not_overwritten(capfd, tmp_path, name):
         (Cluster("", 2), 2, 2, PoolSize(1, 1, cpus_each=0), True),
         (Cluster("", 4), 2, 8, PoolSize(2, 2), True),
         (Cluster("", 10, cores=2), 2, 2, PoolSize(2, 2), False),
-        (Cluster("", 64), 8, None, PoolSize(1, 56), False),
+        (Cluster("", 64), 8, None, PoolSize(1, 8), False),
     ],
 )
 def test_tokenizers_leave_the_workers_their_cpus(cluster, workers, asked, pool, warned):

@@ -15,7 +15,7 @@ from rayft import storage
 from rayft.config import Config
 from rayft.data.vocabulary import load_tokenizer
 from rayft.errors import InputError, first_line
-from rayft.launch.output import with_absolute_paths, writing
+from rayft.launch.output import findable, lasting, with_absolute_paths, writing
 from rayft.launch.resume import model_digest, read_checkpoint
 from rayft.loop.checkpoint import fetch_file
 from rayft.model.export import Exporter
@@ -27,7 +27,7 @@ from rayft.report.logs import captured_output
 
 def export(checkpoint: str, output_dir: str, model: str | None, trust_remote_code: bool) -> None:
     """`model` is the base model, if it has moved since the run."""
-    checkpoint, output_dir = storage.absolute(checkpoint), storage.absolute(output_dir)
+    checkpoint, output_dir = findable(checkpoint), lasting(output_dir)
     with captured_output() as log, closing(Console(log.terminal)) as console, writing(output_dir):
         index = read_checkpoint(checkpoint)
         if storage.children(output_dir):

@@ -18,7 +18,7 @@ from rayft.data.startup import Data, open_data
 from rayft.data.survey import Survey
 from rayft.errors import InputError
 from rayft.launch.encoding import encoding
-from rayft.launch.output import with_absolute_paths
+from rayft.launch.output import lasting, moved_output_notice, with_absolute_paths
 from rayft.report.console import Console
 from rayft.report.inspection import show_inspection
 from rayft.report.logs import captured_output
@@ -31,6 +31,8 @@ def inspect(config: Config, as_json: bool, dump: str | None) -> None:
     with captured_output() as log, closing(Console(log.errors)) as console, ExitStack() as stack:
         data = open_data(config)
         dump_file = stack.enter_context(_open_dump(dump, data)) if dump else None
+        for notice in moved_output_notice(dump) if dump else ():
+            console.say(notice)
         trained, held_out, line = Survey(), Survey(), LineNumbers()
         shown: list[Row] = []
         with encoding(config, data) as encode:
@@ -58,6 +60,8 @@ def _open_dump(path: str, data: Data) -> Any:
     if os.path.exists(path) and any(os.path.samefile(path, name) for name in _local_files(data)):
         raise InputError(f"--dump would overwrite {path}, which is part of the data. Choose another file.")
     try:
+        if moved_output_notice(path):
+            os.makedirs(os.path.dirname(path := lasting(path)), exist_ok=True)
         return open(path, "w", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -5,18 +5,19 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from rayft.config import Config
+from rayft.credentials import Credentials
 from rayft.data.encoder import RowRules, Vocabulary
 from rayft.data.examples import Cursor, Share
-from rayft.data.pipeline import PoolSize, TokenizerPool
+from rayft.data.pipeline import PoolSize, TokenizerPool, beside_this_process
 from rayft.data.rejects import Account
 from rayft.data.shares import Dealer
-from rayft.data.steps import Course
+from rayft.data.steps import Course, Encode
 from rayft.data.windows import Corpus
 
 _STEPS_AHEAD = 2
@@ -30,6 +31,7 @@ class FeedOrder:
     vocabulary: Vocabulary
     rules: RowRules
     pool: PoolSize
+    credentials: Credentials = field(default_factory=Credentials.here)
 
 
 class Feed:
@@ -42,8 +44,9 @@ class Feed:
     async def run(self, order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account) -> None:
         ending = None
         try:
-            pool = await asyncio.to_thread(TokenizerPool, order.vocabulary, order.rules, order.pool)
-            deals = map(dealer.deal, Course(order.config, order.train, order.validation, pool.map, cursor, account))
+            order.credentials.adopt()
+            encode = await asyncio.to_thread(self.start_tokenizers, order)
+            deals = map(dealer.deal, Course(order.config, order.train, order.validation, encode, cursor, account))
             while shares := await asyncio.to_thread(next, deals, None):
                 for queue, share in zip(self._queues, shares, strict=True):
                     await queue.put(share)
@@ -52,14 +55,19 @@ class Feed:
         for queue in self._queues:
             await queue.put(ending)
 
+    def start_tokenizers(self, order: FeedOrder) -> Encode:
+        return TokenizerPool(order.vocabulary, order.rules, order.pool).map
+
     async def next(self, rank: int) -> Share | Exception | None:
         return await self._queues[rank].get()
 
 
-def start_feed(order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account) -> Any:
+def start_feed(order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account, kind: type[Feed] = Feed) -> Any:
     """The feed and its tokenizers live as long as the process that calls this."""
-    options = {"num_cpus": 0, "max_concurrency": dealer.ranks + 1, "scheduling_strategy": "DEFAULT"}
-    feed = ray.remote(Feed).options(**options).remote(dealer.ranks)
+    # Ray Data's request for nodes would keep them for three minutes after the feed is gone.
+    environment = {"env_vars": {"RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S": "30"}}
+    options = {"max_concurrency": dealer.ranks + 1, "scheduling_strategy": "DEFAULT", "runtime_env": environment}
+    feed = ray.remote(kind).options(**options, **beside_this_process()).remote(dealer.ranks)
     feed.run.remote(order, dealer, cursor, account)
     return feed
 

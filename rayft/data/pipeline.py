@@ -7,6 +7,7 @@ own back-pressure counts bytes, so it would tokenize gigabytes ahead, on cores t
 from __future__ import annotations
 
 import pickle
+import socket
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ import ray.data
 from ray.data.block import BlockMetadata
 from ray.util.queue import Queue
 
+from rayft.credentials import Credentials
 from rayft.data.encoder import EncodedWindow, Encoder, RowRules, Vocabulary
 from rayft.data.windows import Window
 from rayft.errors import Fault, InputError, TrainingError, first_line
@@ -32,6 +34,11 @@ class PoolSize:
     least: int
     most: int
     cpus_each: int = 1
+
+
+def beside_this_process() -> dict[str, Any]:
+    """For a helper that takes no CPU. Ray would put it on any node, which could then never be given back."""
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
 def _block(value: object) -> pa.Table:
@@ -56,34 +63,35 @@ class _QueuedWindows(ray.data.Datasource):
 
 
 class Tokenize:
-    def __init__(self, vocabulary: ray.ObjectRef, rules: RowRules) -> None:
+    def __init__(self, vocabulary: ray.ObjectRef, rules: RowRules, credentials: ray.ObjectRef) -> None:
+        ray.get(credentials).adopt()
         self.encoder = Encoder(ray.get(vocabulary), rules)
 
     def __call__(self, block: pa.Table) -> pa.Table:
         try:
             return _block(next(self.encoder.map([_value(block)])))
         except InputError as error:
-            return _block(error)
+            return _block(InputError(f"{error}\nThat was on the node {socket.gethostname()}."))
 
 
 class TokenizerPool:
     def __init__(self, vocabulary: Vocabulary, rules: RowRules, size: PoolSize) -> None:
         self._size = size
-        self._queue = Queue(actor_options={"num_cpus": 0})
+        self._queue = Queue(actor_options=beside_this_process())
         self._pending: deque[tuple[Window, Future[EncodedWindow]]] = deque()
         self._lock = threading.Lock()
         self._error: Exception | None = None
 
         # A retry of the read task could not get back the windows that it had taken from the queue.
         dataset = ray.data.read_datasource(
-            _QueuedWindows(self._queue), override_num_blocks=1, num_cpus=0, max_retries=0
+            _QueuedWindows(self._queue), override_num_blocks=1, max_retries=0, **beside_this_process()
         )
         dataset.context.execution_options.preserve_order = True
         dataset.context.target_max_block_size = 1  # Each window moves on at once, as a block of its own.
         dataset.context.enable_progress_bars = False
         dataset = dataset.map_batches(
             Tokenize,
-            fn_constructor_args=(ray.put(vocabulary), rules),
+            fn_constructor_args=(ray.put(vocabulary), rules, ray.put(Credentials.here())),
             batch_size=1,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(min_size=size.least, max_size=size.most),

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from rayft.data.pipeline import PoolSize
 from rayft.errors import InputError
 from rayft.launch.cluster import PROCESSES_PER_CORE, Cluster
+from rayft.launch.hardware import LABEL
 from rayft.plan.accelerators import Hardware
 
 
-def check_devices(cluster: Cluster, workers: int, hardware: Hardware, named: bool) -> list[str]:
-    """Refuses more workers than there are devices. A cluster may still bring up those that were asked for by name."""
-    card, count = hardware.accelerator, hardware.count or 0
-    if card.is_cpu or workers <= count:
-        return []
-    sums = f"{workers} workers need {workers} x {card.name}, and there are {count}."
-    if named and not cluster.folder:
-        return [f"{sums} The run waits for nodes labelled {hardware.label}, which only an autoscaler will bring."]
-    raise InputError(f"{sums} {'Lower --num_workers' if count else 'Leave --accelerator out'}.")
+def check_devices(cluster: Cluster, workers: int, hardware: Hardware) -> None:
+    """Refuses more workers than there can ever be devices."""
+    card, autoscaler = hardware.accelerator, cluster.autoscaler
+    coming = autoscaler.most(card.resource, hardware.label and LABEL + hardware.label)
+    if card.is_cpu or autoscaler.opaque or workers <= (count := max(hardware.count or 0, coming)):
+        return
+    sums = f"{workers} workers need {workers} x {card.name}, and "
+    if not autoscaler.grows:
+        raise InputError(f"{sums}there are {count}. {'Lower --num_workers' if count else 'Leave --accelerator out'}.")
+    if count:
+        raise InputError(f"{sums}the autoscaler stops at {count}. Lower --num_workers, or raise its max_workers.")
+    types = sorted({name.removeprefix(LABEL) for node in autoscaler.nodes for name in node if name.startswith(LABEL)})
+    raise InputError(
+        f"{sums}none of the autoscaler's node types has the resource {LABEL}{hardware.label}. "
+        f"Add one, or choose --accelerator from: {', '.join([*types, 'cpu'])}."
+    )
 
 
 def size_pool(
@@ -31,10 +41,13 @@ def size_pool(
             f"{workers} workers are too many for this machine: {cluster.cores} cores x {PROCESSES_PER_CORE} "
             f"processes each is {most}. Lower --num_workers."
         )
+    if cluster.autoscaler.opaque and not on_gpus:
+        cluster = replace(cluster, cpus=max(cluster.cpus, workers + reserved + (asked or 1)))
     if workers + reserved > cluster.cpus and not on_gpus:
+        has = "grows to" if cluster.autoscaler.grows else "has"
         also = f" and {reserved} for the Dataset" if reserved else ""
         raise InputError(
-            f"{workers} workers x 1 CPU{also} need {workers + reserved} CPUs, and the cluster has {cluster.cpus}. "
+            f"{workers} workers x 1 CPU{also} need {workers + reserved} CPUs, and the cluster {has} {cluster.cpus}. "
             "Lower --num_workers, or add nodes."
         )
     spare = min(max(2, cluster.cores or cluster.cpus), max(0, cluster.cpus - workers - reserved))
@@ -47,5 +60,6 @@ def size_pool(
         return PoolSize(1, 1, cpus_each=0), warnings
     if asked:
         return PoolSize(min(asked, spare), min(asked, spare)), warnings
-    # One tokenizer is hundreds of times as fast as a worker on CPUs.
-    return PoolSize(1, 1 if workers and not on_gpus else spare), warnings
+    # One tokenizer is hundreds of times as fast as a worker on CPUs, and several times as fast as any device.
+    most = spare if not workers else min(spare, max(2, workers)) if on_gpus else 1
+    return PoolSize(1, most), warnings

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import secrets
 import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ from ray._private.utils import get_num_cpus, read_ray_address
 from ray._raylet import AuthenticationTokenLoader
 
 from rayft.errors import InputError, first_line
+from rayft.launch.autoscaler import HEAD, Autoscaler, find_autoscaler
 
 # Processes may share the cores of a private cluster, or two workers and a tokenizer could never run on two of them.
 PROCESSES_PER_CORE = 4
@@ -30,10 +32,15 @@ class Cluster:
     # Of a private cluster: its folder, and the real cores behind its CPUs.
     folder: Path | None = None
     cores: int | None = None
+    autoscaler: Autoscaler = field(default_factory=Autoscaler)
 
-    @staticmethod
-    def cpus_now() -> int:
-        return int(ray.cluster_resources().get("CPU", 0))
+    def counted(self) -> Cluster:
+        """With the CPUs that it has now, or that its autoscaler can bring if those are more."""
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        # CPUs that are no part of the pools that `most` counts.
+        others = sum(node.get("CPU", 0) for node in nodes if {HEAD, "GPU", "NPU"} & node.keys())
+        cpus = max(sum(node.get("CPU", 0) for node in nodes), others + self.autoscaler.most("CPU"))
+        return replace(self, cpus=int(cpus))
 
 
 def find_head(address: str | None) -> str | None:
@@ -61,7 +68,7 @@ def connect(address: str | None) -> Iterator[Cluster]:
 
 
 def _describe(name: str, folder: Path | None = None, cores: int | None = None) -> Cluster:
-    return Cluster(name, Cluster.cpus_now(), folder, cores)
+    return Cluster(name, 0, folder, cores, Autoscaler() if folder else find_autoscaler()).counted()
 
 
 def _answers(address: str) -> bool:
@@ -83,12 +90,19 @@ def _joined(address: str) -> Iterator[Cluster]:
         raise InputError(f"No Ray head answers at {address}. Check --address and RAY_ADDRESS, or use --address local.")
     try:
         try:
-            ray.init(address)
+            ray.init(address, runtime_env=_hub_environment())
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from error
         yield _describe(f"Ray at {address}")
     finally:
         ray.shutdown()
+
+
+def _hub_environment() -> dict[str, dict[str, str]]:
+    """The driver's token must go to the driver's hub. The hub's client reads these once, as it is imported."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {}).get("env_vars", {})
+    names = [name for name in ("HF_ENDPOINT", "HF_HUB_OFFLINE") if name in os.environ and name not in job]
+    return {"env_vars": {name: os.environ[name] for name in names}} if names else {}
 
 
 def quiet_environment(home: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import psutil
@@ -11,11 +11,11 @@ import ray
 from ray._private.accelerators import get_accelerator_manager_for_resource
 
 from rayft.errors import InputError, first_line
+from rayft.launch.autoscaler import Resources
 from rayft.plan.accelerators import CPU, Hardware, by_name, from_probe, matching
 
 LABEL = "accelerator_type:"
 _PROBE_SECONDS = 120
-Resources = dict[str, float]
 Probe = Callable[[str, str | None], tuple[str, int, bool]]
 
 
@@ -59,21 +59,43 @@ def probe_in_cluster(resource: str, label: str | None) -> tuple[str, int, bool]:
         raise RuntimeError(f"none was free for {_PROBE_SECONDS} seconds") from None
 
 
-def find_hardware(wanted: str | None, nodes: list[Resources], probe: Probe) -> Hardware:
-    groups: dict[tuple[str, str | None], list[Resources]] = defaultdict(list)
+def worker_bundle(hardware: Hardware) -> Resources:
+    return {"CPU": 1, hardware.accelerator.resource: 1} | ({LABEL + hardware.label: 0.001} if hardware.label else {})
+
+
+def _by_device(nodes: Sequence[Resources]) -> dict[tuple[str, str | None], list[Resources]]:
+    groups = defaultdict(list)
     for node in nodes:
         if resource := next((name for name in ("GPU", "NPU") if node.get(name)), None):
             label = next((name.removeprefix(LABEL) for name in node if name.startswith(LABEL)), None)
             groups[resource, label].append(node)
-    if (wanted and matching(wanted) == [CPU]) or not (wanted or groups):
+    return groups
+
+
+def find_hardware(
+    wanted: str | None, nodes: list[Resources], probe: Probe, coming: Sequence[Resources] = ()
+) -> Hardware:
+    """`coming` are the nodes that an autoscaler can bring."""
+    groups, pools = _by_device(nodes), _by_device(coming)
+    if (wanted and matching(wanted) == [CPU]) or not (wanted or groups or pools):
         hosts = [node for node in nodes if node.get("CPU")]
         return Hardware(CPU, host_bytes=sum(map(_memory, hosts)) or psutil.virtual_memory().total)
 
     cards = matching(wanted) if wanted else []
-    fitting = [key for key in groups if not wanted or key[1] == wanted or {*matching(key[1] or "")} & {*cards}]
-    if not fitting:
-        card = by_name(wanted or "")
-        return Hardware(card, label=card.labels[0])
+
+    def fits(label: str | None) -> bool:
+        return not wanted or label == wanted or bool({*matching(label or "")} & {*cards})
+
+    if not (fitting := [key for key in groups if fits(key[1])]):
+        if offered := [key for key in pools if key[1] and fits(key[1])]:
+            resource, label = offered[0]
+            return Hardware(by_name(wanted or label or ""), int(pools[resource, label][0][resource]), label=label)
+        if not wanted:
+            raise InputError(
+                "The autoscaler's devices have no type, so nothing can be planned for them. Add a resource such as "
+                f'"{LABEL}A100": 1 to their node type, or use --accelerator cpu.'
+            )
+        return Hardware(card := by_name(wanted), label=card.labels[0])
     # Ranks wait for each other in every step, so they all get one kind of device: the one that there is most of.
     resource, label = max(fitting, key=lambda key: (sum(node[key[0]] for node in groups[key]), key[1] or ""))
     chosen, cards = groups[resource, label], cards or matching(label or "")

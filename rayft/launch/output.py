@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,13 +12,45 @@ from rayft.config import Config
 from rayft.errors import InputError, first_line
 
 
+def lasting(location: str) -> str:
+    """Where to write. What would vanish with a job's folder goes to the same path under ~/rayft."""
+    location = storage.absolute(location)
+    return (
+        storage.absolute(os.path.join("~/rayft", storage.as_shipped(location))) if _is_shipped(location) else location
+    )
+
+
+def findable(location: str) -> str:
+    """Where to read. What a job has not shipped may have been written by an earlier one."""
+    location = storage.absolute(location)
+    return lasting(location) if _is_shipped(location) and not os.path.exists(location) else location
+
+
+def _is_shipped(location: str) -> bool:
+    return storage.as_shipped(location) != location
+
+
 def with_absolute_paths(config: Config) -> Config:
     """Workers run in another directory."""
-    folder = storage.absolute(config.model)
-    model = folder if os.path.isdir(folder) else config.model
-    checkpoint = config.resume_from_checkpoint and storage.absolute(config.resume_from_checkpoint)
-    paths = {"model": model, "output_dir": storage.absolute(config.output_dir), "resume_from_checkpoint": checkpoint}
-    return config.model_copy(update=paths)
+    model = folder if os.path.isdir(folder := findable(config.model)) else config.model
+    checkpoint = config.resume_from_checkpoint and findable(config.resume_from_checkpoint)
+    paths: dict[str, object] = {"model": model, "resume_from_checkpoint": checkpoint}
+    for name in ("dataset", "val_dataset"):
+        paths[name] = [_written_earlier(entry) or entry for entry in getattr(config, name)]
+    return config.model_copy(update=paths | {"output_dir": lasting(config.output_dir)})
+
+
+def _written_earlier(entry: str) -> str | None:
+    found = findable(entry)
+    return found if found != storage.absolute(entry) and os.path.exists(found) else None
+
+
+def moved_output_notice(given: str) -> list[str]:
+    if not _is_shipped(storage.absolute(given)):
+        return []
+    place = f"{lasting(given)} on {socket.gethostname()}"
+    cure = "If that machine is itself temporary, give an s3:// or gs:// output_dir."
+    return [f"Ray removes a job's folder afterwards, so the output goes to {place}. {cure}"]
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def plan_for(config: Config, outline: Outline, cluster: Cluster | None) -> tuple
     if cluster is None or cluster.folder:
         hardware = find_hardware(config.accelerator, this_machine(), probe_in_cluster if cluster else describe_device)
     else:
-        hardware = find_hardware(config.accelerator, cluster_nodes(), probe_in_cluster)
+        hardware = find_hardware(config.accelerator, cluster_nodes(), probe_in_cluster, cluster.autoscaler.nodes)
     plan = choose_plan(config, outline.shape, hardware, outline.max_length, bool(find_spec("deepspeed")))
     notes = [f"Off the fast path: {note}." for note in outline.route.notes]
     return hardware, replace(plan, warnings=plan.warnings + notes)

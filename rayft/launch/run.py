@@ -10,22 +10,17 @@ from typing import Any
 
 from rayft import storage
 from rayft.config import PER_DEVICE, Config
-from rayft.data.feed import FeedOrder
-from rayft.data.pipeline import PoolSize
-from rayft.data.shares import Dealer
 from rayft.data.startup import Data, open_data
 from rayft.data.vocabulary import hub_commit
 from rayft.errors import InputError, TrainingError
 from rayft.launch import preflight
-from rayft.launch.budget import check_devices, size_pool
-from rayft.launch.cluster import Cluster, connect
+from rayft.launch.cluster import connect
+from rayft.launch.launcher import Launcher
 from rayft.launch.lease import Lease
-from rayft.launch.output import with_absolute_paths, writing
+from rayft.launch.output import moved_output_notice, with_absolute_paths, writing
 from rayft.launch.resume import describe_run, find_earlier_run, keep_first_choices, verify_checkpoint
 from rayft.launch.supervisor import Supervisor
-from rayft.launch.trainer import Attempt
 from rayft.loop.worker import Job
-from rayft.plan.accelerators import Hardware
 from rayft.plan.choice import resolve
 from rayft.plan.steps import resolve_steps
 from rayft.report.console import Console
@@ -51,6 +46,7 @@ def train(config: Config, dataset: Any = None) -> Result:
 
     Raises `InputError` for a mistake in the input, and `TrainingError` if the run fails.
     """
+    moved = moved_output_notice(config.output_dir)
     config = given = with_absolute_paths(config)
     if config.eval_on_start and not config.validates:
         raise InputError("There is nothing to evaluate on. Give --val_dataset or --split_dataset_ratio.")
@@ -81,17 +77,18 @@ def train(config: Config, dataset: Any = None) -> Result:
                 accelerator=hardware.accelerator,
                 may_fall_back=given.strategy == "auto",
             )
-            launch = _Launch(job, data, hardware, cluster, reserved_cpus=int(dataset is not None))
-            plan = replace(plan, warnings=[*data.warnings, *plan.warnings, *launch.check()])
+            launcher = Launcher(job, data, hardware, cluster, reserved_cpus=int(dataset is not None))
+            steps = _estimate_steps(config, data)
+            warnings = [*data.warnings, *plan.warnings, *launcher.check(), *_remarks(config, steps), *moved]
+            plan = replace(plan, warnings=warnings)
             with writing(config.output_dir):
                 lease = stack.enter_context(closing(Lease(config.output_dir, console.say)))
                 if find_earlier_run(given) != earlier:
                     raise InputError(f"Another run has just written to {config.output_dir}. Run the command again.")
                 records = Records(config, plan, earlier or describe_run(config, per_device, data), log)
-            console.show_plan(config, plan, cluster.name, data, outline.trained_values, _estimate_steps(config, data))
-            console.phase("waiting for Ray to start the workers")
+            console.show_plan(config, plan, cluster.name, data, outline.trained_values, steps)
             with _telling_how_to_go_on(records, config), writing(config.output_dir, TrainingError), closing(records):
-                with closing(Supervisor(config, hardware, launch.attempt).events()) as events:
+                with closing(Supervisor(launcher).events()) as events:
                     for event in events:
                         lease.check()
                         records.add(event)
@@ -101,40 +98,14 @@ def train(config: Config, dataset: Any = None) -> Result:
     return Result(config.output_dir, model_dir, **result)
 
 
-@dataclass(frozen=True)
-class _Launch:
-    job: Job
-    data: Data
-    hardware: Hardware
-    cluster: Cluster
-    reserved_cpus: int
-
-    def _pool(self, workers: int, cluster: Cluster) -> tuple[PoolSize, list[str]]:
-        on_devices = not self.hardware.accelerator.is_cpu
-        return size_pool(cluster, workers, on_devices, self.job.config.dataset_num_proc, self.reserved_cpus)
-
-    def check(self) -> Iterator[str]:
-        """Refuses what the cluster cannot give, and warns of what is probably not meant."""
-        config, steps = self.job.config, _estimate_steps(self.job.config, self.data)
-        fewest, most = config.worker_range()
-        yield from check_devices(self.cluster, fewest, self.hardware, named=bool(config.accelerator))
-        # A private cluster never grows, so it must have room for the most.
-        yield from self._pool(most if self.cluster.folder else fewest, self.cluster)[1]
-        if steps < _FEW_STEPS:
-            yield f"The run has only {steps} steps. For more, lower --global_batch_size or add epochs."
-        if config.warmup_steps >= steps:
-            yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
-        if config.eval_steps and not config.validates:
-            yield "eval_steps has no effect without --val_dataset or --split_dataset_ratio."
-
-    def attempt(self, workers: int) -> Attempt:
-        config, data = self.job.config, self.data
-        # A cluster that has lost a node is expected to get it back.
-        cpus = max(self.cluster.cpus_now(), workers + self.reserved_cpus)
-        pool, _ = self._pool(workers, replace(self.cluster, cpus=cpus))
-        order = FeedOrder(config, data.train, data.validation, data.vocabulary, data.rules, pool)
-        dealer = Dealer(workers, (config.micro_batch_tokens or 1) if self.job.route.flat else 1)
-        return Attempt(self.job, order, dealer, self.hardware, self.cluster)
+def _remarks(config: Config, steps: int) -> Iterator[str]:
+    """What is allowed, and probably not meant."""
+    if steps < _FEW_STEPS:
+        yield f"The run has only {steps} steps. For more, lower --global_batch_size or add epochs."
+    if config.warmup_steps >= steps:
+        yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
+    if config.eval_steps and not config.validates:
+        yield "eval_steps has no effect without --val_dataset or --split_dataset_ratio."
 
 
 @contextmanager

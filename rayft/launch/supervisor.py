@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 
 import ray
 
-from rayft.config import Config
 from rayft.errors import Fault, TrainingError
-from rayft.launch.hardware import LABEL, cluster_nodes
+from rayft.launch.autoscaler import Resources
+from rayft.launch.hardware import cluster_nodes, worker_bundle
+from rayft.launch.launcher import Launcher
 from rayft.launch.mailbox import Mail
+from rayft.launch.places import Places
 from rayft.launch.signals import Interruption, interruptible
 from rayft.launch.trainer import Attempt
 from rayft.loop.events import REHEARSING, TRAINING, Ended, Event, Failure, Metrics, Notice, Order, Phase
-from rayft.plan.accelerators import Hardware
 
 _POLL_SECONDS = 0.2
 # How long a change in the cluster must last before it counts.
@@ -28,7 +30,10 @@ class _Progress:
     """What is known of the running attempt."""
 
     heard_at: float
-    # Since when a further worker would have had room, and when the cluster was last looked at.
+    # The room that is held until the trainer asks for it itself, and that for each further worker that is wanted.
+    held: ExitStack
+    wanted: list[Places] = field(default_factory=list)
+    # Since when a further worker has had room, and when the cluster was last looked at.
     room_since: float | None = None
     looked_at: float = 0.0
     training: bool = False
@@ -38,19 +43,21 @@ class _Progress:
 
 
 class Supervisor:
-    def __init__(self, config: Config, hardware: Hardware, start: Callable[[int], Attempt]) -> None:
-        self._config, self._hardware, self._start = config, hardware, start
-        self._fewest, self._most = config.worker_range()
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher, self._config, self._worker = launcher, launcher.job.config, worker_bundle(launcher.hardware)
+        self._fewest, self._most = self._config.worker_range()
 
     def events(self) -> Generator[Event | None]:
         """The workers' events until the run is done, and None several times a second."""
         failures = 0
-        with interruptible() as interruption:
+        with interruptible() as interruption, ExitStack() as held:
             while True:
+                yield from self._launcher.make_room(held)
                 workers = self._choose_workers()
                 if self._fewest < self._most:
                     yield Notice(f"Training on {workers} of at most {self._most} workers.", warning=False)
-                attempt, progress, patience = self._start(workers), _Progress(time.monotonic()), 5
+                yield Phase("waiting for Ray to start the workers")
+                attempt, progress, patience = self._launcher.attempt(workers), _Progress(time.monotonic(), held), 5
                 try:
                     if (yield from self._follow(attempt, progress, interruption)):
                         return
@@ -64,10 +71,10 @@ class Supervisor:
                     yield Notice(f"{fault} Starting again from the last checkpoint.")
                 finally:
                     interruption.has_work = False
+                    held.close()
                     attempt.close(5 if interruption.asked else patience)
                 if interruption.asked:
                     raise KeyboardInterrupt
-                yield Phase("waiting for Ray to start the workers again")
 
     def _follow(
         self, attempt: Attempt, progress: _Progress, interruption: Interruption
@@ -93,19 +100,20 @@ class Supervisor:
             if ended:
                 return finished
             self._check_for_stall(mail, progress)
+            if mail.controller and not progress.wanted:
+                progress.held.close()
             if not mail.ranks and self._cannot_be_scheduled(attempt, progress):
                 return False
-            order = Order.GO_ON
-            for order, text in self._orders(attempt, mail, progress, interruption):
-                progress.stopping |= order == Order.STOP
-                yield Notice(text, warning=False)
+            orders = list(self._orders(attempt, mail, progress, interruption))
+            order = max((order for order, _ in orders), default=Order.GO_ON)
+            progress.stopping |= order == Order.STOP
+            yield from (Notice(text, warning=False) for _, text in orders)
             yield None
             time.sleep(_POLL_SECONDS)
 
     def _orders(
         self, attempt: Attempt, mail: Mail, progress: _Progress, interruption: Interruption
     ) -> Iterator[tuple[Order, str]]:
-        """The strongest comes last."""
         now = time.monotonic()
         if progress.stopping:
             return
@@ -119,7 +127,11 @@ class Supervisor:
             progress.preempted = True
             yield Order.SAVE, "A worker's node is about to be taken away, so the next step is saved."
         if attempt.workers < self._most and progress.stepped:
-            progress.room_since = (progress.room_since or now) if self._free_places() else None
+            progress.wanted = progress.wanted or [
+                progress.held.enter_context(closing(Places([self._worker]))) for _ in range(attempt.workers, self._most)
+            ]
+            has_room = any(place.ready for place in progress.wanted)
+            progress.room_since = (progress.room_since or now) if has_room else None
             if progress.room_since and now - progress.room_since > _SETTLE_SECONDS:
                 yield Order.STOP, "There is room for more workers. Saving after this step, to go on with them."
 
@@ -132,28 +144,30 @@ class Supervisor:
             raise Fault(f"The run has stalled: no step ended within stall_minutes, {minutes:g}. {who}")
 
     def _cannot_be_scheduled(self, attempt: Attempt, progress: _Progress) -> bool:
-        """The cluster may have shrunk since the number of workers was chosen."""
+        """Since room was made, the cluster may have shrunk, or another job may have taken it."""
         waited = time.monotonic() - progress.heard_at
-        shrunk = attempt.workers > self._fewest and self._places(cluster_nodes()) < attempt.workers
+        if waited > max(_SCHEDULING_SECONDS, 60 * self._config.wait_minutes):
+            raise TrainingError("Ray did not start the workers within wait_minutes. See run.log and `ray status`.")
+        shrunk = self._places(cluster_nodes()) < attempt.workers
         return shrunk or (attempt.workers > self._fewest and waited > _SCHEDULING_SECONDS)
 
     def _choose_workers(self) -> int:
+        """The places that are held, and the free ones."""
+        held = 0 if self._launcher.cluster.folder else self._fewest
         # The workers of the attempt before take a moment to give their places back.
         deadline = time.monotonic() + 2 * _SETTLE_SECONDS
         while self._fewest < self._most and time.monotonic() < deadline:
-            if self._free_places() >= min(self._most, self._places(cluster_nodes())):
+            time.sleep(5 * _POLL_SECONDS)  # Nodes report what is free only now and then.
+            if held + self._free_places() >= min(self._most, self._places(cluster_nodes())):
                 break
-            time.sleep(_POLL_SECONDS)
-        return max(self._fewest, min(self._most, self._free_places()))
+        return max(self._fewest, min(self._most, held + self._free_places()))
 
     def _free_places(self) -> int:
         free, draining = ray._private.state.available_resources_per_node(), _draining_nodes()
         return self._places([resources for node, resources in free.items() if node not in draining])
 
-    def _places(self, nodes: list[dict[str, float]]) -> int:
-        label, resource = self._hardware.label, self._hardware.accelerator.resource
-        fitting = (node for node in nodes if not label or LABEL + label in node)
-        return sum(int(min(node.get("CPU", 0), node.get(resource, 0))) for node in fitting)
+    def _places(self, nodes: list[Resources]) -> int:
+        return sum(int(min(node.get(name, 0) / size for name, size in self._worker.items())) for node in nodes)
 
 
 def _draining_nodes() -> set[str]:

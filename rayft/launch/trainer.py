@@ -19,7 +19,7 @@ from rayft.data.feed import FeedOrder
 from rayft.data.shares import Dealer
 from rayft.launch.backend import Rendezvous
 from rayft.launch.cluster import Cluster
-from rayft.launch.hardware import LABEL
+from rayft.launch.hardware import worker_bundle
 from rayft.launch.mailbox import Mail, open_mailbox
 from rayft.launch.worker import Assignment, train_worker
 from rayft.loop.events import Order
@@ -50,9 +50,8 @@ class _Trainer(TorchTrainer):
 
 
 def scaling(workers: int, hardware: Hardware) -> Any:
-    resource = hardware.accelerator.resource
-    resources = {"CPU": 1, resource: 1} | ({LABEL + hardware.label: 0.001} if hardware.label else {})
-    return ray.train.ScalingConfig(num_workers=workers, use_gpu=resource == "GPU", resources_per_worker=resources)
+    resources = worker_bundle(hardware)
+    return ray.train.ScalingConfig(num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources)
 
 
 class Attempt:

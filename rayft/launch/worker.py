@@ -46,6 +46,8 @@ def train_worker(assignment: Assignment) -> None:
     try:
         order: FeedOrder
         order, dealer = ray.get(assignment.order)
+        order.credentials.adopt()
+        # This node may have joined since the others were checked.
         if not storage.exists(storage.join(folder := order.config.output_dir, LEASE_FILE)):
             raise InputError(
                 f"Worker {rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."

@@ -32,7 +32,7 @@ from rayft.model.loss import LossModel, Route
 from rayft.model.tokens import unknown_stop_warning, untrained_token_warning
 from rayft.plan.accelerators import CPU, Accelerator
 from rayft.plan.memory import SHARDS_WEIGHTS
-from rayft.storage import join, staged_folder
+from rayft.storage import join, on_this_node, staged_folder
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -67,7 +67,7 @@ def work(
     check_precision(device, dtype)
     tune_allocator(keep=device.type == "cpu" and config.strategy not in SHARDS_WEIGHTS)
     with advising_on_memory(config):
-        with fetched_checkpoint(config.output_dir, job.checkpoint, emit) as saved:
+        with fetched_checkpoint(config.output_dir, job.checkpoint and on_this_node(job.checkpoint), emit) as saved:
             state = saved.index.state if saved else RunState()
             # The tokenizers start while the model loads.
             shares = open_feed(state.cursor, saved.index.training if saved else Account())

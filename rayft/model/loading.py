@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from rayft import storage
 from rayft.errors import InputError, first_line
 from rayft.model.loss import Route
 from rayft.model.tokens import token_rows
@@ -27,7 +28,7 @@ def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
     """The model with its weights still mapped from their files, which costs this process no memory of its own."""
     try:
         lm, found = AutoModelForCausalLM.from_pretrained(
-            config.model,
+            storage.on_this_node(config.model),
             revision=config.model_revision,
             dtype="auto",
             attn_implementation=route.attention,
@@ -41,6 +42,7 @@ def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
             f"{config.model} lacks {len(missing)} weights, such as {missing[0]}, which would start out random. "
             "Give a complete causal language model."
         )
+    lm.name_or_path = storage.as_shipped(config.model)  # An adapter records it.
     if config.gradient_checkpointing:
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from dataclasses import dataclass
 from typing import IO
 
+from rayft.credentials import redact
+
 
 @dataclass
 class Log:
@@ -22,10 +24,11 @@ class Log:
     taken: int = 0
 
     def take(self) -> bytes:
-        """What has been printed since the last call."""
+        """The lines that have been printed since the last call. They are whole, so no key is cut in two."""
         text = os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size - self.taken, self.taken)
+        text = text[: text.rfind(b"\n") + 1]
         self.taken += len(text)
-        return text
+        return redact(text.decode(errors="replace")).encode()
 
 
 @contextmanager

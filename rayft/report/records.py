@@ -76,9 +76,10 @@ def reject_line(reject: Reject, line: LineNumbers) -> bytes:
 def recipe_text(config: Config) -> str:
     settings = config.model_dump(exclude=_NOT_SAVED, exclude_none=True)
     for name in ("dataset", "val_dataset"):
-        settings[name] = [anchored(entry) for entry in settings[name]]
+        settings[name] = [storage.as_shipped(anchored(entry)) for entry in settings[name]]
+    settings["model"] = storage.as_shipped(config.model)
     if config.chat_template:
-        settings["chat_template"] = storage.absolute(config.chat_template)
+        settings["chat_template"] = storage.as_shipped(storage.absolute(config.chat_template))
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 

@@ -1,5 +1,6 @@
 """Real Ray processes on loopback, and the real command."""
 
+import json
 import os
 import secrets
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -42,21 +44,87 @@ def end(process):
 
 
 @contextmanager
-def head(cpus):
+def head(cpus, jobs=False, pools=None, variables=(), bin=BIN):
+    """With `jobs` it takes `ray job submit`. With `pools`, Ray's autoscaler starts nodes as local processes."""
     with tempfile.TemporaryDirectory(prefix="rayft-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        port = free_port()
+        port, dashboard = free_port(), free_port()
         environment = os.environ | quiet_environment(Path(folder)) | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
         environment |= {"RAY_TMPDIR": folder, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
-        command = [BIN / "ray", "start", "--head", "--block", f"--port={port}", f"--num-cpus={cpus}"]
-        command += ["--include-dashboard=false", "--min-worker-port=0", "--max-worker-port=0"]
+        environment |= {"PATH": f"{bin}:{os.environ['PATH']}", **dict(variables)}
+        command = [bin / "python", "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
+        command += [f"--num-cpus={cpus}", f"--include-dashboard={jobs}", "--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
+        command += [f"--ray-client-server-port={free_port()}"]
+        own = _autoscaling(Path(folder, "autoscaler.yaml"), port, pools) if pools else {}
+        command += [f"--autoscaling-config={folder}/autoscaler.yaml"] * bool(pools)
         with open(f"{folder}/head.log", "w") as log:
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+            streams = {"stdout": log, "stderr": log}
+            process = subprocess.Popen(command, env=environment | own, cwd=folder, start_new_session=True, **streams)
         try:
             wait_for(lambda: Path(folder, "ray/ray_current_cluster").exists() or process.poll() is not None)
             assert process.poll() is None, Path(log.name).read_text()
-            yield environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+            addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+            yield environment | addresses
         finally:
             end(process)
+
+
+def _autoscaling(path, port, pools):
+    """Writes the settings of Ray's fake node provider, and returns the head's variables for it."""
+    head_id = "f" * 51 + "0" * 5
+    provider = {"type": "external", "head_node_id": head_id, "gcs_address": f"127.0.0.1:{port}"}
+    provider["module"] = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+    switches = ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"]
+    types = {"ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}}
+    for name, (resources, most) in pools.items():
+        resources = resources | {"object_store_memory": 200 << 20}
+        types[name] = {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
+    settings = {"cluster_name": "test", "provider": provider | dict.fromkeys(switches, True), "auth": {}, "docker": {}}
+    settings |= {"available_node_types": types, "head_node_type": "ray.head.default", "idle_timeout_minutes": 0.5}
+    settings |= {"max_workers": sum(most for _, most in pools.values()), "file_mounts": {}, "upscaling_speed": 100}
+    for name in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
+        settings[f"{name}_commands"] = []
+    path.write_text(json.dumps(settings))
+    identity = dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], head_id)
+    return identity | {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+
+
+def ask_dashboard(environment, path):
+    request = urllib.request.Request(environment["RAY_API_SERVER_ADDRESS"] + path)
+    request.add_header("Authorization", f"Bearer {environment['RAY_AUTH_TOKEN']}")
+    with urllib.request.urlopen(request) as answer:
+        return json.load(answer)
+
+
+def live_nodes(environment):
+    """The resources of each, other than the head."""
+    nodes = ask_dashboard(environment, "/api/v0/nodes")["data"]["result"]["result"]
+    return [node["resources_total"] for node in nodes if node["state"] == "ALIVE" and not node["is_head_node"]]
+
+
+def ray_job(environment, *words, cwd=None):
+    done = run([BIN / "ray", "job", *words], environment, cwd=cwd)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def submit(environment, folder, *words, options=("--working-dir", ".")):
+    """Submits `rayft` with these words from `folder`. Returns the job's id."""
+    name = secrets.token_hex(4)
+    ray_job(environment, "submit", "--no-wait", "--submission-id", name, *options, "--", "rayft", *words, cwd=folder)
+    return name
+
+
+def job_ending(environment, name, meanwhile=lambda: None):
+    """Waits for a job. Returns its status, its message and its logs."""
+
+    def ended():
+        meanwhile()
+        job = ask_dashboard(environment, f"/api/jobs/{name}")
+        return job["status"] not in ("PENDING", "RUNNING") and job
+
+    job = wait_for(ended, 600, pause=1)
+    return job["status"], job["message"], ask_dashboard(environment, f"/api/jobs/{name}/logs")["logs"]
 
 
 def flags(settings):
@@ -95,16 +163,17 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0, "node_manager_port": 0}
 place = {"gcs_address": os.environ["RAY_ADDRESS"], "node_ip_address": "127.0.0.1"}
-node = Node(RayParams(num_cpus=int(sys.argv[1]), object_store_memory=200 << 20, **place, **ports), head=False)
+own = {"num_cpus": int(sys.argv[1]), "temp_dir": sys.argv[2] or None, "object_store_memory": 200 << 20}
+node = Node(RayParams(**own, **place, **ports), head=False)
 print("started", flush=True)
 signal.pause()
 """
 
 
 @contextmanager
-def node(environment, cpus):
+def node(environment, cpus, cwd=None, temp_dir=""):
     """One more node for the head that `environment` leads to."""
-    with running([sys.executable, "-c", _NODE, str(cpus)], environment, stderr=None) as process:
+    with running([sys.executable, "-c", _NODE, str(cpus), temp_dir], environment, stderr=None, cwd=cwd) as process:
         assert "started\n" in process.stdout
         yield process
 

@@ -1,0 +1,13 @@
+# Millions of rows, streamed from S3 to spot GPUs. Nothing is downloaded or tokenized ahead.
+model: Qwen/Qwen2.5-7B-Instruct
+dataset: s3://YOUR_BUCKET/data/  # JSONL or Parquet files
+split_dataset_ratio: 0.001
+output_dir: s3://YOUR_BUCKET/runs/s3-millions
+
+accelerator: L40S
+num_workers: "8:32"  # Starts with 8, asks for 32, and goes on when some are taken away.
+max_length: 4096
+global_batch_size: 256
+eval_steps: 500
+save_minutes: 5  # The most work that a lost node can cost.
+max_failures: 20
