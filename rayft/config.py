@@ -75,6 +75,7 @@ class Config(BaseModel):
     gradient_accumulation_steps: Count | None = _setting(None, "sets the step's size, with the one above")
     packing: bool = _setting(False, "fill each step to global_batch_size x max_length tokens")
     micro_batch_tokens: Count | None = _setting(None, "tokens in one forward pass; bounds memory, not the result")
+    share_prefixes: bool = _setting(True, "compute the tokens that examples begin with alike only once, where exact")
 
     learning_rate: float | None = _setting(None, "peak rate (default: 1e-4 for lora, 1e-5 for full)", gt=0)
     weight_decay: float = _setting(0.0, "AdamW's decay, on matrices only", ge=0)
@@ -97,6 +98,7 @@ class Config(BaseModel):
         None, "precision of the computation (default: the device's best; float32 on CPU)"
     )
     gradient_checkpointing: bool | None = _setting(None, "recompute activations to save memory (default: if needed)")
+    sequence_parallel_size: Count | None = _setting(None, "workers that split each micro-batch (default: if needed)")
     address: Location | None = _setting(None, "Ray cluster to join, or `local` for a private one")
     wait_minutes: float = _setting(30.0, "give up if the cluster has no room for the run after this long", gt=0)
 
@@ -157,6 +159,9 @@ class Config(BaseModel):
     def _consistent(self) -> Config:
         if self.val_dataset and self.split_dataset_ratio:
             raise ValueError("val_dataset and split_dataset_ratio both give validation data: keep one.")
+        if self.num_workers and any(count % (self.sequence_parallel_size or 1) for count in self.worker_range()):
+            size = self.sequence_parallel_size
+            raise ValueError(f"num_workers, {self.num_workers}, must be a multiple of sequence_parallel_size, {size}.")
         for location in [
             self.model,
             self.output_dir,

@@ -30,5 +30,4 @@ WITHOUT_EFFECT = {
     "attn_impl": "the fastest kernel that passes a check is used",
     "flash_attn": "the fastest kernel that passes a check is used",
     "report_to": "metrics go to metrics.jsonl, and to no tracker",
-    "sequence_parallel_size": "each example is computed on one worker",
 }

@@ -172,7 +172,7 @@ def test_a_full_cluster_is_waited_for_and_keys_reach_the_workers_alone(project):
         assert done.stderr.rstrip().endswith("has <HF_TOKEN> and <WANDB_API_KEY>"), done.stderr
         files = [path for path in (project / "output").rglob("*") if path.is_file()]
         assert files and not [path for path in files if TOKEN.encode() in path.read_bytes()]
-        assert not [path for path in Path(head["HOME"]).glob("ray/*/logs/r*") if TOKEN.encode() in path.read_bytes()]
+        assert not [path for path in Path(head["HOME"]).glob("ray/*/logs/r*.*") if TOKEN.encode() in path.read_bytes()]
 
 
 @pytest.fixture

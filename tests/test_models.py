@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import plain, ranks, tiny
+from support import kernels, plain, ranks, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rayft.data.examples import Example, MicroBatch
@@ -108,18 +108,7 @@ def test_a_window_holds_across_blocks_of_queries():
 
 @pytest.mark.parametrize(("window_error", "problem"), [(0, None), (1, "it differs from SDPA")])
 def test_the_kernel_check_accepts_only_a_right_kernel(monkeypatch, window_error, problem):
-    """The kernel needs a GPU. This stand-in follows its documentation: the window counts the keys to the left."""
-
-    def varlen_attn(q, k, v, offsets, key_offsets, max_q, max_k, *, scale, window_size, enable_gqa):
-        position = torch.arange(len(q))
-        example, distance = torch.bucketize(position, offsets, right=True), position[:, None] - position
-        visible = (example[:, None] == example) & (distance >= -window_size[1])
-        if window_size[0] >= 0:
-            visible &= distance <= window_size[0] + window_error
-        heads_first = (x.transpose(0, 1) for x in (q, k, v))
-        return F.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernels.flash(window_error))
     assert attention.varlen_mismatch("flash", CPU, torch.bfloat16, 64) == problem
 
 

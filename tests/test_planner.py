@@ -9,9 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
-from support import clusters, tiny
+from support import clusters, kernels, tiny
 
 from rayft import InputError
 from rayft.cli import main
@@ -127,6 +126,18 @@ def test_the_least_communication_that_fits(plan, model, words, strategies, check
     assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
 
 
+def test_sequences_are_split_only_when_one_example_does_not_fit_a_device(plan):
+    assert plan("7B", "--accelerator H100 --num_workers 8 --max_length 32768").sequence_parallel_size == 1
+    words = "--accelerator L40S --num_workers 8 --max_length 131072"
+    found = plan("7B", words)
+    assert (found.sequence_parallel_size, found.offload, found.share_prefixes) == (2, False, False)
+    assert any("does not fit one device" in reason for reason in found.reasons)
+    assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
+    assert any("--sequence_parallel_size 2" in w for w in plan("7B", f"{words} --sequence_parallel_size 1").warnings)
+    assert any("2 is faster" in w for w in plan("7B", f"{words} --sequence_parallel_size 8").warnings)
+    assert plan("0.5B", f"--accelerator cpu {LONG_CUTOFF}").num_workers == 2
+
+
 def test_what_cannot_fit_is_refused_and_each_remedy_works(plan):
     words = "--accelerator T4 --train_type full"
     remedies = plan("70B", words, status=2).partition("What would fit:")[2].split("\n")[1:-1]
@@ -160,6 +171,8 @@ def test_fsdp_is_the_announced_fallback(plan, monkeypatch):
         ("910B --quant_bits 4", "does not run on Ascend"),
         ("910B --deepspeed zero2", "--strategy fsdp"),
         ("H100 --strategy ddp --offload", "ddp cannot offload"),
+        ("H100 --sequence_parallel_size 16", "has 14 attention heads"),
+        ("H100 --sequence_parallel_size 2 --num_workers 2:5", "a multiple of sequence_parallel_size"),
         ("H1000", "Choose from: RTX-2080-Ti"),
     ],
 )
@@ -251,17 +264,13 @@ def test_ascend_s_kernel_is_called_as_its_documentation_asks(monkeypatch):
     """The kernel needs an NPU. This stands in for it."""
 
     def attend(q, k, v, heads, layout, *, atten_mask, scale, actual_seq_qlen, actual_seq_kvlen, sparse_mode, **band):
-        assert (layout, heads, actual_seq_kvlen, atten_mask.shape) == ("TND", q.shape[1], actual_seq_qlen, (2048, 2048))
-        position = torch.arange(len(q))
-        example = torch.bucketize(position, torch.tensor(actual_seq_qlen), right=True)
-        visible = (example[:, None] == example) & ~atten_mask[: len(q), : len(q)]
-        if sparse_mode == 4:
-            visible &= position[:, None] - position <= band["pre_tockens"]
-        heads_first = (x.transpose(0, 1) for x in (q, k, v))
-        return [F.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True).transpose(0, 1)]
+        assert (layout, heads, sparse_mode) == ("TND", q.shape[1], 4 if band else 3)
+        assert torch.equal(atten_mask, torch.ones(2048, 2048).triu(1).bool())
+        return [kernels.varlen(q, k, v, actual_seq_qlen, actual_seq_kvlen, scale, band.get("pre_tockens", -1))]
 
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=attend))
-    assert varlen_mismatch("ascend", torch.device("cpu"), torch.bfloat16, 64) is None
+    for sharing in (False, True):
+        assert varlen_mismatch("ascend", torch.device("cpu"), torch.bfloat16, 64, sharing) is None
 
 
 @pytest.mark.ray

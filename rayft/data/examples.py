@@ -77,18 +77,20 @@ class Tally:
 
 @dataclass(eq=False)
 class MicroBatch:
-    """Examples laid end to end, with no padding."""
+    """Examples laid end to end, with no padding. `shared` has how many first tokens each takes from the one before."""
 
     ids: np.ndarray
     learned: np.ndarray
     lengths: list[int]
+    shared: list[int] | None = None
 
     @classmethod
-    def join(cls, examples: Sequence[Example]) -> MicroBatch:
+    def join(cls, examples: Sequence[Example], shared: list[int] | None = None) -> MicroBatch:
         """With no examples this is a filler: it has no labels, but keeps its rank in step with the others."""
         examples = examples or [Example(np.zeros(2, np.int32), np.zeros(2, bool))]
         ids, learned = zip(*examples, strict=True)
-        return cls(np.concatenate(ids), np.concatenate(learned), [len(x) for x in ids])
+        lengths = [len(x) for x in ids]
+        return cls(np.concatenate(ids), np.concatenate(learned), lengths, shared if shared and any(shared) else None)
 
 
 @dataclass(frozen=True)
@@ -125,3 +127,5 @@ class Share:
     batch: Batch
     micro_batches: list[MicroBatch]
     tally: Tally
+    # Of the whole batch, with each shared prefix counted once.
+    computed_tokens: int

@@ -10,7 +10,6 @@ from functools import cached_property
 from rayft.credentials import Credentials
 from rayft.data.feed import FeedOrder
 from rayft.data.pipeline import PoolSize
-from rayft.data.shares import Dealer
 from rayft.data.startup import Data
 from rayft.launch.autoscaler import Resources
 from rayft.launch.budget import check_devices, size_pool
@@ -22,6 +21,7 @@ from rayft.launch.trainer import Attempt
 from rayft.loop.events import Event, Phase
 from rayft.loop.worker import Job
 from rayft.plan.accelerators import Hardware
+from rayft.plan.choice import Plan, dealer_for
 
 # Those whose objects travel between the nodes, or that decide the numbers.
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "pyarrow", "pydantic")
@@ -31,6 +31,7 @@ _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "pyarrow", "pydantic
 class Launcher:
     job: Job
     data: Data
+    plan: Plan
     hardware: Hardware
     cluster: Cluster
     # For the tasks of a caller's Dataset.
@@ -87,5 +88,5 @@ class Launcher:
         # Tokenizers leave room for the workers that an elastic run may still get.
         pool = self._pool(config.worker_range()[1])
         order = FeedOrder(config, data.train, data.validation, data.vocabulary, data.rules, pool)
-        dealer = Dealer(workers, (config.micro_batch_tokens or 1) if self.job.route.flat else 1)
+        dealer = dealer_for(self.plan, self.job.route.flat, workers)
         return Attempt(self.job, order, dealer, self.hardware, self.cluster)

@@ -47,6 +47,7 @@ def check_model(config: Config, model_config: Any, max_length: int, special_ids:
         whole_logits=not route.chunked_loss,
         separate_experts=has_separate_experts(lm),
     )
+    shape = replace(shape, separable=route.separable, has_dropout=route.has_dropout)
     if config.quant_bits and shape.linear_values < (shape.values - shape.outer_values) / 2:
         raise InputError(
             f"Most weights of {config.model} are in experts, which stay in 16 bits. Leave --quant_bits out."

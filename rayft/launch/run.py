@@ -76,8 +76,9 @@ def train(config: Config, dataset: Any = None) -> Result:
                 *(config, outline.route, data.tokenizer, data.stop_ids, special_ids, config.resume_from_checkpoint),
                 accelerator=hardware.accelerator,
                 may_fall_back=given.strategy == "auto",
+                head_size=outline.shape.queries // outline.shape.heads,
             )
-            launcher = Launcher(job, data, hardware, cluster, reserved_cpus=int(dataset is not None))
+            launcher = Launcher(job, data, plan, hardware, cluster, reserved_cpus=int(dataset is not None))
             steps = _estimate_steps(config, data)
             warnings = [*data.warnings, *plan.warnings, *launcher.check(), *_remarks(config, steps), *moved]
             plan = replace(plan, warnings=warnings)

@@ -46,6 +46,8 @@ class Supervisor:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher, self._config, self._worker = launcher, launcher.job.config, worker_bundle(launcher.hardware)
         self._fewest, self._most = self._config.worker_range()
+        # Workers come and go in the groups that split a sequence.
+        self._group = launcher.plan.sequence_parallel_size
 
     def events(self) -> Generator[Event | None]:
         """The workers' events until the run is done, and None several times a second."""
@@ -130,7 +132,7 @@ class Supervisor:
             progress.wanted = progress.wanted or [
                 progress.held.enter_context(closing(Places([self._worker]))) for _ in range(attempt.workers, self._most)
             ]
-            has_room = any(place.ready for place in progress.wanted)
+            has_room = sum(place.ready for place in progress.wanted) >= self._group
             progress.room_since = (progress.room_since or now) if has_room else None
             if progress.room_since and now - progress.room_since > _SETTLE_SECONDS:
                 yield Order.STOP, "There is room for more workers. Saving after this step, to go on with them."
@@ -160,7 +162,7 @@ class Supervisor:
             time.sleep(5 * _POLL_SECONDS)  # Nodes report what is free only now and then.
             if held + self._free_places() >= min(self._most, self._places(cluster_nodes())):
                 break
-        return max(self._fewest, min(self._most, held + self._free_places()))
+        return max(self._fewest, min(self._most, (held + self._free_places()) // self._group * self._group))
 
     def _free_places(self) -> int:
         free, draining = ray._private.state.available_resources_per_node(), _draining_nodes()

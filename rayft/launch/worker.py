@@ -6,7 +6,7 @@ import re
 import socket
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -53,8 +53,9 @@ def train_worker(assignment: Assignment) -> None:
                 f"Worker {rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
             )
 
-        def open_feed(cursor: Cursor, account: Account) -> Iterator[Share]:
-            feed = start_feed(order, dealer, cursor, account) if rank == 0 else None
+        def open_feed(cursor: Cursor, account: Account, can_share: bool) -> Iterator[Share]:
+            checked = replace(dealer, share_prefixes=dealer.share_prefixes and can_share)
+            feed = start_feed(order, checked, cursor, account) if rank == 0 else None
             return receive(broadcast_from_rank_zero(feed), rank)
 
         device = ray.train.torch.get_device()

@@ -6,7 +6,7 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -56,13 +56,21 @@ def agree_on_strategy(strategy: str, may_fall_back: bool, device: torch.device, 
     return "fsdp"
 
 
-def agree_on_kernel(kernel: str, model_config: Any, device: torch.device, dtype: torch.dtype, emit: Emit) -> str | None:
+def agree_on_kernel(kernel: str, head_size: int, device: torch.device, dtype: torch.dtype, emit: Emit) -> str | None:
     if kernel not in KERNELS or dtype == torch.float32:
         return None
-    head_size = getattr(model_config, "head_dim", None) or model_config.hidden_size // model_config.num_attention_heads
     if problem := first_problem(varlen_mismatch(kernel, device, dtype, head_size)):
         emit(Notice(f"SDPA runs per example, not the variable-length kernel: {problem}."))
     return None if problem else kernel
+
+
+def agree_on_sharing(kernel: str | None, head_size: int, device: torch.device, dtype: torch.dtype, emit: Emit) -> bool:
+    """Kernels differ in where they put the causal line when there are fewer queries than keys."""
+    if kernel is None and device.type == "cpu":
+        return True
+    if problem := first_problem(varlen_mismatch(kernel, device, dtype, head_size, sharing=True)):
+        emit(Notice(f"Prefixes are not shared, since the device's attention fails the check for that: {problem}."))
+    return not problem
 
 
 def rehearse(engine: Engine, config: Config, flat: bool, vocabulary: int) -> None:
@@ -87,6 +95,7 @@ def advising_on_memory(config: Config) -> Iterator[None]:
             f"--micro_batch_tokens {max(length, tokens // 2)}": tokens > length,
             "--gradient_checkpointing true": not config.gradient_checkpointing,
             "--strategy zero3 or fsdp": config.strategy not in SHARDS_WEIGHTS and dist.get_world_size() > 1,
+            "--sequence_parallel_size 2": config.sequence_parallel_size == 1 and dist.get_world_size() % 2 == 0,
             f"--max_length {length // 2}": True,
         }
         advice = "; ".join(remedy for remedy, helps in remedies.items() if helps)

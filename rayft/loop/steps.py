@@ -114,6 +114,7 @@ class Loop:
             "learning_rate": learning_rate,
             "examples": batch.examples,
             "tokens": batch.tokens,
+            "computed_tokens": share.computed_tokens,
             "label_tokens": batch.label_tokens,
             "step_seconds": time.perf_counter() - started,
             "data_wait_seconds": waited,

@@ -5,6 +5,8 @@ Tensor names end in their shape: H heads, T tokens, D head size; the batch dimen
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import torch
@@ -15,8 +17,8 @@ from transformers import AttentionInterface
 from rayft.model.kernels import KERNELS, Boundaries, ungroup
 
 FLAT_ATTENTION = "rayft_flat"
-# Queries per call under a sliding window, so that the mask grows with the window and not with the example.
-_WINDOW_BLOCK = 1024
+# Queries per call under a mask, so that keys which none of them sees are left out.
+_BLOCK = 1024
 # Arguments with which a model asks for more than scaled dot products.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
@@ -39,52 +41,78 @@ def flat_attention(
             raise NotImplementedError(f"its attention uses {name}")
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query_1HTD, key_1HTD = query_1HTD.to(value_1HTD.dtype), key_1HTD.to(value_1HTD.dtype)
+    q, k, v, heads, exchange = query_1HTD, key_1HTD, value_1HTD, query_1HTD.shape[1], boundaries.exchange
+    if exchange:
+        q, k, v = (exchange.gather_tokens(x, heads) for x in (q, k, v))
+    if boundaries.keys is not None:
+        k, v = (x.transpose(1, 2).index_select(1, boundaries.keys).transpose(1, 2) for x in (k, v))
+    output_1THD = _attend(q, k, v, boundaries, dropout, scaling, sliding_window)
+    return exchange.gather_heads(output_1THD, heads) if exchange else output_1THD, None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
     if boundaries.kernel and not dropout:
-        q_THD, k_THD, v_THD = (x[0].transpose(0, 1) for x in (query_1HTD, key_1HTD, value_1HTD))
-        scale = q_THD.shape[-1] ** -0.5 if scaling is None else scaling
-        return KERNELS[boundaries.kernel](q_THD, k_THD, v_THD, boundaries, scale, sliding_window)[None], None
-    if query_1HTD.device.type != "cpu":
+        q_THD, k_THD, v_THD = (x[0].transpose(0, 1) for x in (q, k, v))
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        return KERNELS[boundaries.kernel](q_THD, k_THD, v_THD, boundaries, scale, window)[None]
+    if q.device.type != "cpu":
         # Given grouped heads, older GPUs pick SDPA's math kernel, whose memory is quadratic.
-        key_1HTD, value_1HTD = ungroup(key_1HTD, query_1HTD), ungroup(value_1HTD, query_1HTD)
-    examples = zip(*(x.split(boundaries.lengths, dim=2) for x in (query_1HTD, key_1HTD, value_1HTD)), strict=True)
-    outputs_1THD = [_one_example(q, k, v, dropout, scaling, sliding_window).transpose(1, 2) for q, k, v in examples]
-    return torch.cat(outputs_1THD, dim=1), None
+        k, v = ungroup(k, q), ungroup(v, q)
+    options = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    examples = zip(q.split(boundaries.lengths, 2), *(x.split(boundaries.key_lengths, 2) for x in (k, v)), strict=True)
+    blocks_1HTD = [block for q, k, v in examples for block in _one_example(q, k, v, window, options)]
+    return torch.cat([block.transpose(1, 2) for block in blocks_1HTD], dim=1)
 
 
-def _one_example(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, window: int | None) -> Tensor:
-    options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    length = q.shape[2]
-    if window is None or length <= window:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
-    positions = torch.arange(length, device=q.device)
-    blocks = []
-    for start in range(0, length, _WINDOW_BLOCK):
-        queries = slice(start, start + _WINDOW_BLOCK)
-        keys = slice(max(0, start - window + 1), start + _WINDOW_BLOCK)
-        distance = positions[queries, None] - positions[None, keys]
-        visible = (distance >= 0) & (distance < window)
-        blocks.append(
-            F.scaled_dot_product_attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible, **options)
-        )
-    return torch.cat(blocks, dim=2)
+def _one_example(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: dict[str, Any]) -> Iterator[Tensor]:
+    """The output, in blocks of queries."""
+    length, prefix = k.shape[2], k.shape[2] - q.shape[2]
+    window = min(window or length, length)
+    if window == length and not prefix:
+        yield F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
+    elif window == length and q.device.type == "cuda":
+        from torch.nn.attention.bias import causal_lower_right
+
+        yield F.scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], length), **options)
+    else:
+        for start, block in zip(count(prefix, _BLOCK), q.split(_BLOCK, 2)):
+            keys = slice(max(0, start - window + 1), start + block.shape[2])
+            mask = _reversed_mask(block, keys.stop - keys.start, window)
+            yield F.scaled_dot_product_attention(block.flip(2), k[:, :, keys], v[:, :, keys], mask, **options).flip(2)
 
 
-def varlen_mismatch(kernel: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """Why the device's variable-length kernel is unfit, if it is. It is compared with SDPA, forward and backward."""
-    lengths = [37, 2, 150]
+def _reversed_mask(q: Tensor, keys: int, window: int) -> Tensor:
+    """With the last query first, each row of the mask is the one before moved by one. So it is a view of one line."""
+    distance = torch.arange(keys - 1, -q.shape[2], -1, device=q.device)
+    line = q.new_zeros(len(distance)).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+    mask = line.as_strided((q.shape[2], keys), (1, 1))
+    # The devices' kernels want rows that are aligned in memory.
+    return mask if q.device.type == "cpu" else mask.contiguous()
+
+
+def varlen_mismatch(
+    kernel: str | None, device: torch.device, dtype: torch.dtype, head_size: int, sharing: bool = False
+) -> str | None:
+    """Why the device's attention is unfit, if it is. It is compared with SDPA on the CPU, forward and backward."""
+    lengths, key_lengths = [37, 2, 150], [37, 30, 170] if sharing else None
+    keys = torch.cat([torch.arange(*span) for span in [(37,), (28,), (37, 39), (20,), (39, 189)]]) if sharing else None
     generator = torch.Generator().manual_seed(0)
     *inputs, upstream = (torch.randn(1, heads, sum(lengths), head_size, generator=generator) for heads in (4, 2, 2, 4))
 
-    def run(varlen: bool, precision: torch.dtype, window: int | None) -> list[Tensor]:
-        q, k, v = (x.to(device, dtype).to(precision).requires_grad_() for x in inputs)
-        boundaries = Boundaries(lengths, device, kernel if varlen else None)
+    def run(kernel: str | None, device: torch.device, precision: torch.dtype, window: int | None) -> list[Tensor]:
+        q, k, v = (x.to(dtype).to(device, precision).requires_grad_() for x in inputs)
+        boundaries = Boundaries(lengths, device, kernel, key_lengths, None if keys is None else keys.to(device))
         output, _ = flat_attention(None, q, k, v, None, boundaries=boundaries, scaling=0.1, sliding_window=window)
-        return [output, *torch.autograd.grad(output, (q, k, v), upstream.transpose(1, 2).to(output))]
+        gradients = torch.autograd.grad(output, (q, k, v), upstream.transpose(1, 2).to(output))
+        return [x.float().cpu() for x in (output, *gradients)]
 
     try:
         for window in (None, 16):
-            for got, wanted in zip(run(True, dtype, window), run(False, torch.float32, window), strict=True):
-                if not (got.float() - wanted).norm() <= 0.02 * wanted.norm():
+            plain = run(None, torch.device("cpu"), torch.float32, window)
+            for got, wanted in zip(run(kernel, device, dtype, window), plain, strict=True):
+                if not (got - wanted).norm() <= 0.02 * wanted.norm():
                     return "it differs from SDPA"
     except (ImportError, AssertionError, RuntimeError, TypeError, ValueError) as error:
         return f"it does not run here ({type(error).__name__})"

@@ -6,7 +6,7 @@ Tensor names end in their shape: T tokens, L labels, C labels in a chunk, E hidd
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from rayft.data.examples import MicroBatch
 from rayft.model.attention import FLAT_ATTENTION
+from rayft.model.exchange import Exchange
 from rayft.model.kernels import Boundaries
+from rayft.model.layout import Layout
 from rayft.plan.memory import LOSS_CHUNK
 
 
@@ -27,6 +29,9 @@ class Route:
     attention: str = FLAT_ATTENTION
     chunked_loss: bool = True
     notes: tuple[str, ...] = ()
+    # Whether tokens meet only in attention, so that a row can be split or branched, and whether training is random.
+    separable: bool = False
+    has_dropout: bool = False
 
     @property
     def flat(self) -> bool:
@@ -36,7 +41,9 @@ class Route:
         """The chunked loss reads the output layer's weight, and so would miss an adapter on that layer."""
         if not self.chunked_loss or type(lm.get_output_embeddings()) is nn.Linear:
             return self
-        return Route(self.attention, False, (*self.notes, "whole logits from the output layer: it has an adapter"))
+        return replace(
+            self, chunked_loss=False, notes=(*self.notes, "whole logits from the output layer: it has an adapter")
+        )
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -109,9 +116,11 @@ class LossHead(nn.Module):
 class LossModel(nn.Module):
     """The module that engines wrap. Every rank runs the same submodules once per micro-batch, labels or none."""
 
-    def __init__(self, lm: Any, route: Route, device: torch.device, kernel: str | None = None) -> None:
+    def __init__(
+        self, lm: Any, route: Route, device: torch.device, kernel: str | None = None, exchange: Exchange | None = None
+    ) -> None:
         super().__init__()
-        self.lm, self.route, self.device, self.kernel = lm, route, device, kernel
+        self.lm, self.route, self.device, self.kernel, self.exchange = lm, route, device, kernel, exchange
         # Set by an engine whose trained weights stay in fp32 while the run computes in 16 bits.
         self.autocast: torch.dtype | None = None
         softcap = getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
@@ -122,15 +131,20 @@ class LossModel(nn.Module):
             return self._loss(batch)
 
     def _loss(self, batch: MicroBatch) -> Tensor:
-        inputs: dict[str, Any] = {"input_ids": self._tensor(batch.ids)[None], "use_cache": False}
+        row = Layout.of(batch)
+        if self.exchange:
+            row = row.sliced(self.exchange.index, self.exchange.size)
+        inputs: dict[str, Any] = {"input_ids": self._tensor(row.ids)[None], "use_cache": False}
         if self.route.flat:
-            inputs["position_ids"] = self._tensor(np.concatenate([np.arange(n) for n in batch.lengths]))[None]
-            inputs["boundaries"] = Boundaries(batch.lengths, self.device, self.kernel)
+            keys = None if row.keys is None else self._tensor(row.keys)
+            inputs["position_ids"] = self._tensor(row.positions)[None]
+            inputs["boundaries"] = Boundaries(
+                row.lengths, self.device, self.kernel, row.key_lengths, keys, self.exchange
+            )
         else:
             assert len(batch.lengths) == 1, "stock attention would let the examples see each other"
         # Positions come from the host: a boolean mask on the device would wait for it.
-        labels = np.flatnonzero(batch.learned)
-        predictors_L, targets_L = self._tensor(labels - 1), self._tensor(batch.ids[labels])
+        predictors_L, targets_L = self._tensor(row.predictors), self._tensor(row.targets)
         if self.head is None:
             logits_LV = self.lm(**inputs).logits[0, predictors_L]
             return F.cross_entropy(logits_LV.float(), targets_L, reduction="sum")

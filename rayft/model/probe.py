@@ -54,6 +54,8 @@ def choose_route(config: Any, max_length: int, trust_remote_code: bool = False) 
                     notes.append(f"one example per forward pass, with stock attention: {problem}")
             if not problem:
                 break
+        separable = attention == FLAT_ATTENTION and _can_branch(lm, examples[0])
+        has_dropout = separable and _has_dropout(lm, examples[0])
 
         # A cap on the logits only shows when they are large.
         lm.set_attn_implementation("eager")
@@ -62,7 +64,7 @@ def choose_route(config: Any, max_length: int, trust_remote_code: bool = False) 
         problem = _mismatch(lm, Route(attention), examples, _stock_losses(lm, examples))
         if problem:
             notes.append(f"whole logits from the stock output layer: {problem}")
-        return Route(attention, not problem, tuple(notes))
+        return Route(attention, not problem, tuple(notes), separable, has_dropout)
 
 
 def _small_copy(config: Any, trust_remote_code: bool) -> Any:
@@ -116,6 +118,27 @@ def _mismatch(lm: Any, route: Route, examples: list[Example], wanted: torch.Tens
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
         return first_line(error)
     return None
+
+
+def _can_branch(lm: Any, example: Example) -> bool:
+    """A model that also mixes neighbouring tokens outside attention would mix the wrong ones after a branch."""
+    trunk = len(example.ids) // 2
+    branch = np.concatenate([example.ids[:trunk], example.ids[:2]])
+    examples = [Example(example.ids, example.learned & False), Example(branch, np.arange(len(branch)) == trunk + 1)]
+    try:
+        model = LossModel(lm, Route(chunked_loss=False), _CPU)
+        got, wanted = (model(MicroBatch.join(examples, shared)) for shared in ([0, trunk], None))
+    except Exception:  # As above.
+        return False
+    return bool(torch.isclose(got, wanted, rtol=_TOLERANCE / 5, atol=_TOLERANCE))
+
+
+def _has_dropout(lm: Any, example: Example) -> bool:
+    """Of any kind, under whatever name the config has for it."""
+    before = torch.get_rng_state()
+    LossModel(lm.train(), Route(chunked_loss=False), _CPU)(MicroBatch.join([example]))
+    lm.eval()
+    return not torch.equal(before, torch.get_rng_state())
 
 
 def _length_dependent_rope(config: Any, max_length: int) -> str | None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rayft.config import Config
+from rayft.data.shares import Dealer
 from rayft.errors import InputError
-from rayft.plan.accelerators import Accelerator, Hardware
-from rayft.plan.fitting import USABLE, Demand, gibibytes
+from rayft.plan.accelerators import CPU, Accelerator, Hardware
+from rayft.plan.fitting import CPU_TOKENS, USABLE, Demand, gibibytes
 from rayft.plan.memory import SHARDS_WEIGHTS, Setup, estimate
 from rayft.plan.shape import Shape
 from rayft.plan.steps import resolve_steps
@@ -28,6 +29,8 @@ class Plan:
     num_workers: int
     gradient_checkpointing: bool
     micro_batch_tokens: int
+    sequence_parallel_size: int
+    share_prefixes: bool
     max_length: int
     device_memory_bytes: int
     memory_bytes: dict[str, int]
@@ -38,7 +41,9 @@ class Plan:
 def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: int, has_deepspeed: bool = True) -> Plan:
     card, reasons, warnings = hardware.accelerator, [], list(hardware.warnings)
     _refuse_pairings(config, shape, card, has_deepspeed)
-    fewest, most = config.worker_range(1 if card.is_cpu else hardware.count or 1)
+    split = config.sequence_parallel_size or 1
+    fewest, most = config.worker_range(max(1, (hardware.count or 1) // split) * split)
+    unshared = _why_unshared(config, shape)
     dtype = config.torch_dtype or ("float32" if card.is_cpu else "bfloat16")
     if dtype == "bfloat16" and not card.bf16 and not card.is_cpu:
         dtype, lack = "float16", f"The {card.name} has no bf16 (bfloat16), so the run is in fp16 with loss scaling."
@@ -56,10 +61,13 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
         batch=resolve_steps(config, max_length, most).global_batch_size or 0,
         has_deepspeed=has_deepspeed,
         elastic=fewest < most,
+        most_workers=most,
+        sharing=not unshared,
         strategy=None if config.strategy == "auto" else config.strategy,
         offload=config.offload,
         checkpointing=config.gradient_checkpointing,
         tokens=config.micro_batch_tokens,
+        split=config.sequence_parallel_size,
     )
     if config.offload is None and (best := demand.free().first_fit()) and not best.offload:
         # Offloading is no way to make room for a setting that could simply be changed.
@@ -68,17 +76,38 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
     tokens = demand.micro_batch_tokens(setup)
     memory = estimate(shape, replace(setup, tokens=max(tokens, setup.tokens)))
     reasons += _reasons(demand, setup, tokens)
+    if unshared := unshared or ("sequence parallelism splits the row" if setup.split > 1 else None):
+        reasons.append(f"Prefixes are not shared: {unshared}.")
     warnings += _advice(demand, setup)
     return Plan(
         *(card.name, setup.strategy, setup.offload, dtype, card.backend, most, setup.checkpointing, tokens),
-        *(max_length, demand.memory, memory, reasons, warnings),
+        *(setup.split, not unshared, max_length, demand.memory, memory, reasons, warnings),
     )
+
+
+def _why_unshared(config: Config, shape: Shape) -> str | None:
+    if not config.share_prefixes:
+        return "as asked"
+    if not shape.separable:
+        return "the model is off the fast path, or mixes tokens outside attention"
+    return "with dropout, each example needs its own draws" if config.lora_dropout or shape.has_dropout else None
 
 
 def _refuse_pairings(config: Config, shape: Shape, card: Accelerator, has_deepspeed: bool) -> None:
     zero, quantized, ascend = config.strategy.startswith("zero"), bool(config.quant_bits), card.resource == "NPU"
     sharded = config.strategy not in ("auto", "ddp") or config.offload
+    split = config.sequence_parallel_size or 1
     for refused, message in (
+        (
+            split > 1 and not shape.separable,
+            f"{config.model} cannot use sequence parallelism: it needs its stock attention, or mixes tokens outside "
+            "attention. Leave --sequence_parallel_size out.",
+        ),
+        (
+            split > shape.heads,
+            f"{config.model} has {shape.heads} attention heads, and each worker that splits a sequence needs one. "
+            "Lower --sequence_parallel_size.",
+        ),
         (zero and ascend, "rayft does not run DeepSpeed on Ascend. Use --strategy fsdp."),
         (
             zero and not has_deepspeed,
@@ -105,6 +134,7 @@ def _flags(setup: Setup, other: Setup) -> str:
         f"--offload {str(setup.offload).lower()}": setup.offload != other.offload,
         f"--gradient_checkpointing {str(setup.checkpointing).lower()}": setup.checkpointing != other.checkpointing,
         f"--micro_batch_tokens {setup.tokens}": setup.tokens < other.tokens,
+        f"--sequence_parallel_size {setup.split}": setup.split != other.split,
     }
     return " ".join(flag for flag, changed in changes.items() if changed)
 
@@ -144,11 +174,14 @@ def _reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
         yield "Offload: nothing fits without it."
     if setup.checkpointing and demand.checkpointing is None:
         yield f"Gradient checkpointing: an example of {setup.longest:,} tokens does not fit without it."
-    if not demand.tokens:
-        limit = (
-            "the fastest on CPUs" if card.is_cpu else f"the most that is of use and leaves {1 - USABLE:.0%} to spare"
-        )
-        yield f"Micro-batches of {tokens:,} tokens: {limit}."
+    if setup.split > 1:
+        why = "as asked" if demand.split else f"an example of {setup.longest:,} tokens does not fit one device"
+        yield f"Sequence parallelism over {setup.split} workers: {why}."
+    if not demand.tokens and card.is_cpu:
+        longer = f", and up to {tokens:,} to share a long prefix" if demand.sharing and setup.split == 1 else ""
+        yield f"Micro-batches of {CPU_TOKENS * setup.split:,} tokens, the fastest on CPUs{longer}."
+    elif not demand.tokens:
+        yield f"Micro-batches of {tokens:,} tokens: the most that is of use and leaves {1 - USABLE:.0%} to spare."
     if setup.longest < demand.max_length:
         yield f"The estimate is for examples of {setup.longest:,} tokens. Longer ones need more."
 
@@ -166,13 +199,20 @@ def _advice(demand: Demand, setup: Setup) -> Iterator[str]:
             f"{name} ({setup.strategy}) {traffic} for each micro-batch, although the model fits without that. "
             f"--strategy {best.strategy} is faster."
         )
+    if setup.split > best.split and not best.offload:
+        yield (
+            "Sequence parallelism exchanges activations in every layer, although the model fits with less of it. "
+            f"--sequence_parallel_size {best.split} is faster."
+        )
     if setup.offload and not best.offload:
         yield "Offloading is slow, and the model fits without it. Use --offload false."
     elif setup.offload and not demand.offload and (remedy := next(demand.remedies(), None)):
         yield f"Offloading is slow. It would not be needed with {remedy}."
     if (
         demand.checkpointing
-        and replace(demand, checkpointing=False, strategy=setup.strategy, offload=setup.offload).first_fit()
+        and replace(
+            demand, checkpointing=False, strategy=setup.strategy, offload=setup.offload, split=setup.split
+        ).first_fit()
     ):
         yield "Gradient checkpointing computes each layer twice, and is not needed. Use --gradient_checkpointing false."
 
@@ -181,4 +221,12 @@ def resolve(config: Config, plan: Plan) -> Config:
     """The settings with nothing left to choose."""
     chosen = ("strategy", "offload", "torch_dtype", "gradient_checkpointing", "micro_batch_tokens")
     update = {name: getattr(plan, name) for name in chosen} | {"num_workers": config.num_workers or plan.num_workers}
+    config = config.model_copy(update={"sequence_parallel_size": plan.sequence_parallel_size})
     return resolve_steps(config, plan.max_length, plan.num_workers).model_copy(update=update)
+
+
+def dealer_for(plan: Plan, flat: bool, workers: int) -> Dealer:
+    """Off the fast path, each example runs alone."""
+    split = plan.sequence_parallel_size
+    preferred = CPU_TOKENS * split if plan.accelerator == CPU.name else None
+    return Dealer(workers, plan.micro_batch_tokens if flat else 1, split, plan.share_prefixes, preferred)

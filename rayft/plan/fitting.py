@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -11,8 +12,9 @@ from rayft.plan.memory import Setup, estimate
 from rayft.plan.shape import Shape
 
 USABLE = 0.9
-# On CPUs, larger micro-batches only leave the cache.
-_CPU_TOKENS = 768
+# On CPUs, larger micro-batches only leave the cache. They grow to share a long prefix, within part of the memory.
+CPU_TOKENS = 768
+_CPU_MOST_TOKENS, _CPU_USABLE = 8192, 0.5
 # A CPU does not run out at once, so it is planned for common examples and not for a max_length that none may reach.
 _CPU_LONGEST = 2048
 _MOST_TOKENS = 65_536
@@ -26,7 +28,7 @@ def gibibytes(size: float) -> str:
 
 @dataclass(frozen=True)
 class Demand:
-    """What is to be trained, on what. The last four are the user's own choices, or None."""
+    """What is to be trained, on what. The last five are the user's own choices, or None."""
 
     shape: Shape
     hardware: Hardware
@@ -38,17 +40,21 @@ class Demand:
     batch: int
     has_deepspeed: bool
     elastic: bool
+    # A split must divide the most workers too.
+    most_workers: int
+    sharing: bool
     strategy: str | None = None
     offload: bool | None = None
     checkpointing: bool | None = None
     tokens: int | None = None
+    split: int | None = None
 
     @property
     def memory(self) -> int:
         return self.hardware.memory_each(self.workers)
 
     def free(self) -> Demand:
-        return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None)
+        return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None, split=None)
 
     def _placements(self) -> list[tuple[str, bool]]:
         """Strategies with or without offload, by rising communication."""
@@ -68,11 +74,18 @@ class Demand:
         """Each has the smallest micro-batch there can be: one example of max_length."""
         on_cpu = self.hardware.accelerator.is_cpu
         longest = min(self.max_length, _CPU_LONGEST) if on_cpu else self.max_length
-        tokens = max(longest, self.tokens or (_CPU_TOKENS if on_cpu else 0))
-        for strategy, offload in self._placements():
-            for checkpointing in (False, True) if self.checkpointing is None else (self.checkpointing,):
-                choices = (self.full, self.half, self.quantized, checkpointing, offload)
-                yield Setup(strategy, self.workers, *choices, tokens, longest)
+        tokens = max(longest, self.tokens or (CPU_TOKENS if on_cpu else 0))
+        checkpointings = (False, True) if self.checkpointing is None else (self.checkpointing,)
+        ways = product(self._splits(), self._placements(), checkpointings)
+        for split, (strategy, offload), checkpointing in sorted(ways, key=lambda way: way[1][1]):
+            choices = (self.full, self.half, self.quantized, checkpointing, offload)
+            yield Setup(strategy, self.workers, *choices, tokens, longest, split)
+
+    def _splits(self) -> list[int]:
+        if self.split or self.hardware.accelerator.is_cpu or not self.shape.separable:
+            return [self.split or 1]
+        workers = math.gcd(self.workers, self.most_workers) if self.elastic else self.workers
+        return [size for size in range(1, min(workers, self.shape.heads) + 1) if workers % size == 0]
 
     def need(self, setup: Setup) -> float:
         """The share of the device, or of its host, that the setup takes."""
@@ -93,11 +106,13 @@ class Demand:
 
     def micro_batch_tokens(self, setup: Setup) -> int:
         """The largest that fits, up to one worker's part of a step."""
-        if self.tokens or self.hardware.accelerator.is_cpu:
-            return self.tokens or _CPU_TOKENS
-        most = min(_MOST_TOKENS, -(-self.batch // self.workers) * self.max_length)
+        on_cpu = self.hardware.accelerator.is_cpu
+        if self.tokens or (on_cpu and not (self.sharing and setup.split == 1)):
+            return self.tokens or CPU_TOKENS * setup.split
+        limit, usable = (_CPU_MOST_TOKENS, _CPU_USABLE) if on_cpu else (_MOST_TOKENS * setup.split, USABLE)
+        most = min(limit, -(-self.batch * setup.split // self.workers) * self.max_length)
         sizes = range(most, setup.tokens, -_TOKEN_STEP)
-        return next((size for size in sizes if self.need(replace(setup, tokens=size)) <= USABLE), setup.tokens)
+        return next((size for size in sizes if self.need(replace(setup, tokens=size)) <= usable), setup.tokens)
 
     def remedies(self) -> Iterator[str]:
         """Changes after which the planner finds a fit without offloading."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rayft.plan.shape import Shape
 
@@ -27,6 +27,8 @@ class Setup:
     offload: bool
     tokens: int
     longest: int
+    # The workers that split a micro-batch.
+    split: int = 1
 
 
 def gathered_ahead(values: int) -> int:
@@ -37,6 +39,7 @@ def gathered_ahead(values: int) -> int:
 def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
     """Bytes by part, with their `total`, and with `host`, which is what is offloaded and no part of that total."""
     parts, host = _states(shape, setup)
+    setup = replace(setup, tokens=-(-setup.tokens // setup.split))
     layer = _layer_activations(shape, setup)
     parts["activations"] = _kept_activations(shape, setup, layer)
     # These follow one another, so the largest counts. By the last two, the activations are gone.
@@ -91,9 +94,18 @@ def _layer_activations(shape: Shape, setup: Setup) -> float:
     """What one layer keeps for the backward pass."""
     size, inner = _size(setup), shape.intermediate
     norms = shape.normed * (4 + (4 if _casts(setup) else size) * setup.full)
-    attention = 2 * (shape.queries + shape.keys) * size + shape.eager_heads * setup.longest * (4 + size)
+    attention = 2 * _attended(shape, setup.split) * size + shape.eager_heads * setup.longest * (4 + size)
     projections = ((5 if _casts(setup) else 2) * shape.hidden + shape.queries + inner) * size
     return setup.tokens * (norms + attention + projections + (3 if shape.gated else 2) * inner * size)
+
+
+def _attended(shape: Shape, split: int) -> float:
+    """Values in the queries and keys, for each of a worker's tokens. A split gives it all tokens of some heads."""
+    head_size = shape.queries / shape.heads
+    if round(shape.keys / head_size) % split == 0:
+        return shape.queries + shape.keys
+    # The fullest worker, which may need a copy of the keys for each of its heads.
+    return 2 * -(-shape.heads // split) * split * head_size
 
 
 def _kept_activations(shape: Shape, setup: Setup, layer: float) -> float:

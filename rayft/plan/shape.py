@@ -29,6 +29,10 @@ class Shape:
     eager_heads: int = 0
     whole_logits: bool = False
     separate_experts: bool = False
+    heads: int = 1
+    # As in the model's `Route`.
+    separable: bool = False
+    has_dropout: bool = False
 
     @classmethod
     def of(
@@ -73,4 +77,5 @@ class Shape:
             eager_heads=heads * eager,
             whole_logits=whole_logits,
             separate_experts=separate_experts,
+            heads=heads,
         )

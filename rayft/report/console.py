@@ -40,6 +40,7 @@ def _count(number: int, noun: str) -> str:
 
 def _method(plan: Plan) -> str:
     extras = ["offload"] * plan.offload + ["gradient checkpointing"] * plan.gradient_checkpointing
+    extras += [f"sequences split over {plan.sequence_parallel_size}"] * (plan.sequence_parallel_size > 1)
     return ", ".join([plan.strategy, plan.torch_dtype, *extras])
 
 

@@ -51,7 +51,7 @@ def head(cpus, jobs=False, pools=None, variables=(), bin=BIN):
         environment = os.environ | quiet_environment(Path(folder)) | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
         environment |= {"RAY_TMPDIR": folder, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
         environment |= {"PATH": f"{bin}:{os.environ['PATH']}", **dict(variables)}
-        command = [bin / "python", "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
+        command = [bin / "python", "-um", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
         command += [f"--num-cpus={cpus}", f"--include-dashboard={jobs}", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
         command += [f"--ray-client-server-port={free_port()}"]
@@ -61,7 +61,7 @@ def head(cpus, jobs=False, pools=None, variables=(), bin=BIN):
             streams = {"stdout": log, "stderr": log}
             process = subprocess.Popen(command, env=environment | own, cwd=folder, start_new_session=True, **streams)
         try:
-            wait_for(lambda: Path(folder, "ray/ray_current_cluster").exists() or process.poll() is not None)
+            wait_for(lambda: "will now block" in Path(log.name).read_text() or process.poll() is not None)
             assert process.poll() is None, Path(log.name).read_text()
             addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
             yield environment | addresses

@@ -20,7 +20,6 @@ import torch.distributed as dist
 from rayft import storage
 from rayft.config import Config
 from rayft.data.encoder import Encoder
-from rayft.data.shares import Dealer
 from rayft.data.startup import open_data
 from rayft.data.steps import Course
 from rayft.launch.preflight import check_model
@@ -28,7 +27,7 @@ from rayft.launch.resume import describe_run
 from rayft.loop.events import Notice, Order, Saved
 from rayft.loop.worker import Job, work
 from rayft.plan.accelerators import CPU, Hardware
-from rayft.plan.choice import choose_plan, resolve
+from rayft.plan.choice import choose_plan, dealer_for, resolve
 from rayft.plan.steps import resolve_steps
 from rayft.report.records import Records
 
@@ -102,12 +101,13 @@ def train(
     config, data, route, plan = planned(**settings)
     job = Job(config, route, data.tokenizer, data.stop_ids, data.special_ids, config.resume_from_checkpoint)
     job = replace(job, **dict(job_changes))
-    dealer = Dealer(config.num_workers, config.micro_batch_tokens if route.flat else 1)
+    dealer = dealer_for(plan, route.flat, config.num_workers)
     events = multiprocessing.get_context("fork").SimpleQueue()
 
     def run(rank):
-        def open_feed(*start):
-            return wrap_shares(dealer.deal(step)[rank] for step in course(config, data, *start))
+        def open_feed(cursor, account, can_share):
+            deal = replace(dealer, share_prefixes=dealer.share_prefixes and can_share).deal
+            return wrap_shares(deal(step)[rank] for step in course(config, data, cursor, account))
 
         def emit(event):
             if rank == 0 or isinstance(event, Saved):
