@@ -3,7 +3,7 @@ SEED ?= 0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: quickstart test chaos lint
+.PHONY: quickstart test chaos lint docs
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -14,6 +14,9 @@ test: $(INSTALLED)
 
 chaos: $(INSTALLED)
 	CHAOS_SEED=$(SEED) $(BIN)/pytest -q -s -m chaos
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_settings.py > docs/settings.md
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -6,5 +6,5 @@ FROM rayproject/ray:2.61.0-py311-gpu
 COPY --chown=ray pyproject.toml constraints.txt README.md LICENSE /home/ray/source/
 COPY --chown=ray rayft /home/ray/source/rayft
 COPY --chown=ray jobs /home/ray/jobs
-RUN pip install --no-cache-dir --constraint /home/ray/source/constraints.txt '/home/ray/source[qlora]'
+RUN pip install --no-cache-dir --constraint /home/ray/source/constraints.txt '/home/ray/source[qlora,tensorboard,wandb,mlflow]'
 WORKDIR /home/ray

@@ -112,6 +112,9 @@ class Config(BaseModel):
     max_failures: int = _setting(3, "restarts after a worker, a tokenizer or a node has died", ge=0)
     stall_minutes: float = _setting(30.0, "a step that takes longer counts as a failure", gt=0)
     eval_on_start: bool = _setting(False, "also evaluate before the first step")
+    load_best_model_at_end: bool = _setting(False, "keep the checkpoint of the lowest validation loss, as the result")
+    early_stopping_patience: Count | None = _setting(None, "stop after this many evaluations without a lower loss")
+    report_to: list[Literal["tensorboard", "wandb", "mlflow"]] = _setting([], "trackers that get the metrics")
 
     def __init__(self, /, **settings: Any) -> None:
         settings = {name.replace("-", "_"): value for name, value in settings.items()}
@@ -146,6 +149,12 @@ class Config(BaseModel):
     @classmethod
     def _minus_one_is_unset(cls, value: Any) -> Any:
         return None if value in (-1, "-1") else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _none_is_no_tracker(cls, value: Any) -> Any:
+        value = _as_list(value)
+        return [name for name in value if name != "none"] if isinstance(value, list) else value
 
     @field_validator("columns", mode="before")
     @classmethod

@@ -9,6 +9,8 @@ ALIASES = {
     "cutoff_len": "max_length",
     "preprocessing_num_workers": "dataset_num_proc",
     "eval_dataset": "val_dataset",
+    "early_stop_interval": "early_stopping_patience",
+    "early_stopping_steps": "early_stopping_patience",
 }
 # These stand for one or more settings, depending on their value.
 TRANSLATED = {
@@ -29,5 +31,4 @@ WITHOUT_EFFECT = {
     "gradient_checkpointing_kwargs": "checkpointing is never reentrant",
     "attn_impl": "the fastest kernel that passes a check is used",
     "flash_attn": "the fastest kernel that passes a check is used",
-    "report_to": "metrics go to metrics.jsonl, and to no tracker",
 }

@@ -201,7 +201,7 @@ def bare(tmp_path):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_rayft_runs_where_it_is_installed(bare, project, tmp_path, origin):
     source, bin = bare
-    package = f"rayft @ git+file://{source}"
+    package = f"git+file://{source}"
     if origin == "wheel":
         subprocess.run([bin / "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source], check=True)
         package = next(tmp_path.glob("rayft-*.whl"))

@@ -97,7 +97,7 @@ def test_explicit_settings_are_obeyed_with_warnings(plan, monkeypatch):
     assert (found.strategy, found.torch_dtype, found.num_workers) == ("zero3", "float16", 4)
     assert "no bf16" in found.warnings[0]
     assert "ZeRO-3" in found.warnings[1] and "--strategy zero1" in found.warnings[1]
-    assert found.notes.count("has no effect") == 4
+    assert found.notes.count("has no effect") == 3
 
 
 def test_ascend(plan, accelerate):

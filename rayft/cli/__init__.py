@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
+from typing import Any
 
 from rayft.cli.arguments import build_config, settings_help, split_flags, take_options
 from rayft.errors import InputError, TrainingError, printable
@@ -17,18 +18,29 @@ Fine-tunes a Hugging Face causal language model on Ray.
   plan       show what would run, and why; needs no hardware [--json]
   inspect    show what would be learned; needs no weights    [--json] [--dump FILE]
   prepare    tokenize once, to Parquet in output_dir; optional
-  export     CHECKPOINT --output_dir DIR [--model BASE] [--trust_remote_code]: write it as a model
+  eval       loss, perplexity and accuracy of --model on --dataset [--json] [--base_model DIR]
+
+  report     DIR [DIR ...] [--output FILE.html]
+             plot runs, live or not, and say what to mend
+  export     SOURCE --output_dir DIR [--merge] [--torch_dtype TYPE]
+             write a run or a checkpoint as an adapter or a model
+  chat       SOURCE [--prompt TEXT] [--system TEXT] [--max_new_tokens N] [--temperature T]
+             talk to the result. Both also take --base_model DIR and --trust_remote_code
 
 Each setting is a flag and a recipe key, spelled with _ or -. Flags beat the recipe.
 Booleans take --x, --x true or --x false.
 """
+_SOURCE = {"base_model": str, "trust_remote_code": bool}
 # Each command, and its flags that are no settings.
 _OPTIONS: dict[str, dict[str, type]] = {
     "train": {},
     "plan": {"json": bool},
     "inspect": {"json": bool, "dump": str},
     "prepare": {},
-    "export": {"output_dir": str, "model": str, "trust_remote_code": bool},
+    "eval": {"json": bool, "base_model": str},
+    "report": {"output": str},
+    "export": {"output_dir": str, "merge": bool, "torch_dtype": str, **_SOURCE},
+    "chat": {"prompt": str, "system": str, "max_new_tokens": int, "temperature": float, **_SOURCE},
 }
 
 
@@ -62,13 +74,11 @@ def _dispatch(words: list[str]) -> None:
         problem = f"Unknown command {words[0]!r}" if words else "No command given"
         raise InputError(f"{problem}. Choose from: {', '.join(_OPTIONS)}.")
     command, (leading, flags) = words[0], split_flags(words[1:])
+    if command == "export" and "model" in flags:
+        flags["base_model"] = flags.pop("model")
     options = take_options(flags, _OPTIONS[command])
-    if command == "export":
-        if len(leading) != 1 or flags or not options["output_dir"]:
-            raise InputError("Use: rayft export CHECKPOINT --output_dir DIR [--model BASE] [--trust_remote_code]")
-        from rayft.cli.export import export
-
-        export(leading[0], **options)
+    if command in ("report", "export", "chat"):
+        _use_result(command, leading, flags, options)
         return
     config = build_config(leading, flags)
     if command == "train":
@@ -83,7 +93,32 @@ def _dispatch(words: list[str]) -> None:
         from rayft.cli.inspect import inspect
 
         inspect(config, options["json"], options["dump"])
+    elif command == "eval":
+        from rayft.cli.evaluate import evaluate
+
+        evaluate(config, options["json"], options["base_model"])
     else:
         from rayft.cli.prepare import prepare
 
         prepare(config)
+
+
+def _use_result(command: str, sources: list[str], unknown: dict[str, list[str]], options: dict[str, Any]) -> None:
+    """These commands take folders, and no settings."""
+    lacks_output = command == "export" and not options["output_dir"]
+    if unknown or lacks_output or not sources or (len(sources) > 1 and command != "report"):
+        form = next(line for line in USAGE.splitlines() if line.startswith(f"  {command} "))
+        problem = f"{command} has no --{next(iter(unknown))}. " if unknown else ""
+        raise InputError(f"{problem}Use: rayft {' '.join(form.split())}")
+    if command == "report":
+        from rayft.cli.report import report
+
+        report(sources, **options)
+    elif command == "export":
+        from rayft.cli.export import export
+
+        export(sources[0], **options)
+    else:
+        from rayft.cli.chat import chat
+
+        chat(sources[0], **options)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import textwrap
+from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
 from rayft.cli.recipe import read_recipe
@@ -37,13 +39,24 @@ def take_options(flags: dict[str, list[str]], kinds: dict[str, type]) -> dict[st
         values = flags.pop(name, None)
         if kind is bool and values not in (None, [], ["true"], ["false"]):
             raise InputError(f"--{name} takes true, false or nothing. A recipe goes first.")
-        if kind is str and values is not None and len(values) != 1:
+        if kind is not bool and values is not None and len(values) != 1:
             raise InputError(f"--{name} takes one value.")
-        options[name] = values in ([], ["true"]) if kind is bool else values and values[0]
+        options[name] = values in ([], ["true"]) if kind is bool else values and _convert(name, kind, values[0])
     return options
 
 
+def _convert(name: str, kind: type, text: str) -> Any:
+    with suppress(ValueError):
+        if kind is str or (kind is int) <= kind(text) < math.inf:
+            return kind(text)
+    raise InputError(f"--{name} takes a {'whole number above 0' if kind is int else 'number from 0'} (got {text!r}).")
+
+
 def build_config(leading: list[str], flags: dict[str, list[str]]) -> Config:
+    if leading and os.path.isdir(leading[0]):
+        raise InputError(
+            f"{leading[0]} is a folder, and not a recipe. For a model or a run, give --model {leading[0]}."
+        )
     if len(leading) > 1:
         raise InputError(f"Expected at most one recipe before the flags, and got: {' '.join(leading)}")
     settings = translate(read_recipe(leading[0])) if leading else {}

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -84,9 +84,7 @@ class Encoder:
 
     def _render(self, record: Record, row: Row) -> list[Marked]:
         """The texts of a conversation. Other kinds of row get their examples at once."""
-        if isinstance(record.value, BadRow):
-            raise record.value
-        value = parse_json(record.value) if isinstance(record.value, bytes) else record.value
+        value = parsed(record)
         layout, content = interpret(value, self.rules.renames, self.rules.system)
         row.format, row.overlooked = str(layout), layout.overlooked(value) if layout.unused else ()
         if isinstance(content, Example):
@@ -155,6 +153,12 @@ class Encoder:
             cut = BadRow("too long", f"no label is left within max_length, {limit}")
             raise cut if row.truncated else BadRow("no answer", "no token is a label")
         row.examples = fitted
+
+
+def parsed(record: Record) -> Any:
+    if isinstance(record.value, BadRow):
+        raise record.value
+    return parse_json(record.value) if isinstance(record.value, bytes) else record.value
 
 
 def _reject(row: Row, error: BadRow) -> None:

@@ -118,6 +118,8 @@ class Batch:
     tokens: int
     label_tokens: int
     validation: bool
+    # How many examples are up to each power of two long.
+    lengths: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -127,5 +129,6 @@ class Share:
     batch: Batch
     micro_batches: list[MicroBatch]
     tally: Tally
-    # Of the whole batch, with each shared prefix counted once.
+    # Of the whole batch, with each shared prefix counted once: its tokens, and the pairs of them that attention takes.
     computed_tokens: int
+    computed_pairs: int

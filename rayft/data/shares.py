@@ -44,11 +44,13 @@ class Dealer:
         balanced = self._balance(longest_first)
         hands = (self.share_prefixes and self._sharing(longest_first, balanced)) or list(map(self._pack, balanced))
         rounds = max(map(len, hands))
-        computed = step.batch.tokens - sum(sum(part.shared) for hand in hands for part in hand)
+        shared = [count for hand in hands for part in hand for count in part.shared]
+        pairs = sum(len(example.ids) ** 2 for example in longest_first) - sum(count**2 for count in shared)
+        computed = (step.batch.tokens - sum(shared), pairs // 2)
         joined = [[MicroBatch.join(*part) for part in hand + [Lined([], [])] * (rounds - len(hand))] for hand in hands]
         return [
             Share(
-                step.batch, joined[rank // self.sequence_parallel_size], step.tally if rank == 0 else Tally(), computed
+                step.batch, joined[rank // self.sequence_parallel_size], step.tally if rank == 0 else Tally(), *computed
             )
             for rank in range(self.ranks)
         ]

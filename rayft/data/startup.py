@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -11,9 +12,10 @@ from typing import Any
 
 from rayft.config import Config
 from rayft.data.chat import pin_date
-from rayft.data.encoder import Encoder, RowRules, Vocabulary
+from rayft.data.encoder import Encoder, RowRules, Vocabulary, parsed
 from rayft.data.examples import BadRow, Tally
-from rayft.data.formats import NAMES, plain_name, purpose_of
+from rayft.data.formats import NAMES, interpret, plain_name, purpose_of
+from rayft.data.messages import Conversation
 from rayft.data.prepared import Stamp
 from rayft.data.rejects import Account
 from rayft.data.sample import Sample, digest_records, draw
@@ -40,6 +42,8 @@ class Data:
     # One for each source: those of `train` first.
     samples: list[Sample]
     warnings: list[str]
+    # The system prompt that most of the sampled training chats have.
+    system: str | None
 
     def check(self, config: Config) -> None:
         for sample in self.samples:
@@ -78,11 +82,11 @@ class Data:
         return [name for name, _ in counts.most_common()]
 
 
-def open_data(config: Config, date: datetime | None = None, dataset: Any = None) -> Data:
+def open_data(config: Config, date: datetime | None = None, dataset: Any = None, chat_template: Any = None) -> Data:
     train, validation = _corpora(config, dataset)
     sources = [*train.sources, *(validation.sources if validation and config.val_dataset else ())]
     model_config = load_model_config(config)
-    tokenizer, warnings = load_tokenizer(config)
+    tokenizer, warnings = load_tokenizer(config, chat_template)
     warnings += [note for source in sources for note in source.notes]
     vocabulary = pack_vocabulary(tokenizer, model_config, date or datetime.now())
     config = _fit_prepared(config, sources, tokenizer)
@@ -112,7 +116,20 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None)
     warnings += _remarks(config, encoder, samples)
     end = encoder.template.end_of_turn
     stop_ids = [encoder.tokenizer.token_to_id(end)] if end else []
-    return Data(model_config, tokenizer, vocabulary, encoder.rules, stop_ids, train, validation, samples, warnings)
+    system = _usual_system([record for drawn, _ in records[: len(train.sources)] for record in drawn[:200]], rules)
+    return Data(
+        model_config, tokenizer, vocabulary, encoder.rules, stop_ids, train, validation, samples, warnings, system
+    )
+
+
+def _usual_system(records: list[Record], rules: RowRules) -> str | None:
+    prompts: Counter[str | None] = Counter()
+    for record in records:
+        with suppress(BadRow):
+            _, chat = interpret(parsed(record), rules.renames, rules.system)
+            if isinstance(chat, Conversation):
+                prompts[chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else None] += 1
+    return next((prompt for prompt, count in prompts.items() if count > prompts.total() / 2), None)
 
 
 def _corpora(config: Config, dataset: Any) -> tuple[Corpus, Corpus | None]:

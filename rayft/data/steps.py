@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, dropwhile, groupby, takewhile
@@ -42,7 +43,9 @@ class _Cut:
         tokens = sum(len(example.ids) for example in self.examples)
         labels = sum(int(example.learned.sum()) for example in self.examples)
         tally = replace(self.tally, validation=validation) if new else Tally()
-        return Step(Batch(after, len(self.examples), tokens, labels, validation), self.examples, tally)
+        lengths = Counter(1 << (len(example.ids) - 1).bit_length() for example in self.examples)
+        batch = Batch(after, len(self.examples), tokens, labels, validation, dict(sorted(lengths.items())))
+        return Step(batch, self.examples, tally)
 
 
 def _cut_pass(

@@ -43,7 +43,7 @@ def _from_pretrained(loader: Any, what: str, config: Config) -> Any:
 
 def load_model_config(config: Config) -> Any:
     if os.path.exists(os.path.join(config.model, "adapter_config.json")):
-        raise InputError(f"{config.model} is an adapter. Merge it into its base model, and give that as --model.")
+        raise InputError(f"{config.model} is an adapter. Give the result of `rayft export --merge` as --model.")
     if config.model.startswith(("/", ".")) and not os.path.isfile(os.path.join(config.model, "config.json")):
         raise InputError(f"There is no config.json in {config.model}. Give a folder that holds a model.")
     model_config = _from_pretrained(AutoConfig, "config", config)
@@ -60,7 +60,7 @@ def hub_commit(config: Config) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else config.model_revision
 
 
-def load_tokenizer(config: Config) -> tuple[Any, list[str]]:
+def load_tokenizer(config: Config, trained_template: Any = None) -> tuple[Any, list[str]]:
     """The tokenizer with the run's chat template, and what the user should know about it."""
     tokenizer = _from_pretrained(AutoTokenizer, "tokenizer", config)
     if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("text", add_special_tokens=False).input_ids:
@@ -72,6 +72,8 @@ def load_tokenizer(config: Config) -> tuple[Any, list[str]]:
             tokenizer.chat_template = Path(config.chat_template).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"chat_template must be a Jinja file in UTF-8: {first_line(error)}") from error
+    elif trained_template:
+        tokenizer.chat_template = trained_template
     elif not tokenizer.chat_template:
         if tokenizer.eos_token is None:
             raise InputError(f"{config.model} has neither a chat template nor an end token. Give --chat_template.")

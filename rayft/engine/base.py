@@ -72,8 +72,9 @@ class Engine(ABC):
         target.copy_(whole)
 
     def evaluate(self, batch: MicroBatch) -> Tensor:
+        """The summed loss, and the number of labels that were predicted."""
         with torch.no_grad():
-            return self.module(batch)
+            return self.module(batch, scoring=True)
 
 
 def adamw(model: LossModel, options: EngineOptions) -> torch.optim.AdamW:

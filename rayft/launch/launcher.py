@@ -71,15 +71,15 @@ class Launcher:
 
     @cached_property
     def _checks(self) -> NodeChecks:
-        config = self.job.config
+        config, evaluated = self.job.config, self.job.evaluated
         files = [spread({file.location: file.size for file in sample.source.files}) for sample in self.data.samples]
         needs = Needs(
             *(Credentials.here(), _PACKAGES + ("bitsandbytes",) * bool(config.quant_bits)),
             data={location: size for source in files for location, size in source.items()},
             model=config.model,
             revision=config.model_revision,
-            output_dir=config.output_dir,
-            checkpoint=self.job.checkpoint,
+            output_dir=None if evaluated else config.output_dir,
+            start=evaluated.location if evaluated and evaluated.kind != "model" else self.job.checkpoint,
         )
         return NodeChecks(needs, worker_bundle(self.hardware))
 

@@ -27,7 +27,7 @@ class Lease:
     def __init__(self, output_dir: str, say: Callable[[str], None]) -> None:
         self._folder, self._file = output_dir, storage.join(output_dir, LEASE_FILE)
         self._mine = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
-        self._lost, self._released = False, threading.Event()
+        self.lost, self._released = False, threading.Event()
         if found := self._read():
             holder = f"process {found.get('pid')} on {found.get('host')}"
             say(f"{output_dir} is leased to {holder}. Waiting up to {EXPIRY_SECONDS:g} seconds for that to expire.")
@@ -57,13 +57,13 @@ class Lease:
             # Storage that stays away is reported by those who write the records.
             with suppress(OSError):
                 if self._is_taken():
-                    self._lost = True
+                    self.lost = True
                     return
                 self._write()
 
     def check(self) -> None:
         """Two runs may start at the same moment, or one may have slept for longer than its lease."""
-        if self._lost:
+        if self.lost:
             raise InputError(f"Another run has taken over {self._folder}. {_CURE}")
 
     def close(self) -> None:

@@ -33,8 +33,9 @@ class Needs:
     data: dict[str, int]
     model: str
     revision: str | None
-    output_dir: str
-    checkpoint: str | None
+    output_dir: str | None
+    # A checkpoint or an adapter.
+    start: str | None
     is_worker: bool = True
 
 
@@ -54,10 +55,10 @@ def problems(needs: Needs) -> Iterator[str]:
     cure = f"{_SHARE}." if os.path.isabs(needs.model) else f"Download it to a folder. {_SHARE}."
     yield from _attempt(f"cannot read the model {needs.model}", cure, _check_model, needs.model, needs.revision)
     cure = f"{_SHARE}, or use s3:// or gs://."
-    yield from _attempt(f"does not share output_dir {needs.output_dir}", cure, _check_output, needs.output_dir)
-    if needs.checkpoint:
-        index = storage.join(needs.checkpoint, "checkpoint.json")
-        yield from _attempt(f"cannot read {needs.checkpoint}", cure, storage.read, index)
+    if needs.output_dir:
+        yield from _attempt(f"does not share output_dir {needs.output_dir}", cure, _check_output, needs.output_dir)
+    if needs.start:
+        yield from _attempt(f"cannot read {needs.start}", cure, _check_folder, needs.start)
 
 
 def _attempt(what: str, cure: str, check: Callable[..., object], *arguments: Any) -> Iterator[str]:
@@ -75,8 +76,13 @@ def _check_file(location: str, size: int) -> None:
             raise ValueError(f"there it has {file.size():,} bytes, not {size:,}")
 
 
+def _check_folder(location: str) -> None:
+    if not storage.children(location):
+        raise FileNotFoundError
+
+
 def _check_model(model: str, revision: str | None) -> None:
-    if os.path.isabs(model):
+    if os.path.isabs(model) or storage.is_uri(model):
         storage.read(storage.join(model, "config.json"))
     else:
         from huggingface_hub import hf_hub_download

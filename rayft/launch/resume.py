@@ -15,7 +15,7 @@ from rayft.data.prepared import Stamp
 from rayft.data.startup import Data
 from rayft.errors import InputError, first_line
 from rayft.launch.output import writing
-from rayft.loop.checkpoint import DAMAGE, fetch_file
+from rayft.loop.checkpoint import DAMAGE, verified_file
 from rayft.loop.checkpoint_format import RUN_FILE, Index, Run, checkpoint_steps, own_step
 
 # The settings that fix what is learned. All others may change when a run goes on.
@@ -43,11 +43,8 @@ def verify_checkpoint(location: str) -> None:
     index = read_checkpoint(location)
     for files in [index.records, *(shard.files for shard in index.shards)]:
         with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
-            try:
-                for name, checksum in files.items():
-                    fetch_file(location, name, checksum, Path(scratch))
-            except DAMAGE as error:
-                raise InputError(f"The checkpoint {location} is damaged ({first_line(error)}). Pick another.") from None
+            for name, checksum in files.items():
+                verified_file(location, name, checksum, Path(scratch))
 
 
 def find_earlier_run(config: Config) -> Run | None:
@@ -126,9 +123,8 @@ def describe_run(config: Config, per_device: dict[str, int | None], data: Data) 
         "dataset": sources[: len(data.train.sources)],
         "val_dataset": sources[len(data.train.sources) :],
     }
-    return Run(
-        identity, per_device, data.vocabulary.date, data.tokenizer.chat_template, data.stop_ids, data.special_ids
-    )
+    tokens = (data.tokenizer.chat_template, data.stop_ids, data.special_ids)
+    return Run(identity, per_device, data.vocabulary.date, *tokens, system=data.system)
 
 
 def model_digest(model: str, revision: str | None) -> str:

@@ -12,7 +12,7 @@ from rayft import storage
 from rayft.config import PER_DEVICE, Config
 from rayft.data.startup import Data, open_data
 from rayft.data.vocabulary import hub_commit
-from rayft.errors import InputError, TrainingError
+from rayft.errors import InputError, TrainingError, first_line
 from rayft.launch import preflight
 from rayft.launch.cluster import connect
 from rayft.launch.launcher import Launcher
@@ -21,18 +21,24 @@ from rayft.launch.output import moved_output_notice, with_absolute_paths, writin
 from rayft.launch.resume import describe_run, find_earlier_run, keep_first_choices, verify_checkpoint
 from rayft.launch.supervisor import Supervisor
 from rayft.loop.worker import Job
+from rayft.plan.accelerators import Accelerator
 from rayft.plan.choice import resolve
+from rayft.plan.flops import Flops
+from rayft.plan.shape import Shape
 from rayft.plan.steps import resolve_steps
 from rayft.report.console import Console
+from rayft.report.findings import findings
+from rayft.report.history import History
 from rayft.report.logs import captured_output
 from rayft.report.records import Records
+from rayft.report.trackers import Trackers, check_trackers
 
 _FEW_STEPS = 10
 
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `loss` is the last step's, and `eval_loss` the last evaluation's, if there was one."""
+    """A finished run. `loss` is the last step's, and `eval_loss` the saved model's, if there is validation data."""
 
     output_dir: str
     model_dir: str
@@ -48,8 +54,12 @@ def train(config: Config, dataset: Any = None) -> Result:
     """
     moved = moved_output_notice(config.output_dir)
     config = given = with_absolute_paths(config)
-    if config.eval_on_start and not config.validates:
-        raise InputError("There is nothing to evaluate on. Give --val_dataset or --split_dataset_ratio.")
+    for name in ("eval_on_start", "load_best_model_at_end", "early_stopping_patience"):
+        if getattr(config, name) and not config.validates:
+            raise InputError(
+                f"There is nothing to evaluate on for {name}. Give --val_dataset or --split_dataset_ratio."
+            )
+    check_trackers(config)
     earlier, model_dir = find_earlier_run(config), storage.join(config.output_dir, "model")
     with captured_output() as log, closing(Console(log.terminal, config.logging_steps)) as console:
         per_device = earlier.per_device if earlier else config.model_dump(include=set(PER_DEVICE))
@@ -76,7 +86,8 @@ def train(config: Config, dataset: Any = None) -> Result:
                 *(config, outline.route, data.tokenizer, data.stop_ids, special_ids, config.resume_from_checkpoint),
                 accelerator=hardware.accelerator,
                 may_fall_back=given.strategy == "auto",
-                head_size=outline.shape.queries // outline.shape.heads,
+                head_size=outline.shape.head_size,
+                flops=_flops(config, outline.shape, hardware.accelerator),
             )
             launcher = Launcher(job, data, plan, hardware, cluster, reserved_cpus=int(dataset is not None))
             steps = _estimate_steps(config, data)
@@ -87,16 +98,41 @@ def train(config: Config, dataset: Any = None) -> Result:
                 if find_earlier_run(given) != earlier:
                     raise InputError(f"Another run has just written to {config.output_dir}. Run the command again.")
                 records = Records(config, plan, earlier or describe_run(config, per_device, data), log)
+                trackers = stack.enter_context(closing(Trackers(config, bool(earlier), console.warn)))
             console.show_plan(config, plan, cluster.name, data, outline.trained_values, steps)
-            with _telling_how_to_go_on(records, config), writing(config.output_dir, TrainingError), closing(records):
+            with (
+                _telling_how_to_go_on(records, config, lease),
+                writing(config.output_dir, TrainingError),
+                closing(records),
+            ):
                 with closing(Supervisor(launcher).events()) as events:
                     for event in events:
                         lease.check()
                         records.add(event)
+                        trackers.add(event)
                         console.show(event)
-                result = records.finish()
-        console.show_result(records, model_dir)
+                result, trackers.finished = records.finish(), True
+        console.show_result(records, model_dir, _write_report(config.output_dir, console))
     return Result(config.output_dir, model_dir, **result)
+
+
+def _flops(config: Config, shape: Shape, card: Accelerator) -> Flops | None:
+    """A device's peak is known only for 16 bits."""
+    known = card.teraflops and config.torch_dtype != "float32"
+    return Flops.of(shape, card, config.train_type == "full") if known else None
+
+
+def _write_report(output_dir: str, console: Console) -> str | None:
+    try:
+        from rayft.report.page import write_page
+
+        write_page([run := History.read(output_dir)], location := storage.join(output_dir, "report.html"))
+    except Exception as error:  # The model is saved, and that is what counts.
+        console.warn(f"report.html was not written ({first_line(error)}). Try `rayft report`.")
+        return None
+    for text in findings(run):
+        console.warn(text)
+    return location
 
 
 def _remarks(config: Config, steps: int) -> Iterator[str]:
@@ -110,10 +146,12 @@ def _remarks(config: Config, steps: int) -> Iterator[str]:
 
 
 @contextmanager
-def _telling_how_to_go_on(records: Records, config: Config) -> Iterator[None]:
+def _telling_how_to_go_on(records: Records, config: Config, lease: Lease) -> Iterator[None]:
     try:
         yield
     except (InputError, TrainingError, KeyboardInterrupt) as error:
+        if isinstance(error, Exception) and not lease.lost:
+            records.note_failure(error)
         with suppress(OSError):
             if step := records.saved_step:
                 command = "the same command" + (

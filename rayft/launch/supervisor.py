@@ -17,7 +17,7 @@ from rayft.launch.mailbox import Mail
 from rayft.launch.places import Places
 from rayft.launch.signals import Interruption, interruptible
 from rayft.launch.trainer import Attempt
-from rayft.loop.events import REHEARSING, TRAINING, Ended, Event, Failure, Metrics, Notice, Order, Phase
+from rayft.loop.events import EVALUATING, REHEARSING, TRAINING, Ended, Event, Failure, Metrics, Notice, Order, Phase
 
 _POLL_SECONDS = 0.2
 # How long a change in the cluster must last before it counts.
@@ -92,7 +92,7 @@ class Supervisor:
                 if isinstance(event, Ended):
                     finished = event.finished
                 elif isinstance(event, Phase):
-                    progress.training = event.text in (TRAINING, REHEARSING)
+                    progress.training = event.text in (TRAINING, EVALUATING, REHEARSING)
                 elif isinstance(event, Metrics):
                     progress.stepped = interruption.has_work = True
                 yield event

@@ -48,7 +48,9 @@ def train_worker(assignment: Assignment) -> None:
         order, dealer = ray.get(assignment.order)
         order.credentials.adopt()
         # This node may have joined since the others were checked.
-        if not storage.exists(storage.join(folder := order.config.output_dir, LEASE_FILE)):
+        if order.config.max_steps != 0 and not storage.exists(
+            storage.join(folder := order.config.output_dir, LEASE_FILE)
+        ):
             raise InputError(
                 f"Worker {rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
             )

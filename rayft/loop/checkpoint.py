@@ -100,6 +100,14 @@ def fetch_file(location: str, name: str, checksum: int, scratch: Path) -> Path:
     return path
 
 
+def verified_file(location: str, name: str, checksum: int, scratch: Path) -> Path:
+    """As `fetch_file`, for a checkpoint that the user has named."""
+    try:
+        return fetch_file(location, name, checksum, scratch)
+    except DAMAGE as error:
+        raise InputError(f"The checkpoint {location} is damaged ({first_line(error)}). Pick another.") from None
+
+
 class Checkpointer:
     def __init__(
         self, engine: Engine, lm: Any, shapes: dict[str, torch.Size], output_dir: str, device: torch.device, emit: Emit

@@ -37,6 +37,8 @@ class Run:
     special_ids: list[int]
     resumed_from: str | None = None
     result: dict[str, Any] | None = None
+    # The system prompt of the training rows, if they have one in common.
+    system: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "layout": _LAYOUT} | asdict(self) | {"date": self.date.isoformat()}
@@ -45,7 +47,7 @@ class Run:
     def from_json(cls, fields: dict[str, Any]) -> Run:
         if fields["format_version"] > FORMAT_VERSION or fields["layout"] != _LAYOUT:
             raise InputError("This run was saved by a newer rayft. Upgrade to go on with it.")
-        own = {name: fields[name] for name in cls.__dataclass_fields__}
+        own = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
         own["date"] = datetime.fromisoformat(fields["date"])
         return cls(**own)
 
@@ -70,6 +72,10 @@ class RunState:
     warmed_at: float = 0.0
     loss_scale: LossScale = field(default_factory=LossScale)
     skipped_steps: int = 0
+    # The evaluation with the lowest loss, and how many have followed it.
+    best_step: int | None = None
+    best_loss: float | None = None
+    evaluations_since_best: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rayft.data.examples import Tally
 from rayft.loop.checkpoint_format import RunState, Shard
 
 TRAINING = "training"
+EVALUATING = "evaluating"
 REHEARSING = "trying the largest micro-batch"
 
 
@@ -80,5 +81,12 @@ class Saved:
     shards: list[Shard]
 
 
-Event = Began | Saving | Saved | Metrics | Tally | Notice | Phase | Failure | Ended
+@dataclass
+class Chosen:
+    """The result has the weights of this step, and not of the last."""
+
+    step: int
+
+
+Event = Chosen | Began | Saving | Saved | Metrics | Tally | Notice | Phase | Failure | Ended
 Emit = Callable[[Event], None]

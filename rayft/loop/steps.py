@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,6 +22,8 @@ from rayft.loop.checkpoint_format import RunState
 from rayft.loop.events import TRAINING, Emit, Metrics, Notice, Order, Phase
 from rayft.loop.scaling import CURE
 from rayft.loop.schedule import Schedule
+from rayft.loop.scores import Scores
+from rayft.plan.flops import Flops
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -28,15 +31,22 @@ if TYPE_CHECKING:
 
 class Loop:
     def __init__(
-        self, config: Config, engine: Engine, saver: Checkpointer, state: RunState, device: torch.device, emit: Emit
+        self,
+        config: Config,
+        engine: Engine,
+        saver: Checkpointer,
+        state: RunState,
+        device: torch.device,
+        emit: Emit,
+        flops: Flops | None,
     ) -> None:
         assert config.learning_rate
         self.config, self.engine, self.saver, self.device, self.emit = config, engine, saver, device, emit
         self.schedule = Schedule(
             config.learning_rate, config.lr_scheduler_type, config.warmup_ratio, config.warmup_steps, state.warmed_at
         )
-        self.cursor, self.saved_step, self.saved_at = state.cursor, state.cursor.step, time.monotonic()
-        self.fp16, self.scale, self.skipped = config.torch_dtype == "float16", state.loss_scale, state.skipped_steps
+        self.state, self.saved_step, self.saved_at = state, state.cursor.step, time.monotonic()
+        self.fp16, self.flops, self.save_seconds = config.torch_dtype == "float16", flops, 0.0
 
     def run(self, shares: Iterator[Share], orders: Callable[[], Order]) -> bool:
         """Returns whether the run is finished, as opposed to stopped by an order."""
@@ -47,10 +57,14 @@ class Loop:
                     order = self._evaluate(share, shares, orders)
                 else:
                     order = self._train(share, started, orders)
-                if order or (self.config.save_steps and self.cursor.step % self.config.save_steps == 0):
+                if order or (self.config.save_steps and self.state.cursor.step % self.config.save_steps == 0):
                     self._save()
                 if order == Order.STOP:
                     finished = False
+                    break
+                if self.state.evaluations_since_best >= (self.config.early_stopping_patience or math.inf):
+                    best = f"step {self.state.best_step}"
+                    self.emit(Notice(f"Stopping early: the validation loss has not fallen since {best}.", False))
                     break
                 self.saver.wait(block=False)
                 started = time.perf_counter()
@@ -62,7 +76,7 @@ class Loop:
             raise
         self.emit(Phase("storing the last checkpoint"))
         self.saver.wait()
-        if finished and self.skipped == self.cursor.step:
+        if finished and self.state.skipped_steps == self.state.cursor.step:
             raise TrainingError(f"fp16 overflowed in every step, so nothing was learned. {CURE}")
         return finished
 
@@ -76,20 +90,22 @@ class Loop:
         return Order(int(strongest)), largest
 
     def _save(self) -> None:
-        if self.cursor.step > self.saved_step:
+        if self.state.cursor.step > self.saved_step:
+            started = time.perf_counter()
             self.emit(Phase("saving a checkpoint"))  # It may wait for the upload before, which is no stall.
-            self.saver.save(RunState(self.cursor, self.schedule.warmed_at, self.scale, self.skipped))
-            self.saved_step, self.saved_at = self.cursor.step, time.monotonic()
+            self.saver.save(replace(self.state, warmed_at=self.schedule.warmed_at))
+            self.saved_step, self.saved_at = self.state.cursor.step, time.monotonic()
             dist.barrier()
             self.emit(Phase(TRAINING))
+            self.save_seconds += time.perf_counter() - started
 
     def _train(self, share: Share, started: float, orders: Callable[[], Order]) -> Order:
-        batch, before, after = share.batch, self.cursor, share.batch.after
+        batch, before, after = share.batch, self.state.cursor, share.batch.after
         waited = time.perf_counter() - started
         torch.manual_seed(derive_seed(self.config.seed, "dropout", after.step, dist.get_rank()))
         # Engines average over ranks, and the loss is a mean over the labels of all ranks.
         scale = dist.get_world_size() / batch.label_tokens
-        self.engine.loss_scale = self.scale.value if self.fp16 else 1.0
+        self.engine.loss_scale = self.state.loss_scale.value if self.fp16 else 1.0
         loss_sum = torch.zeros((), device=self.device)
         for micro_batch in share.micro_batches:
             loss_sum += self.engine.backward(micro_batch, scale, last=micro_batch is share.micro_batches[-1])
@@ -106,6 +122,7 @@ class Loop:
                 f"Step {after.step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, so no model was saved. "
                 "Lower --learning_rate, or use --torch_dtype float32."
             )
+        seconds = time.perf_counter() - started
         values = {
             "step": after.step,
             "epoch": after.epoch,
@@ -116,50 +133,51 @@ class Loop:
             "tokens": batch.tokens,
             "computed_tokens": share.computed_tokens,
             "label_tokens": batch.label_tokens,
-            "step_seconds": time.perf_counter() - started,
+            "lengths": batch.lengths,
+            "new_rows": share.tally.kept,
+            "truncated_rows": share.tally.truncated,
+            "step_seconds": seconds,
             "data_wait_seconds": waited,
+            "save_seconds": self.save_seconds,
             "peak_memory_bytes": int(memory),
             "time": time.time(),
         } | ({"loss_scale": self.engine.loss_scale} if self.fp16 else {})
-        self.cursor = after
+        if self.flops:
+            work = (share.computed_tokens, batch.label_tokens, share.computed_pairs)
+            values["mfu"] = self.flops.utilization(*work, seconds * dist.get_world_size())
+        self.state, self.save_seconds = replace(self.state, cursor=after), 0.0
         self.emit(share.tally)
         self.emit(Metrics(values, after.progress, after.progress - before.progress))
         return order
 
     def _rescale(self, step: int, overflowed: bool) -> None:
-        self.scale, self.skipped = self.scale.after(step, overflowed), self.skipped + overflowed
+        scale = self.state.loss_scale.after(step, overflowed)
+        self.state = replace(self.state, loss_scale=scale, skipped_steps=self.state.skipped_steps + overflowed)
         if overflowed:
-            self.emit(
-                Notice(f"Step {step} overflowed in fp16 and is skipped. The loss scale is now {self.scale.value:g}.")
-            )
+            self.emit(Notice(f"Step {step} overflowed in fp16 and is skipped. The loss scale is now {scale.value:g}."))
 
     def _evaluate(self, share: Share, shares: Iterator[Share], orders: Callable[[], Order]) -> Order:
         """Takes the shares of one pass over the validation data, of which `share` is the first."""
         self.engine.module.eval()
-        loss_sum, label_tokens, tallies = torch.zeros((), device=self.device), 0, []
-        while True:
-            for micro_batch in share.micro_batches:
-                loss_sum += self.engine.evaluate(micro_batch)
-            label_tokens += share.batch.label_tokens
-            tallies.append(share.tally)
-            if share.batch.after.evaluated:
-                break
+        scores = Scores(self.engine.evaluate, self.emit)
+        scores.add(share)
+        while not share.batch.after.evaluated:
             if (order := self._agree(orders())[0]) == Order.STOP:
                 return order
             if order:
                 self._save()
-            self.emit(Phase(TRAINING))  # A long pass is no stall.
-            share = next(shares)
+            scores.add(share := next(shares))
         self.engine.module.train()
-        dist.all_reduce(loss_sum)
-        self.cursor, loss = share.batch.after, loss_sum.item() / label_tokens
-        if not math.isfinite(loss):
-            raise TrainingError(f"The validation loss after step {self.cursor.step} is {loss}. Lower --learning_rate.")
-        # Only now, since a pass that is broken off is taken again from its beginning.
-        for tally in tallies:
-            self.emit(tally)
-        self.emit(Metrics({"step": self.cursor.step, "eval_loss": loss, "time": time.time()}, self.cursor.progress))
-        return Order.GO_ON
+        state = self.state = replace(self.state, cursor=share.batch.after)
+        loss = scores.finish(state.cursor.step, state.cursor.progress)
+        self.emit(Phase(TRAINING))
+        if not state.cursor.step:
+            return Order.GO_ON
+        if state.best_loss is not None and loss >= state.best_loss:
+            self.state = replace(state, evaluations_since_best=state.evaluations_since_best + 1)
+            return Order.GO_ON
+        self.state = replace(state, best_step=state.cursor.step, best_loss=loss, evaluations_since_best=0)
+        return Order.SAVE if self.config.load_best_model_at_end else Order.GO_ON
 
 
 def _peak_memory(device: torch.device) -> float:

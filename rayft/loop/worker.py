@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,9 +15,10 @@ import torch.distributed as dist
 from rayft.data.examples import Cursor, Share
 from rayft.data.rejects import Account
 from rayft.engine import wrap
-from rayft.engine.base import Engine, EngineOptions
+from rayft.engine.base import EngineOptions
+from rayft.engine.frozen import place_frozen
 from rayft.loop.checkpoint import Checkpointer, fetched_checkpoint, storing
-from rayft.loop.checkpoint_format import RunState
+from rayft.loop.checkpoint_format import INDEX_FILE, Index, RunState, checkpoint_folder, checkpoint_steps
 from rayft.loop.device import (
     advising_on_memory,
     agree_on_kernel,
@@ -25,19 +28,25 @@ from rayft.loop.device import (
     rehearse,
     tune_allocator,
 )
-from rayft.loop.events import REHEARSING, TRAINING, Emit, Notice, Order, Phase
+from rayft.loop.events import REHEARSING, TRAINING, Chosen, Emit, Notice, Order, Phase
+from rayft.loop.scores import Scores
 from rayft.loop.steps import Loop
+from rayft.loop.trained import Trained, checkpoint_weights
 from rayft.model.exchange import Exchange
 from rayft.model.export import Exporter
 from rayft.model.loading import load_model
 from rayft.model.loss import LossModel, Route
 from rayft.model.tokens import unknown_stop_warning, untrained_token_warning
 from rayft.plan.accelerators import CPU, Accelerator
+from rayft.plan.flops import Flops
 from rayft.plan.memory import SHARDS_WEIGHTS
-from rayft.storage import join, on_this_node, staged_folder
+from rayft.storage import exists, join, on_this_node, staged_folder
 
 if TYPE_CHECKING:
     from rayft.config import Config
+
+# How long the driver may take to complete a checkpoint whose files are all in place.
+_INDEX_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,9 @@ class Job:
     # Whether the planner chose the strategy.
     may_fall_back: bool = False
     head_size: int = 64
+    flops: Flops | None = None
+    # What to evaluate, in a job that trains nothing.
+    evaluated: Trained | None = None
 
 
 def work(
@@ -77,6 +89,9 @@ def work(
     can_share = config.share_prefixes and job.route.separable
     can_share = can_share and agree_on_sharing(kernel, job.head_size, device, dtype, emit)
     with advising_on_memory(config):
+        if job.evaluated:
+            _evaluate(job, job.evaluated, open_feed(Cursor(), Account(), can_share), kernel, device, emit)
+            return True
         with fetched_checkpoint(config.output_dir, job.checkpoint and on_this_node(job.checkpoint), emit) as saved:
             state = saved.index.state if saved else RunState()
             # The tokenizers start while the model loads.
@@ -87,7 +102,8 @@ def work(
                 if warning := check(lm, config, job.tokenizer, job.stop_ids):
                     emit(Notice(warning))
             exporter = Exporter(lm, dtype, writes)
-            engine = _start_engine(job, lm, kernel, device, dtype, emit)
+            strategy = agree_on_strategy(config.strategy, job.may_fall_back, device, emit)
+            engine = wrap(_loss_model(job, lm, kernel, device), strategy, _options(config))
             checkpointer = Checkpointer(engine, lm, exporter.shapes, config.output_dir, device, emit)
             if saved:
                 checkpointer.restore(saved)
@@ -96,21 +112,53 @@ def work(
             rehearse(engine, config, job.route.flat, lm.config.get_text_config().vocab_size)
 
         emit(Phase(TRAINING))
-        if not Loop(config, engine, checkpointer, state, device, emit).run(shares, orders):
+        loop = Loop(config, engine, checkpointer, state, device, emit, job.flops)
+        if not loop.run(shares, orders):
             return False
 
     emit(Phase("saving the model"))
     location = join(config.output_dir, "model")
+    best = _best_weights(config, loop.state, lm, emit) if config.load_best_model_at_end and writes else {}
     with storing(location), staged_folder(location) if writes else nullcontext() as folder:
-        exporter.save(engine.gather, folder, job.tokenizer, job.stop_ids)
+        # Gathering needs every rank, so rank 0 takes part even where it has a better value.
+        exporter.save(lambda p: best.get(p, engine.gather(p)), folder, job.tokenizer, job.stop_ids)
     return True
 
 
-def _start_engine(
-    job: Job, lm: Any, kernel: str | None, device: torch.device, dtype: torch.dtype, emit: Emit
-) -> Engine:
-    config, split = job.config, job.config.sequence_parallel_size or 1
-    strategy = agree_on_strategy(config.strategy, job.may_fall_back, device, emit)
+def _best_weights(config: Config, state: RunState, lm: Any, emit: Emit) -> dict[torch.Tensor, torch.Tensor]:
+    if state.best_step in (None, state.cursor.step):
+        return {}
+    if state.best_step not in checkpoint_steps(config.output_dir, complete=False):
+        emit(Notice(f"The best step, {state.best_step}, has no checkpoint here, so the result is the last step's."))
+        return {}
+    location, deadline = checkpoint_folder(config.output_dir, state.best_step), time.monotonic() + _INDEX_SECONDS
+    while not exists(join(location, INDEX_FILE)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    with storing(location):
+        weights = checkpoint_weights(location, Index.read(location))
+    emit(Chosen(state.best_step))
+    return {lm.get_parameter(name): weight for name, weight in weights.items()}
+
+
+def _evaluate(
+    job: Job, trained: Trained, shares: Iterator[Share], kernel: str | None, device: torch.device, emit: Emit
+) -> None:
+    emit(Phase("loading the model"))
+    lm = trained.load(job.route.attention)
+    model = _loss_model(replace(job, route=job.route.given(lm)), lm, kernel, device)
+    place_frozen(model, _options(job.config), sharded=job.config.strategy in SHARDS_WEIGHTS)
+    scores = Scores(partial(model, scoring=True), emit)
+    with torch.no_grad():
+        for share in shares:
+            scores.add(share)
+    scores.finish(step=0, progress=1.0)
+
+
+def _loss_model(job: Job, lm: Any, kernel: str | None, device: torch.device) -> LossModel:
+    split = job.config.sequence_parallel_size or 1
+    return LossModel(lm, job.route, device, kernel, Exchange(split) if split > 1 else None)
+
+
+def _options(config: Config) -> EngineOptions:
     memory = (config.train_type == "full", bool(config.quant_bits), bool(config.offload))
-    options = EngineOptions(dtype, *memory, config.weight_decay, config.max_grad_norm)
-    return wrap(LossModel(lm, job.route, device, kernel, Exchange(split) if split > 1 else None), strategy, options)
+    return EngineOptions(getattr(torch, str(config.torch_dtype)), *memory, config.weight_decay, config.max_grad_norm)

@@ -29,16 +29,22 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
+def with_stop_ids(generation: Any, stop_ids: list[int]) -> list[int] | None:
+    known = generation.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else known
+    return list(dict.fromkeys([*stop_ids, *known])) or None
+
+
 class Exporter:
     """Made before the model is sharded, while it still shows the shapes and the values that training starts from."""
 
-    def __init__(self, lm: Any, dtype: torch.dtype, writes: bool) -> None:
+    def __init__(self, lm: Any, dtype: torch.dtype, must_change: bool) -> None:
         self.lm = lm
         self.is_adapter = isinstance(lm, PeftModel)
         self.dtype = torch.float32 if self.is_adapter else dtype
         parameters = {name: p for name, p in lm.named_parameters() if p.requires_grad or not self.is_adapter}
         self.shapes = {name: p.shape for name, p in parameters.items()}
-        self.checksums = {name: _checksum(p.to(self.dtype)) for name, p in parameters.items() if writes}
+        self.checksums = {name: _checksum(p.to(self.dtype)) for name, p in parameters.items() if must_change}
 
     def save(
         self, gather: Callable[[Tensor], Tensor], folder: Path | None, tokenizer: Any, stop_ids: list[int]
@@ -54,7 +60,7 @@ class Exporter:
                     raise TrainingError(f"{name} came back with shape {tuple(whole.shape)}, not {tuple(shape)}.")
                 if folder:
                     weights[name] = whole.detach().to("cpu", self.dtype).contiguous()
-                    changed = changed or _checksum(weights[name]) != self.checksums[name]
+                    changed = changed or _checksum(weights[name]) != self.checksums.get(name)
             if folder and self.is_adapter:
                 self.lm.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
             elif folder:
@@ -108,9 +114,7 @@ class Exporter:
 
     def _generation_config(self, stop_ids: list[int]) -> Any:
         generation = copy.deepcopy(self.lm.generation_config)
-        known = generation.eos_token_id
-        known = [] if known is None else [known] if isinstance(known, int) else known
-        generation.eos_token_id = list(dict.fromkeys([*stop_ids, *known])) or None
+        generation.eos_token_id = with_stop_ids(generation, stop_ids)
         # With this mark, transformers may rebuild the settings from config.json.
         generation._from_model_config = False
         return generation

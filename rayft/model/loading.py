@@ -25,13 +25,21 @@ if TYPE_CHECKING:
 
 
 def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
+    lm = load_base(config, route.attention)
+    if config.gradient_checkpointing:
+        enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+    return make_trainable(lm, config, special_ids).train()
+
+
+def load_base(config: Config, attention: str | None) -> Any:
     """The model with its weights still mapped from their files, which costs this process no memory of its own."""
     try:
         lm, found = AutoModelForCausalLM.from_pretrained(
             storage.on_this_node(config.model),
             revision=config.model_revision,
             dtype="auto",
-            attn_implementation=route.attention,
+            attn_implementation=attention,
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
         )
@@ -43,10 +51,7 @@ def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
             "Give a complete causal language model."
         )
     lm.name_or_path = storage.as_shipped(config.model)  # An adapter records it.
-    if config.gradient_checkpointing:
-        enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-    return make_trainable(lm, config, special_ids).train()
+    return lm
 
 
 def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> Any:

@@ -53,7 +53,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden_LE: Tensor, weight_VE: Tensor, bias_V: Tensor | None, targets_L: Tensor, options: Any
     ) -> Tensor:
-        softcap, dtype, training = options
+        softcap, dtype, training, scoring = options
         inputs = (hidden_LE, weight_VE, bias_V)
         ctx.dtypes = [x.dtype if x is not None else None for x in inputs]
         ctx.gradients = hidden_grad, weight_grad, bias_grad = [
@@ -62,7 +62,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ]
         hidden_LE, weight_VE = hidden_LE.to(dtype), weight_VE.to(dtype)
         bias_V = bias_V.to(dtype) if bias_V is not None else None
-        loss = hidden_LE.new_zeros((), dtype=torch.float32)
+        loss, correct = (hidden_LE.new_zeros((), dtype=torch.float32) for _ in range(2))
 
         def add_chunk(chunk: slice) -> None:
             """A function, so that one chunk's logits are freed before the next one's are made."""
@@ -73,6 +73,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 logits_CV = tanh_CV * softcap
             log_probs_CV = torch.log_softmax(logits_CV, dim=1, out=logits_CV)
             loss.sub_(log_probs_CV.gather(1, targets_C1).sum())
+            if scoring:
+                correct.add_((log_probs_CV.argmax(1) == targets_C1[:, 0]).sum())
             if not training:
                 return
             grad_CV = log_probs_CV.exp_().scatter_add_(1, targets_C1, log_probs_CV.new_full(targets_C1.shape, -1))
@@ -90,7 +92,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
         for start in range(0, len(targets_L), LOSS_CHUNK):
             add_chunk(slice(start, start + LOSS_CHUNK))
-        return loss
+        return torch.stack([loss, correct]) if scoring else loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
@@ -106,10 +108,10 @@ class LossHead(nn.Module):
         super().__init__()
         self.weight, self.bias, self.softcap = output_layer.weight, output_layer.bias, softcap
 
-    def forward(self, hidden_LE: Tensor, targets_L: Tensor) -> Tensor:
+    def forward(self, hidden_LE: Tensor, targets_L: Tensor, scoring: bool = False) -> Tensor:
         device = hidden_LE.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        options = (self.softcap, dtype, torch.is_grad_enabled())
+        options = (self.softcap, dtype, torch.is_grad_enabled(), scoring)
         return _ChunkedCrossEntropy.apply(hidden_LE, self.weight, self.bias, targets_L, options)
 
 
@@ -126,11 +128,12 @@ class LossModel(nn.Module):
         softcap = getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
         self.head = LossHead(lm.get_output_embeddings(), softcap) if route.chunked_loss else None
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, scoring: bool = False) -> Tensor:
+        """The loss. With `scoring`, which takes no gradients, also how many labels are the likeliest token."""
         with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
-            return self._loss(batch)
+            return self._loss(batch, scoring)
 
-    def _loss(self, batch: MicroBatch) -> Tensor:
+    def _loss(self, batch: MicroBatch, scoring: bool) -> Tensor:
         row = Layout.of(batch)
         if self.exchange:
             row = row.sliced(self.exchange.index, self.exchange.size)
@@ -147,9 +150,10 @@ class LossModel(nn.Module):
         predictors_L, targets_L = self._tensor(row.predictors), self._tensor(row.targets)
         if self.head is None:
             logits_LV = self.lm(**inputs).logits[0, predictors_L]
-            return F.cross_entropy(logits_LV.float(), targets_L, reduction="sum")
+            loss = F.cross_entropy(logits_LV.float(), targets_L, reduction="sum")
+            return torch.stack([loss, (logits_LV.argmax(1) == targets_L).sum()]) if scoring else loss
         hidden_TE = self.lm.get_decoder()(**inputs)[0][0]
-        return self.head(hidden_TE[predictors_L], targets_L)
+        return self.head(hidden_TE[predictors_L], targets_L, scoring)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(values.astype(np.int64))

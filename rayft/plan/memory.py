@@ -101,11 +101,10 @@ def _layer_activations(shape: Shape, setup: Setup) -> float:
 
 def _attended(shape: Shape, split: int) -> float:
     """Values in the queries and keys, for each of a worker's tokens. A split gives it all tokens of some heads."""
-    head_size = shape.queries / shape.heads
-    if round(shape.keys / head_size) % split == 0:
+    if shape.keys // shape.head_size % split == 0:
         return shape.queries + shape.keys
     # The fullest worker, which may need a copy of the keys for each of its heads.
-    return 2 * -(-shape.heads // split) * split * head_size
+    return 2 * -(-shape.heads // split) * split * shape.head_size
 
 
 def _kept_activations(shape: Shape, setup: Setup, layer: float) -> float:

@@ -34,6 +34,10 @@ class Shape:
     separable: bool = False
     has_dropout: bool = False
 
+    @property
+    def head_size(self) -> int:
+        return self.queries // self.heads
+
     @classmethod
     def of(
         cls, lm: Any, layers: list[Any], lora_rank: int, eager: bool, whole_logits: bool, separate_experts: bool

@@ -42,17 +42,17 @@ class Checkpoints:
         for name, content in files.items():
             storage.write(storage.join(self._folder(event.step), name), content)
         index.write(self._folder(event.step))
-        self._prune()
+        self._prune(index.state.best_step if self._config.load_best_model_at_end else None)
 
-    def _prune(self) -> None:
-        """Called only once the newest is whole."""
+    def _prune(self, best: int | None) -> None:
+        """Called only once the newest is whole. The best one stays, beside those that the limit allows."""
         *older, newest = checkpoint_steps(self._config.output_dir)
         if limit := self._config.save_total_limit:
             unwanted = older[: max(0, len(older) + 1 - limit)]
         else:
             # Of those that nobody asked for, the last two guard against one that is damaged.
             unwanted = [step for step in older[:-1] if not self._is_scheduled(step)]
-        for step in unwanted:
+        for step in set(unwanted) - {best}:
             self._remove(step)
         self.drop_optimizer_state(before=newest)
 

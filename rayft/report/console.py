@@ -128,7 +128,10 @@ class Console:
 
     def _show_step(self, event: Metrics) -> None:
         values, first = event.values, not self._recent
-        self._recent.append((values["step_seconds"], values["tokens"], event.gain))
+        # The first step waits for the tokenizers to start, which says nothing about the rest.
+        self._recent.append(
+            (values["step_seconds"] - values["data_wait_seconds"] * first, values["tokens"], event.gain)
+        )
         seconds, tokens, progress = map(sum, zip(*self._recent, strict=True))
         left = _clock(seconds / progress * (1 - event.progress)) if progress > 0 else "?"
         loss = "overflow" if values["loss"] is None else f"{values['loss']:.4f}"
@@ -150,9 +153,13 @@ class Console:
                 rejected = f"{account.rejected:,} rejected ({account.by_reason()}): see rejected.jsonl"
                 self.say(f"{name} rows: {account.kept:,} used{cut}, {rejected if account.rejected else '0 rejected'}.")
 
-    def show_result(self, records: Records, model_dir: str) -> None:
+    def show_result(self, records: Records, model_dir: str, report: str | None) -> None:
         self.close()
         self.show_accounts(records.training, records.validation)
+        if records.chosen_step:
+            self.say(f"The model is that of step {records.chosen_step}, which had the lowest validation loss.")
+        if report:
+            self.say(f"The report is {report}")
         steps = _count(records.latest["step"], "step")
         self.say(f"Finished {steps} in {_clock(time.monotonic() - self._started)}. The model is in {model_dir}")
 

@@ -6,6 +6,7 @@ import json
 import re
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,10 +18,11 @@ from rayft.data.examples import Reject, Tally
 from rayft.data.lines import LineNumbers
 from rayft.data.rejects import Account
 from rayft.data.sources import anchored
-from rayft.errors import TrainingError
+from rayft.errors import TrainingError, printable
 from rayft.loop.checkpoint_format import RECORDS, RUN_FILE, Index, Run, own_step
-from rayft.loop.events import Began, Event, Metrics, Saved, Saving
+from rayft.loop.events import Began, Chosen, Event, Metrics, Saved, Saving
 from rayft.plan.choice import Plan
+from rayft.report.card import describe_training, write_card
 from rayft.report.checkpoints import Checkpoints
 from rayft.report.logs import Log
 
@@ -91,7 +93,7 @@ class Records:
         self._checkpoints = Checkpoints(config, run)
         if config.overwrite_output_dir:
             self._checkpoints.remove_after(own_step(config.output_dir, config.resume_from_checkpoint))
-            for name in (*RECORDS, "run.log", "model"):
+            for name in (*RECORDS, "run.log", "model", "report.html"):
                 storage.remove(self._place(name))
         storage.write_json(self._place("plan.json"), asdict(plan))
         storage.write_json(self._place(RUN_FILE), run.as_json())
@@ -100,6 +102,7 @@ class Records:
         self._log_file = GrowingFile(self._place("run.log"))
         self.training, self.validation = Account(), Account()
         self.latest: dict[str, Any] = {}
+        self.chosen_step: int | None = None
 
     def _place(self, name: str) -> str:
         return storage.join(self._config.output_dir, name)
@@ -114,6 +117,8 @@ class Records:
             self._files["rejected.jsonl"].append(b"".join(reject_line(reject, self._line) for reject in event.rejects))
         elif isinstance(event, Began):
             self._go_back_to(event.checkpoint)
+        elif isinstance(event, Chosen):
+            self.chosen_step = event.step
         elif isinstance(event, Saving):
             files = {name: file.content() for name, file in self._files.items()}
             files["config.yaml"] = recipe_text(self._config).encode()
@@ -138,12 +143,22 @@ class Records:
     def finish(self) -> dict[str, Any]:
         if not storage.exists(self._place("model/generation_config.json")):
             raise TrainingError(f"The workers finished, but the model is not in {self._place('model')}.")
-        result = {"steps": self.latest["step"], "loss": self.latest["loss"], "eval_loss": self.latest.get("eval_loss")}
+        lines = list(map(json.loads, self._files["metrics.jsonl"].content().splitlines()))
+        record = describe_training(
+            self._config, self._run, self.training, lines, self.chosen_step or self.latest["step"]
+        )
+        write_card(self._place("model"), record)
+        eval_loss = record["result"].get("eval_loss")
+        result = {"steps": self.latest["step"], "loss": self.latest["loss"], "eval_loss": eval_loss}
         for file in self._files.values():
             file.publish()
         storage.write_json(self._place(RUN_FILE), replace(self._run, result=result).as_json())
         self._checkpoints.drop_optimizer_state()
         return result
+
+    def note_failure(self, error: Exception) -> None:
+        with suppress(OSError):
+            storage.write_json(self._place(RUN_FILE), self._run.as_json() | {"failure": printable(str(error))})
 
     def close(self) -> None:
         self.add(None)

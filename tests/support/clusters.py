@@ -81,7 +81,8 @@ def _autoscaling(path, port, pools):
         types[name] = {"resources": resources, "node_config": {}, "min_workers": 0, "max_workers": most}
     settings = {"cluster_name": "test", "provider": provider | dict.fromkeys(switches, True), "auth": {}, "docker": {}}
     settings |= {"available_node_types": types, "head_node_type": "ray.head.default", "idle_timeout_minutes": 0.5}
-    settings |= {"max_workers": sum(most for _, most in pools.values()), "file_mounts": {}, "upscaling_speed": 100}
+    settings |= {"max_workers": sum(most for _, most in pools.values()), "upscaling_speed": 100}
+    settings |= {"file_mounts": {}, "cluster_synced_files": []}
     for name in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
         settings[f"{name}_commands"] = []
     path.write_text(json.dumps(settings))

@@ -20,8 +20,10 @@ import torch.distributed as dist
 from rayft import storage
 from rayft.config import Config
 from rayft.data.encoder import Encoder
+from rayft.data.examples import Tally
 from rayft.data.startup import open_data
 from rayft.data.steps import Course
+from rayft.launch.evaluation import open_evaluation, summary
 from rayft.launch.preflight import check_model
 from rayft.launch.resume import describe_run
 from rayft.loop.events import Notice, Order, Saved
@@ -129,3 +131,20 @@ def train(
         if finished:
             records.finish()
     return [json.loads(line) for line in storage.read(storage.join(config.output_dir, "metrics.jsonl")).splitlines()]
+
+
+def evaluate(**settings):
+    """As `rayft eval --json`."""
+    trained, config, data = open_evaluation(Config(**settings), None)
+    outline = check_model(config, data.model_config, data.rules.max_length, [])
+    plan = choose_plan(config, outline.shape, Hardware(CPU, host_bytes=1 << 44), data.rules.max_length)
+    job = Job(config := resolve(config, plan), outline.route, None, [], [], evaluated=trained)
+    dealer = dealer_for(plan, outline.route.flat, plan.num_workers)
+
+    def run(rank):
+        events, shares = [], (dealer.deal(step)[rank] for step in course(config, data))
+        work(job, lambda *_: shares, torch.device("cpu"), events.append, None)
+        return events
+
+    events = on_ranks(plan.num_workers, run)[0]
+    return summary(events[-1].values, [event for event in events if isinstance(event, Tally)])

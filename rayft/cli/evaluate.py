@@ -1,0 +1,29 @@
+"""`rayft eval`: loss, perplexity and token accuracy."""
+
+from __future__ import annotations
+
+import json
+from contextlib import closing
+
+from rayft.config import Config
+from rayft.launch import evaluation
+from rayft.report.console import Console
+from rayft.report.logs import captured_output
+
+_SHOWN_REJECTS = 5
+
+
+def evaluate(config: Config, as_json: bool, base_model: str | None) -> None:
+    with captured_output() as log, closing(Console(log.errors if as_json else log.terminal)) as console:
+        scores = evaluation.evaluate(config, base_model, console)
+        if as_json:
+            print(json.dumps(scores, indent=2), file=log.terminal)
+            return
+        cut = f" ({scores['truncated']:,} cut to max_length)" if scores["truncated"] else ""
+        console.say(f"Rows            {scores['kept']:,} used{cut}, {scores['rows'] - scores['kept']:,} rejected")
+        for row in scores["rejected_rows"][:_SHOWN_REJECTS]:
+            console.say(f"                {row['source']}, line {row['line']}: {row['reason']}")
+        console.say(f"Label tokens    {scores['label_tokens']:,}")
+        console.say(f"Loss            {scores['loss']:.4f}")
+        console.say(f"Perplexity      {scores['perplexity']:,.3f}")
+        console.say(f"Token accuracy  {scores['token_accuracy']:.2%}")

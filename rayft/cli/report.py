@@ -1,0 +1,29 @@
+"""`rayft report`: the page of one run, or of several laid over each other."""
+
+from __future__ import annotations
+
+from rayft import storage
+from rayft.errors import InputError, first_line, printable
+from rayft.launch.output import findable, lasting
+from rayft.report.findings import findings
+from rayft.report.history import History
+from rayft.report.page import write_page
+
+
+def report(folders: list[str], output: str | None) -> None:
+    if output and not storage.split_query(output)[0].endswith(".html"):
+        raise InputError("--output must name an .html file.")
+    runs = [History.read(findable(folder)) for folder in folders]
+    location = lasting(
+        output or (storage.join(runs[0].location, "report.html") if len(runs) == 1 else "comparison.html")
+    )
+    try:
+        write_page(runs, location)
+    except OSError as error:
+        raise InputError(f"Cannot write {location}: {first_line(error)}\nChoose another file with --output.") from None
+    except (KeyError, TypeError) as error:
+        raise InputError(f"The run's metrics.jsonl or plan.json is damaged ({error!r}).") from None
+    for folder, run in zip(folders, runs, strict=True):
+        for text in findings(run):
+            print(printable(f"{folder}: {text}"))
+    print(printable(f"The report is {location}"))
