@@ -5,6 +5,7 @@ dataset: data.jsonl
 output_dir: output/long-context
 
 max_length: 120000
-accelerator: A100-40G
+accelerator: L4
 num_workers: 8
+sequence_parallel_size: 2  # Two workers split each micro-batch. Left out, the planner picks the least that fits.
 global_batch_size: 16

@@ -68,7 +68,7 @@ def test_families_match_the_plain_loop(model_dir, settings, tmp_path, family, tr
     ],
 )
 def test_real_sizes_take_the_fast_path(family, changes):
-    assert choose_route(tiny.config(family, **changes), max_length=2048) == Route()
+    assert choose_route(tiny.config(family, **changes), max_length=2048) == Route(separable=True)
 
 
 @pytest.mark.parametrize(

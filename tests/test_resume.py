@@ -22,7 +22,7 @@ from rayft.launch.output import with_absolute_paths
 from rayft.launch.resume import describe_run, find_earlier_run
 from rayft.loop.events import Order
 
-TIMING = ("step_seconds", "data_wait_seconds", "peak_memory_bytes", "time")
+TIMING = ("step_seconds", "data_wait_seconds", "save_seconds", "eval_seconds", "peak_memory_bytes", "time")
 
 
 def stop_after(count):

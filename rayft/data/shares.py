@@ -45,8 +45,8 @@ class Dealer:
         hands = (self.share_prefixes and self._sharing(longest_first, balanced)) or list(map(self._pack, balanced))
         rounds = max(map(len, hands))
         shared = [count for hand in hands for part in hand for count in part.shared]
-        pairs = sum(len(example.ids) ** 2 for example in longest_first) - sum(count**2 for count in shared)
-        computed = (step.batch.tokens - sum(shared), pairs // 2)
+        lengths = [len(example.ids) for example in longest_first]
+        computed = (sum(lengths) - sum(shared), (sum(n * n for n in lengths) - sum(n * n for n in shared)) // 2)
         joined = [[MicroBatch.join(*part) for part in hand + [Lined([], [])] * (rounds - len(hand))] for hand in hands]
         return [
             Share(

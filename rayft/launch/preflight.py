@@ -33,7 +33,7 @@ def check_installed(config: Config) -> None:
     if os.path.isdir(config.model) and not any(glob(f"{escape(config.model)}/{pattern}") for pattern in patterns):
         raise InputError(f"There are no weights in {config.model}: it has no .safetensors file.")
     if config.quant_bits and not find_spec("bitsandbytes"):
-        raise InputError("quant_bits needs bitsandbytes. Install it with: pip install 'rayft[qlora]'")
+        raise InputError("quant_bits needs bitsandbytes. In rayft's folder, run: pip install '.[qlora]'")
 
 
 def check_model(config: Config, model_config: Any, max_length: int, special_ids: list[int]) -> Outline:

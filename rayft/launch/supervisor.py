@@ -30,7 +30,7 @@ class _Progress:
     """What is known of the running attempt."""
 
     heard_at: float
-    # The room that is held until the trainer asks for it itself, and that for each further worker that is wanted.
+    # The room that is asked for, for each further worker that is wanted.
     held: ExitStack
     wanted: list[Places] = field(default_factory=list)
     # Since when a further worker has had room, and when the cluster was last looked at.
@@ -56,6 +56,8 @@ class Supervisor:
             while True:
                 yield from self._launcher.make_room(held)
                 workers = self._choose_workers()
+                # Well before the trainer asks for the same room, or an autoscaler would bring it twice.
+                held.close()
                 if self._fewest < self._most:
                     yield Notice(f"Training on {workers} of at most {self._most} workers.", warning=False)
                 yield Phase("waiting for Ray to start the workers")
@@ -102,8 +104,6 @@ class Supervisor:
             if ended:
                 return finished
             self._check_for_stall(mail, progress)
-            if mail.controller and not progress.wanted:
-                progress.held.close()
             if not mail.ranks and self._cannot_be_scheduled(attempt, progress):
                 return False
             orders = list(self._orders(attempt, mail, progress, interruption))
