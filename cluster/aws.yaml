@@ -1,5 +1,9 @@
 # ray up cluster/aws.yaml
-# Set the image and the region first. Both pools scale from zero.
+# Set the image, the AMI and the region first. Both pools scale from zero.
+# The head hands its role to the workers, which Ray's own role may not do. Once, after the first `ray up`:
+#   aws iam put-role-policy --role-name ray-autoscaler-v1 --policy-name pass-role --policy-document \
+#     '{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "iam:PassRole",
+#       "Resource": "arn:aws:iam::YOUR_ACCOUNT:role/ray-autoscaler-v1"}]}'
 cluster_name: rayft
 max_workers: 12
 idle_timeout_minutes: 5
@@ -18,6 +22,8 @@ available_node_types:
     max_workers: 0
     node_config:
       InstanceType: m6i.xlarge
+      # Any Ubuntu image with Docker, NVIDIA's container toolkit and a driver for CUDA 13. Ray's default is too old.
+      ImageId: &ami YOUR_AMI
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}
   tokenizers:
@@ -26,6 +32,7 @@ available_node_types:
     max_workers: 4
     node_config:
       InstanceType: c6i.4xlarge
+      ImageId: *ami
       BlockDeviceMappings: *disk
       # Workers need S3. This is the head's profile, which Ray makes; a narrower one of your own is better.
       IamInstanceProfile: &profile {Name: ray-autoscaler-v1}
@@ -35,6 +42,7 @@ available_node_types:
     max_workers: 8
     node_config:
       InstanceType: g6e.12xlarge
+      ImageId: *ami
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
       IamInstanceProfile: *profile

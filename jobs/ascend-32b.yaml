@@ -1,7 +1,7 @@
 # LoRA on a 32B model with eight Ascend 910B. The planner picks FSDP, and the weights are sharded as they load.
 model: Qwen/Qwen3-32B
 dataset: data.jsonl
-output_dir: output/ascend-32b
+output_dir: output/ascend-32b  # With several hosts, this and the data must be on storage that all share.
 
 accelerator: Ascend-910B
 num_workers: 8

@@ -12,6 +12,8 @@ _SECRETS = (
 _BESIDE_THEM = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 # Hiding a shorter value would garble ordinary words, and no real key is that short.
 _SHORTEST = 8
+# The token of `hf auth login` is in no variable.
+_FOUND: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,8 @@ class Credentials:
         from huggingface_hub import get_token
 
         found = {name: os.environ.get(name) for name in (*_SECRETS, *_BESIDE_THEM)} | {"HF_TOKEN": get_token()}
-        return cls({name: value for name, value in found.items() if value})
+        _FOUND.update(variables := {name: value for name, value in found.items() if value})
+        return cls(variables)
 
     def adopt(self) -> None:
         if "AWS_ACCESS_KEY_ID" in self.variables:
@@ -35,6 +38,6 @@ class Credentials:
 
 def redact(text: str) -> str:
     for name in (*_SECRETS, "RAY_AUTH_TOKEN"):
-        if len(value := os.environ.get(name, "")) >= _SHORTEST:
+        if len(value := os.environ.get(name) or _FOUND.get(name, "")) >= _SHORTEST:
             text = text.replace(value, f"<{name}>")
     return text

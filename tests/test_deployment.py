@@ -11,10 +11,12 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from support import tiny
 
-from rayft import Config, storage
+from rayft import Config, InputError, storage
 from rayft.cli import main
-from rayft.credentials import Credentials
-from rayft.launch.autoscaler import Autoscaler
+from rayft.credentials import Credentials, redact
+from rayft.launch.autoscaler import HEAD, Autoscaler
+from rayft.launch.budget import check_devices
+from rayft.launch.cluster import Cluster
 from rayft.launch.hardware import find_hardware
 from rayft.launch.nodes import Needs, problems
 from rayft.launch.output import with_absolute_paths
@@ -69,6 +71,32 @@ def test_no_command_writes_into_a_job_s_folder_and_the_next_job_finds_its_output
     assert len(tiny.read_jsonl(tmp_path / "rayft/seen/dump.jsonl")) == len(tiny.UNEQUAL)
     for given, used in ((".", "rayft"), (job_folder / "a/b", "rayft/a/b"), (tmp_path / "c", "c")):
         assert with_absolute_paths(Config(model="m", output_dir=given)).output_dir == str(tmp_path / used)
+
+
+def test_a_job_samples_earlier_output_and_refuses_a_name_that_could_mean_two_things(job_folder, tmp_path):
+    (earlier := tmp_path / "rayft/output").mkdir(parents=True)
+    assert with_absolute_paths(Config(model="m", dataset="output#9")).dataset == [f"{earlier}#9"]
+    (job_folder / "output").mkdir()
+    with pytest.raises(InputError, match="was shipped with this job, and an earlier job wrote"):
+        with_absolute_paths(Config(model="output"))
+
+
+def test_devices_count_where_they_have_a_cpu_and_the_head_s_add_to_the_pools():
+    node = {"GPU": 4, "CPU": 8, "accelerator_type:L40S": 1}
+    growing = Cluster("", 8, autoscaler=Autoscaler([node], 1))
+    hardware = find_hardware(None, [node | {HEAD: 1}], None)
+    check_devices(growing, 8, hardware)
+    with pytest.raises(InputError, match="stops at 8"):
+        check_devices(growing, 9, hardware)
+    with pytest.raises(InputError, match=r"2 x L40S cannot be used.*there are 2"):
+        check_devices(Cluster("", 2), 4, find_hardware(None, [node | {"CPU": 2}], None))
+
+
+def test_the_token_of_a_login_is_masked(monkeypatch):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: "hf_from_the_login_file")
+    Credentials.here()
+    assert redact("Bearer hf_from_the_login_file") == "Bearer <HF_TOKEN>"
 
 
 def test_a_shipped_file_is_read_from_this_node_s_copy(job_folder, tmp_path, monkeypatch):

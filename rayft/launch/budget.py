@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rayft.data.pipeline import PoolSize
+from rayft.data.placement import PoolSize
 from rayft.errors import InputError
 from rayft.launch.cluster import PROCESSES_PER_CORE, Cluster
 from rayft.launch.hardware import LABEL
@@ -15,9 +15,13 @@ def check_devices(cluster: Cluster, workers: int, hardware: Hardware) -> None:
     """Refuses more workers than there can ever be devices."""
     card, autoscaler = hardware.accelerator, cluster.autoscaler
     coming = autoscaler.most(card.resource, hardware.label and LABEL + hardware.label)
-    if card.is_cpu or autoscaler.opaque or workers <= (count := max(hardware.count or 0, coming)):
+    if (
+        card.is_cpu
+        or autoscaler.opaque
+        or workers <= (count := max(hardware.count or 0, hardware.on_the_head + coming))
+    ):
         return
-    sums = f"{workers} workers need {workers} x {card.name}, and "
+    sums = " ".join([*hardware.warnings, f"{workers} workers need {workers} x {card.name}, and "])
     if not autoscaler.grows:
         raise InputError(f"{sums}there are {count}. {'Lower --num_workers' if count else 'Leave --accelerator out'}.")
     if count:

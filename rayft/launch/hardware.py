@@ -11,7 +11,8 @@ import ray
 from ray._private.accelerators import get_accelerator_manager_for_resource
 
 from rayft.errors import InputError, first_line
-from rayft.launch.autoscaler import Resources
+from rayft.launch.autoscaler import HEAD, Resources
+from rayft.launch.cluster import PROCESSES_PER_CORE, usable_cores
 from rayft.plan.accelerators import CPU, Hardware, by_name, from_probe, matching
 
 LABEL = "accelerator_type:"
@@ -25,7 +26,7 @@ def cluster_nodes() -> list[Resources]:
 
 def this_machine() -> list[Resources]:
     """What a Ray started here would detect."""
-    node: Resources = {"CPU": 1, "memory": psutil.virtual_memory().total}
+    node: Resources = {"CPU": PROCESSES_PER_CORE * usable_cores(), "memory": psutil.virtual_memory().total}
     for resource in ("GPU", "NPU"):
         manager = get_accelerator_manager_for_resource(resource)
         if manager and (count := manager.get_current_node_num_accelerators()):
@@ -99,8 +100,12 @@ def find_hardware(
     # Ranks wait for each other in every step, so they all get one kind of device: the one that there is most of.
     resource, label = max(fitting, key=lambda key: (sum(node[key[0]] for node in groups[key]), key[1] or ""))
     chosen, cards = groups[resource, label], cards or matching(label or "")
-    count, host = int(sum(node[resource] for node in chosen)), min(_memory(node) // node[resource] for node in chosen)
-    hardware = Hardware(CPU, count, int(host), label)
+    usable = [int(min(node[resource], node.get("CPU", 0))) for node in chosen]
+    idle = int(sum(node[resource] for node in chosen)) - sum(usable)
+    lack = f"{idle} x {label or resource} cannot be used: each worker also needs a CPU of its node. See --num-cpus."
+    host = int(min(_memory(node) // node[resource] for node in chosen))
+    on_the_head = sum(count for count, node in zip(usable, chosen, strict=True) if HEAD in node)
+    hardware = Hardware(CPU, sum(usable), host, label, (lack,) * bool(idle), on_the_head)
     if len(cards) == 1:
         return replace(hardware, accelerator=cards[0])
     try:
@@ -111,7 +116,7 @@ def find_hardware(
             guess = (
                 f"Probing the {label} failed ({problem}), so the plan is for the {cards[0].name}. See --accelerator."
             )
-            return replace(hardware, accelerator=cards[0], warnings=(guess,))
+            return replace(hardware, accelerator=cards[0], warnings=(*hardware.warnings, guess))
         cure = "Name one like it with --accelerator, or use --accelerator cpu."
         raise InputError(
             f"The {label or resource} is not in rayft's table, and probing it failed: {problem}\n{cure}"

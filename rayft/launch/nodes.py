@@ -21,6 +21,8 @@ from rayft.launch.lease import LEASE_FILE
 
 _SHARE = "Mount it at the same path on every node"
 _FILES_CHECKED = 32
+# Ray tells that a process died before it tells that its node did.
+_NEWS_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ class NodeChecks:
                 raise TrainingError(f"No answer within wait_minutes, {minutes:g}, from {silent}. See its logs.")
             for answer in ray.wait(list(pending), num_returns=len(pending), timeout=0.1)[0]:
                 node = pending.pop(answer)
-                found += [f"The node {_name(node)} {problem}" for problem in _result(answer)[:3]]
+                found += [f"The node {_name(node)} {problem}" for problem in _result(answer, node["NodeID"])[:3]]
                 self._checked.add(node["NodeID"])
             yield None
         if found:
@@ -184,15 +186,22 @@ class NodeChecks:
         return ray.remote(num_cpus=0, max_calls=1, max_retries=0, **options)(inspect).remote(wanted, needs, device)
 
 
-def _result(answer: Any) -> list[str]:
+def _result(answer: Any, node: str) -> list[str]:
     try:
         return ray.get(answer)
     except ray.exceptions.RayTaskError as error:
         return [f"cannot run rayft ({first_line(error.cause)}). Install it there."]
     except ray.exceptions.RuntimeEnvSetupError as error:
         return [f"cannot set up the job's runtime environment: {str(error).strip()[-1000:]}"]
+    except ray.exceptions.WorkerCrashedError:
+        time.sleep(_NEWS_SECONDS)
+        if any(entry["NodeID"] == node and entry["Alive"] for entry in ray.nodes()):
+            return ["crashed in its check. See its logs, its device's driver and its free memory."]
+    except ray.exceptions.OutOfMemoryError:
+        return ["ran out of memory in its check. End what else runs on it."]
     except ray.exceptions.RayError:
-        return []  # It has gone away, as spot nodes do.
+        pass
+    return []  # It has gone away, as spot nodes do.
 
 
 def _name(node: dict[str, Any]) -> str:

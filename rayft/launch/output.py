@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from rayft import storage
 from rayft.config import Config
+from rayft.data.sources import split_count
 from rayft.errors import InputError, first_line
 
 
@@ -23,7 +24,14 @@ def lasting(location: str) -> str:
 def findable(location: str) -> str:
     """Where to read. What a job has not shipped may have been written by an earlier one."""
     location = storage.absolute(location)
-    return lasting(location) if _is_shipped(location) and not os.path.exists(location) else location
+    if not _is_shipped(location):
+        return location
+    if os.path.exists(location) and os.path.exists(lasting(location)):
+        raise InputError(
+            f"{storage.as_shipped(location)} was shipped with this job, and an earlier job wrote {lasting(location)}. "
+            "Give that whole path, or rename the one that is shipped."
+        )
+    return location if os.path.exists(location) else lasting(location)
 
 
 def _is_shipped(location: str) -> bool:
@@ -41,8 +49,8 @@ def with_absolute_paths(config: Config) -> Config:
 
 
 def _written_earlier(entry: str) -> str | None:
-    found = findable(entry)
-    return found if found != storage.absolute(entry) and os.path.exists(found) else None
+    found = findable(name := split_count(entry)[0])
+    return found + entry.removeprefix(name) if found != storage.absolute(name) and os.path.exists(found) else None
 
 
 def moved_output_notice(given: str) -> list[str]:

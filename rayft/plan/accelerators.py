@@ -74,6 +74,8 @@ class Hardware:
     # The label that the workers must be scheduled on, if any other node could take them.
     label: str | None = None
     warnings: tuple[str, ...] = ()
+    # Those of `count` that are on the head, and so in none of an autoscaler's pools.
+    on_the_head: int = 0
 
     def memory_each(self, workers: int) -> int:
         return (self.host_bytes or 0) // workers if self.accelerator.is_cpu else self.accelerator.memory_bytes

@@ -71,7 +71,7 @@ class Console:
             # A bar that moves is no silence.
             latest = max(self._spoke, self._heard if self._bar.live.is_started else 0)
             if now - latest > _SILENCE_SECONDS:
-                self.say(f"Still {self._phase}, after {_clock(now - self._started)}.")
+                self.say(f"Still {self._phase}. The command has run for {_clock(now - self._started)}.")
 
     def phase(self, text: str) -> None:
         self._phase = text

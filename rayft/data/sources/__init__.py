@@ -15,18 +15,18 @@ from rayft.data.sources.streams import reading
 from rayft.errors import InputError
 
 
-def _split_count(entry: str) -> tuple[str, int | None]:
+def split_count(entry: str) -> tuple[str, int | None]:
     found = re.fullmatch(r"(.+)#(\d+)", entry, re.S)
     return (found[1], int(found[2])) if found and not os.path.exists(entry) else (entry, None)
 
 
 def anchored(entry: str) -> str:
     """The entry in a form that means the same from any directory."""
-    return entry if could_be_on_hub(_split_count(entry)[0]) else storage.absolute(entry)
+    return entry if could_be_on_hub(split_count(entry)[0]) else storage.absolute(entry)
 
 
 def open_source(entry: str, seed: int, validation: bool = False, chunk_bytes: int = CHUNK_BYTES) -> Files | Sampled:
-    name, count = _split_count(entry)
+    name, count = split_count(entry)
     name = name.removeprefix("hf://datasets/")
     with reading(name):
         found, notes = hub_files(name, validation) if could_be_on_hub(name) else list_files(name, validation)
