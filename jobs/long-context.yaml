@@ -1,6 +1,6 @@
 # Examples of up to 120,000 tokens. Nothing is padded to that length, so short rows cost what they are.
 # That is beyond this model's context of 32,768 tokens, and the run says so.
-model: Qwen/Qwen2.5-0.5B-Instruct
+model: Qwen/Qwen2.5-3B-Instruct
 dataset: data.jsonl
 output_dir: output/long-context
 

@@ -12,7 +12,7 @@ import torch
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from support import clusters, kernels, tiny
 
-from rayft import InputError
+from rayft import Config, InputError
 from rayft.cli import main
 from rayft.launch.autoscaler import Autoscaler
 from rayft.launch.backend import shared_npus
@@ -22,6 +22,7 @@ from rayft.launch.hardware import find_hardware
 from rayft.launch.trainer import scaling
 from rayft.model.attention import varlen_mismatch
 from rayft.plan.accelerators import GIB, TABLE, by_name, matching
+from rayft.plan.choice import resolve
 
 JOBS = Path(__file__).parent.parent / "jobs"
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -81,6 +82,7 @@ def test_every_recipe_plans_as_its_comments_say(plan, path):
     found = plan(size[1] if size else "0.5B", "", recipe=path)
     wanted = {"small-gpu-lora": "zero1", "ascend-32b": "fsdp", "qlora": "ddp"}
     assert found.strategy == wanted.get(path.stem, found.strategy) and not found.offload
+    assert not [warning for warning in found.warnings if warning.endswith("is faster.")]
     assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
 
 
@@ -136,6 +138,10 @@ def test_sequences_are_split_only_when_one_example_does_not_fit_a_device(plan):
     assert any("--sequence_parallel_size 2" in w for w in plan("7B", f"{words} --sequence_parallel_size 1").warnings)
     assert any("2 is faster" in w for w in plan("7B", f"{words} --sequence_parallel_size 8").warnings)
     assert plan("0.5B", f"--accelerator cpu {LONG_CUTOFF}").num_workers == 2
+    # A card's memory must not change the step.
+    config = resolve(Config(model="m", per_device_train_batch_size=1), found)
+    assert (config.sequence_parallel_size, config.global_batch_size) == (2, 8)
+    assert not plan("7B", "--accelerator H100 --target_modules lm_head").share_prefixes
 
 
 def test_what_cannot_fit_is_refused_and_each_remedy_works(plan):

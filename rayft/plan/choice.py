@@ -90,6 +90,8 @@ def _why_unshared(config: Config, shape: Shape) -> str | None:
         return "as asked"
     if not shape.separable:
         return "the model is off the fast path, or mixes tokens outside attention"
+    if shape.whole_logits:
+        return "with whole logits, shared labels would outgrow the micro-batch's memory"
     return "with dropout, each example needs its own draws" if config.lora_dropout or shape.has_dropout else None
 
 
@@ -175,7 +177,8 @@ def _reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
     if setup.checkpointing and demand.checkpointing is None:
         yield f"Gradient checkpointing: an example of {setup.longest:,} tokens does not fit without it."
     if setup.split > 1:
-        why = "as asked" if demand.split else f"an example of {setup.longest:,} tokens does not fit one device"
+        what = "a micro-batch" if setup.tokens > setup.longest else "an example"
+        why = "as asked" if demand.split else f"{what} of {setup.tokens:,} tokens does not fit one device"
         yield f"Sequence parallelism over {setup.split} workers: {why}."
     if not demand.tokens and card.is_cpu:
         longer = f", and up to {tokens:,} to share a long prefix" if demand.sharing and setup.split == 1 else ""
@@ -199,10 +202,10 @@ def _advice(demand: Demand, setup: Setup) -> Iterator[str]:
             f"{name} ({setup.strategy}) {traffic} for each micro-batch, although the model fits without that. "
             f"--strategy {best.strategy} is faster."
         )
-    if setup.split > best.split and not best.offload:
+    if demand.split and setup.split > best.split and not best.offload:
         yield (
             "Sequence parallelism exchanges activations in every layer, although the model fits with less of it. "
-            f"--sequence_parallel_size {best.split} is faster."
+            f"{_flags(best, setup)} is faster."
         )
     if setup.offload and not best.offload:
         yield "Offloading is slow, and the model fits without it. Use --offload false."
@@ -221,7 +224,8 @@ def resolve(config: Config, plan: Plan) -> Config:
     """The settings with nothing left to choose."""
     chosen = ("strategy", "offload", "torch_dtype", "gradient_checkpointing", "micro_batch_tokens")
     update = {name: getattr(plan, name) for name in chosen} | {"num_workers": config.num_workers or plan.num_workers}
-    config = config.model_copy(update={"sequence_parallel_size": plan.sequence_parallel_size})
+    # After the steps, which a split that the planner chose must not change.
+    update["sequence_parallel_size"] = plan.sequence_parallel_size
     return resolve_steps(config, plan.max_length, plan.num_workers).model_copy(update=update)
 
 
