@@ -166,6 +166,7 @@ def remove(location: str) -> None:
 @contextmanager
 def staged_folder(location: str) -> Iterator[Path]:
     """A local folder to fill, which replaces `location` only if the block succeeds."""
+    location = location if is_uri(location) else os.path.realpath(location)
     folder = Path(tempfile.mkdtemp(prefix="rayft-") if is_uri(location) else f"{location}.partial")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import clusters, plain, ranks, tiny
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
 
 from rayft import Config, storage
@@ -23,6 +24,7 @@ from rayft.plan.accelerators import by_name
 from rayft.plan.flops import Flops
 from rayft.report.findings import findings
 from rayft.report.history import History
+from rayft.report.trackers import Trackers
 
 HOSTILE = "<script>$x^{$ & \x1b"
 
@@ -157,6 +159,31 @@ def test_a_resumed_run_goes_on_in_each_tracker(tmp_path):
         f"run-{json.loads((tmp_path / 'trackers/wandb.json').read_text())['id']}.wandb"
     }
     assert re.search(rb"train/loss.{1,4}4\.5", b"".join(log.read_bytes() for log in logs), re.S)
+
+
+def test_a_resume_that_begins_with_an_evaluation_replaces_the_later_steps(tmp_path):
+    code = TRACK.replace(
+        "    for step in steps:",
+        """    if launch:
+        trackers.add(Metrics({"step": 2, "eval_loss": 7.0, "time": 1.7e9}, 0))
+    for step in steps:""",
+    )
+    python(code, tmp_path, "tensorboard")
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("train/loss")] == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
+
+
+def test_a_new_run_removes_only_its_own_trackers_files(tmp_path):
+    own = [tmp_path / "trackers/tensorboard.json", tmp_path / "tensorboard/events.out.tfevents.1"]
+    others = [tmp_path / "trackers/notes.txt", tmp_path / "tensorboard/notes.txt"]
+    for path in own + others:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{}")
+    Trackers(Config(model="m", output_dir=tmp_path), False, print)
+    assert [path.exists() for path in own + others] == [False, False, True, True]
+    own[1].write_text("of another tool")
+    Trackers(Config(model="m", output_dir=tmp_path), False, print)
+    assert own[1].exists()
 
 
 def test_a_tracker_that_fails_is_dropped_and_the_others_go_on(s3, tmp_path):

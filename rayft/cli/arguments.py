@@ -38,7 +38,7 @@ def take_options(flags: dict[str, list[str]], kinds: dict[str, type]) -> dict[st
     for name, kind in kinds.items():
         values = flags.pop(name, None)
         if kind is bool and values not in (None, [], ["true"], ["false"]):
-            raise InputError(f"--{name} takes true, false or nothing. A recipe goes first.")
+            raise InputError(f"--{name} takes true, false or nothing. A recipe or a folder goes before the flags.")
         if kind is not bool and values is not None and len(values) != 1:
             raise InputError(f"--{name} takes one value.")
         options[name] = values in ([], ["true"]) if kind is bool else values and _convert(name, kind, values[0])

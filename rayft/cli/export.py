@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import closing
 
@@ -32,6 +33,8 @@ def export(
             raise InputError(f"{source} is no run, checkpoint or adapter, so there is nothing to export.")
         if storage.children(output_dir):
             raise InputError(f"{output_dir} is not empty. Choose another --output_dir.")
+        if os.path.ismount(os.path.realpath(output_dir)):
+            raise InputError(f"{output_dir} is a mount point. Give a folder inside it as --output_dir.")
         tokenizer, lm = load_tokenizer(trained.base, trained.chat_template)[0], trained.load("eager")
         is_adapter = isinstance(lm, PeftModel)
         gather: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach

@@ -36,7 +36,7 @@ _LISTED_REJECTS = 1000
 def open_evaluation(given: Config, base: str | None) -> tuple[Trained, Config, Data]:
     trained = find_trained(given.model, base, given.trust_remote_code)
     own_data = not (given.dataset or given.val_dataset)
-    if own_data and not trained.config.validates:
+    if own_data and not (trained.config.validates and (trained.config.dataset or trained.config.val_dataset)):
         raise InputError(f"Give --dataset: {given.model} is no run that has validation data of its own.")
     settings = trained.config.model_dump(include=_INHERITED | (_OWN_DATA if own_data else set()))
     config = Config(**settings | given.model_dump(exclude_unset=True) | _FIXED | {"model": trained.config.model})
@@ -71,6 +71,8 @@ def evaluate(given: Config, base: str | None, console: Console) -> dict[str, Any
         )
         launcher = Launcher(job, data, plan, hardware, cluster, reserved_cpus=0)
         console.say(f"Evaluating {trained.location} with {plan.num_workers} x {plan.accelerator} on {cluster.name}")
+        held_out = "the held-out rows of " * bool(config.split_dataset_ratio)
+        console.say(f"Data            {held_out}{', '.join(config.dataset)}")
         for warning in (*data.warnings, *launcher.check()):
             console.warn(warning)
         tallies, scores = [], {}

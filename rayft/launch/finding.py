@@ -67,7 +67,7 @@ def _in_folder(location: str, base: str | None, trust_remote_code: bool) -> Trai
             template = load_tokenizer(own)[0].chat_template
         return _on_its_base(Trained("adapter", location, trained_with, record, template))
     if has("config.json"):
-        return Trained("model", location, config(record, model=location, model_revision=None), record)
+        return Trained("model", location, config(record, model=location, model_revision=None, quant_bits=None), record)
     raise InputError(f"{location} holds no run, checkpoint, adapter or model.")
 
 

@@ -138,7 +138,7 @@ def _write_report(output_dir: str, console: Console) -> str | None:
 def _remarks(config: Config, steps: int) -> Iterator[str]:
     """What is allowed, and probably not meant."""
     if steps < _FEW_STEPS:
-        yield f"The run has only {steps} steps. For more, lower --global_batch_size or add epochs."
+        yield f"The run has only {steps} step{'s' * (steps != 1)}. For more, lower --global_batch_size or add epochs."
     if config.warmup_steps >= steps:
         yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
     if config.eval_steps and not config.validates:

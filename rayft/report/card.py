@@ -13,6 +13,7 @@ import yaml
 from rayft import storage
 from rayft.config import Config
 from rayft.data.rejects import Account
+from rayft.data.sources import anchored
 from rayft.errors import InputError
 from rayft.loop.checkpoint_format import Run
 
@@ -34,7 +35,7 @@ def describe_training(
     steps = [line for line in lines if "loss" in line and line["step"] <= step]
     scores = [line for line in lines if "eval_loss" in line and line["step"] == step]
     names = {*run.identity, "model_revision", "torch_dtype"} - _NO_SETTINGS
-    data: dict[str, Any] = {"sources": [_short(entry) for entry in config.dataset], "rows": rows.as_json()}
+    data: dict[str, Any] = {"sources": [_short(anchored(entry)) for entry in config.dataset], "rows": rows.as_json()}
     data |= {name: sum(line[name] for line in steps) for name in ("examples", "tokens", "label_tokens")}
     result = {name: steps[-1][name] for name in ("step", "epoch", "loss")}
     result |= {name: line[name] for line in scores for name in ("eval_loss", "eval_token_accuracy") if name in line}

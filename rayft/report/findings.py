@@ -8,6 +8,9 @@ from rayft.plan.fitting import USABLE, gibibytes
 from rayft.plan.memory import SHARDS_WEIGHTS
 from rayft.report.history import History
 
+# These settings cannot change when a run goes on.
+_ANEW = ", with a new --output_dir"
+
 
 def findings(run: History) -> list[str]:
     checks = (_validation, _rows, _time, _sharding, _memory, _overflows) if run.steps else ()
@@ -22,22 +25,20 @@ def _validation(run: History) -> Iterator[str]:
         return
     rise = f"The validation loss rose from {best['eval_loss']:.3f} at step {best['step']} to {last['eval_loss']:.3f}."
     if not best["step"]:
-        yield f"{rise} Training made the model worse. Lower --learning_rate."
+        yield f"{rise} Training made the model worse. Lower --learning_rate{_ANEW}."
     elif run.settings.get("load_best_model_at_end"):
         yield f"{rise} The result is the best step's. Fewer --num_train_epochs would save the rest."
     else:
-        yield f"{rise} Use --load_best_model_at_end with --early_stopping_patience 3, or fewer --num_train_epochs."
+        yield f"{rise} Use --load_best_model_at_end and --early_stopping_patience 3, or fewer epochs{_ANEW}."
 
 
 def _rows(run: History) -> Iterator[str]:
     rows = run.rejected.total() + (run.total("new_rows") or run.total("examples"))
     dropped, cut = run.rejected["too long"], int(run.total("truncated_rows"))
-    if dropped + cut > 0.02 * rows:
+    if dropped + cut > max(2, 0.02 * rows):
         limit = run.plan["max_length"]
-        yield (
-            f"Many rows are too long: of {rows:,.0f}, {dropped:,} were left out and {cut:,} were cut at {limit:,} "
-            f"tokens. Use --max_length {2 * limit}."
-        )
+        fates = " and ".join(f"{count:,} {fate}" for fate, count in (("left out", dropped), ("cut", cut)) if count)
+        yield f"Many rows are over {limit:,} tokens: of {rows:,.0f}, {fates}. Use --max_length {2 * limit}{_ANEW}."
     if (others := run.rejected.total() - dropped) > 0.02 * rows:
         yield f"{others:,} of {rows:,.0f} rows could not be used. `rayft inspect` tells why, and --strict stops at one."
 
@@ -62,7 +63,7 @@ def _sharding(run: History) -> Iterator[str]:
     """The planner's own warning, or the measured peak if that leaves room for all the weights."""
     plan = run.plan
     if warnings := [text for text in plan["warnings"] if text.endswith(" is faster.")]:
-        yield from (f"The model is sharded more than needed. {text}" for text in warnings)
+        yield from (f"The work is sharded more than needed. {text}" for text in warnings)
     elif plan["strategy"] in SHARDS_WEIGHTS and plan["backend"] == "nccl" and not plan["offload"]:
         parts, peak = plan["memory_bytes"], max(line["peak_memory_bytes"] for line in run.steps)
         whole = peak + (plan["num_workers"] - 1) * parts["weights"]

@@ -27,7 +27,7 @@ def _figures(run: History) -> dict[str, Any]:
         "Workers": f"{plan['num_workers']} x {plan['accelerator']}, {plan['strategy']}, {plan['torch_dtype']}",
         "Steps": f"{last.get('step', 0):,} ({last.get('epoch', 0):.2f} epochs)",
         "Loss, last 10 steps": f"{sum(losses) / len(losses):.4f}" if losses else None,
-        "Validation loss": f"{run.evaluations[-1]['eval_loss']:.4f}" if run.evaluations else None,
+        "Last validation loss": f"{run.evaluations[-1]['eval_loss']:.4f}" if run.evaluations else None,
         "Tokens/s": f"{run.total('tokens') / training:,.0f}" if training else None,
         "FLOPs utilization": f"{run.total('mfu') / len(run.steps):.0%}" if "mfu" in last else None,
         "Time": str(timedelta(seconds=round(sum(seconds.values())))),

@@ -56,8 +56,6 @@ def _local_home(config: Config) -> str:
 class _TensorBoard:
     def __init__(self, config: Config, run_id: str | None) -> None:
         self.run_id, self._location = "tensorboard", storage.join(config.output_dir, "tensorboard")
-        if not run_id:
-            storage.remove(self._location)
         self._scratch = tempfile.TemporaryDirectory(prefix="rayft-") if storage.is_uri(self._location) else None
         self._writer: Any = None
         self._step, self._uploaded_at = 0, time.monotonic()
@@ -66,11 +64,12 @@ class _TensorBoard:
         from tensorboardX import SummaryWriter
 
         trains = "train/epoch" in values
-        if self._writer is None or (trains and step <= self._step):
+        upcoming = step if trains else step + 1
+        if self._writer is None or upcoming <= self._step:
             # Steps are taken again after a restart, and TensorBoard is told to forget the first time.
             self._close_writer()
             folder = self._scratch.name if self._scratch else self._location
-            options = {"purge_step": step if trains else None, "filename_suffix": f".{time.time_ns()}"}
+            options = {"purge_step": upcoming, "filename_suffix": f".{time.time_ns()}"}
             self._writer = SummaryWriter(folder, flush_secs=10, **options)
         self._step = step
         for name, value in values.items():
@@ -163,11 +162,21 @@ class Trackers:
         self._config, self._warn, self.finished = config, warn, False
         self._folder = storage.join(config.output_dir, "trackers")
         if not resumed:
-            storage.remove(self._folder)
+            self._forget_earlier_run()
         self._queues: dict[str, queue.SimpleQueue[Any]] = {name: queue.SimpleQueue() for name in config.report_to}
         self._threads = [threading.Thread(target=self._serve, args=(n,), name=n, daemon=True) for n in self._queues]
         for thread in self._threads:
             thread.start()
+
+    def _forget_earlier_run(self) -> None:
+        """Only what rayft wrote, since the user may have folders of these names."""
+        board = storage.join(self._config.output_dir, "tensorboard")
+        if storage.exists(storage.join(self._folder, "tensorboard.json")):
+            for name in storage.children(board):
+                if name.startswith("events.out.tfevents."):
+                    storage.remove(storage.join(board, name))
+        for name in _KINDS:
+            storage.remove(storage.join(self._folder, f"{name}.json"))
 
     def _serve(self, name: str) -> None:
         lines, note = self._queues[name], storage.join(self._folder, f"{name}.json")
