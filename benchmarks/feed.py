@@ -25,7 +25,7 @@ from rayft import Config
 from rayft.data.encoder import Encoder
 from rayft.data.examples import Cursor
 from rayft.data.feed import Feed, FeedOrder, receive, start_feed
-from rayft.data.pipeline import PoolSize
+from rayft.data.placement import PoolSize
 from rayft.data.rejects import Account
 from rayft.data.shares import Dealer
 from rayft.data.startup import open_data

@@ -86,7 +86,7 @@ def drain(model: str, rows: str) -> None:
     from rayft import Config
     from rayft.data.examples import Cursor
     from rayft.data.feed import FeedOrder, receive, start_feed
-    from rayft.data.pipeline import PoolSize
+    from rayft.data.placement import PoolSize
     from rayft.data.rejects import Account
     from rayft.data.shares import Dealer
     from rayft.data.startup import open_data

@@ -227,7 +227,8 @@ def test_the_runtime_environment_installs_rayft_on_a_cluster_that_lacks_it(bare,
 POOL = """
 import sys, time, ray
 from rayft import Config
-from rayft.data.pipeline import PoolSize, TokenizerPool
+from rayft.data.pipeline import TokenizerPool
+from rayft.data.placement import PoolSize
 from rayft.data.startup import open_data
 
 data = open_data(Config(model=sys.argv[1], dataset=sys.argv[2]))

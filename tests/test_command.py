@@ -112,7 +112,7 @@ def test_the_first_real_error_ends_the_run(head, job, tmp_path):
     assert not (job["output_dir"] / "model").exists()
 
 
-def test_a_private_ray_stays_on_loopback_and_is_gone_after_ctrl_c(job, tmp_path):
+def test_a_private_ray_stays_on_loopback_and_saves_and_goes_when_its_process_group_is_ended(job, tmp_path):
     home, metrics = tmp_path / "home", job["output_dir"] / "metrics.jsonl"
     home.mkdir()
     (tmp_path / "ray").mkdir()
@@ -122,10 +122,10 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_after_ctrl_c(job, tmp_path)
         clusters.wait_for(lambda: process.poll() is not None or (metrics.exists() and metrics.stat().st_size))
         family = psutil.Process(process.pid).children(recursive=True)
         sockets = [s for s in psutil.net_connections() if s.pid in {process.pid, *(member.pid for member in family)}]
-        dashboard = next(member for member in family if any("dashboard.py" in word for word in member.cmdline()))
-        folder = Path(dashboard.environ()["HOME"])
-        assert (folder / "ray_bootstrap_config.yaml").exists(), "without it, Ray asks the cloud metadata addresses"
-        os.killpg(process.pid, signal.SIGINT)
+        assert not any("dashboard.py" in str(m.cmdline()) for m in family), "it would ask the cloud metadata addresses"
+        folder = Path(next(member for member in family if member.name() == "raylet").environ()["HOME"])
+        assert (folder / "ray_bootstrap_config.yaml").exists()
+        os.killpg(process.pid, signal.SIGTERM)
         _, stderr = process.communicate(timeout=60)
         _, alive = psutil.wait_procs(family, timeout=20)
     assert (process.returncode, stderr.splitlines()[0][:11]) == (1, "Interrupted")

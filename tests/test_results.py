@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayft import storage
 from rayft.cli import main
+from rayft.launch.finding import find_trained
 from rayft.loop.checkpoint_format import checkpoint_steps
 from rayft.loop.events import Order
 
@@ -73,6 +74,40 @@ def test_eval_equals_the_plain_loop(model_dir, runs, files, kind, part, steps, s
 def test_eval_of_a_base_model_on_either_loss(model_dir, files, family):
     scores = ranks.evaluate(model=model_dir(family), dataset=files["val_dataset"], sequence_parallel_size=2)
     assert_scores(scores, plain.load(model_dir(family)), model_dir(family))
+
+
+def test_eval_takes_the_named_data_whole_whatever_the_recipe_holds_out(runs, files, tmp_path, monkeypatch):
+    scores = []
+    monkeypatch.setattr(
+        "rayft.cli.evaluate.evaluate", lambda c, *_: scores.append(ranks.evaluate(**c.model_dump(exclude_unset=True)))
+    )
+    (tmp_path / "recipe.yaml").write_text("dataset: absent.jsonl\nsplit_dataset_ratio: 0.2")
+    assert (
+        main(
+            [
+                "eval",
+                str(tmp_path / "recipe.yaml"),
+                "--model",
+                str(runs["lora"]),
+                "--dataset",
+                str(files["val_dataset"]),
+            ]
+        )
+        == 0
+    )
+    assert scores[0]["kept"] == len(HELD_OUT)
+
+
+def test_an_export_follows_a_link_names_no_folder_and_is_no_longer_in_4_bits(model_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("disk", "clients"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    tiny.write_jsonl(tmp_path / "clients/rows.jsonl", tiny.UNEQUAL)
+    ranks.train(model=model_dir(), dataset="clients/rows.jsonl", output_dir=tmp_path / "run", quant_bits=4, **IN_ORDER)
+    assert main(["export", "run", "--merge", "--output_dir", "link"]) == 0
+    assert "clients" not in (tmp_path / "disk/README.md").read_text() + (tmp_path / "run/model/README.md").read_text()
+    assert [find_trained(name, None, False).config.quant_bits for name in ("run", "link")] == [4, None]
 
 
 @pytest.mark.ray

@@ -7,7 +7,7 @@ from support import ranks, tiny
 from rayft import Config, InputError
 from rayft.cli import main
 from rayft.cli.arguments import build_config, split_flags
-from rayft.data.pipeline import PoolSize
+from rayft.data.placement import PoolSize
 from rayft.launch.budget import size_pool
 from rayft.launch.cluster import Cluster
 from rayft.report.records import recipe_text

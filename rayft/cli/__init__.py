@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import signal
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from rayft.cli.arguments import build_config, settings_help, split_flags, take_options
+from rayft.config import Config
 from rayft.errors import InputError, TrainingError, printable
 
 USAGE = """\
@@ -30,6 +32,7 @@ Fine-tunes a Hugging Face causal language model on Ray.
 Each setting is a flag and a recipe key, spelled with _ or -. Flags beat the recipe.
 Booleans take --x, --x true or --x false.
 """
+_WITHOUT_SETTINGS = ("report", "export", "chat")
 _SOURCE = {"base_model": str, "trust_remote_code": bool}
 # Each command, and its flags that are no settings.
 _OPTIONS: dict[str, dict[str, type]] = {
@@ -48,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
     if argv is None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _dispatch(sys.argv[1:] if argv is None else argv)
+        _dispatch(sys.argv[1:] if argv is None else argv, owns_process=argv is None)
     except (InputError, TrainingError) as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -61,9 +64,9 @@ def main(argv: list[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(words: list[str]) -> None:
+def _dispatch(words: list[str], owns_process: bool) -> None:
     if {"-h", "--help"} & set(words):
-        print(f"{USAGE}\n{settings_help()}")
+        print(USAGE if words[0] in _WITHOUT_SETTINGS else f"{USAGE}\n{settings_help()}")
         return
     if words == ["--version"]:
         from importlib.metadata import version
@@ -77,10 +80,22 @@ def _dispatch(words: list[str]) -> None:
     if command == "export" and "model" in flags:
         flags["base_model"] = flags.pop("model")
     options = take_options(flags, _OPTIONS[command])
-    if command in ("report", "export", "chat"):
+    if command in _WITHOUT_SETTINGS:
         _use_result(command, leading, flags, options)
         return
     config = build_config(leading, flags)
+    if command == "eval" and "dataset" in flags and not flags.keys() & {"val_dataset", "split_dataset_ratio"}:
+        # The data that is named is meant, and not a recipe's validation part.
+        config = config.model_copy(update={"val_dataset": [], "split_dataset_ratio": 0.0})
+    with ExitStack() as stack:
+        if owns_process and command in ("train", "eval"):
+            from rayft.launch.warming import head_start
+
+            stack.enter_context(head_start(config))
+        _use_settings(command, config, options)
+
+
+def _use_settings(command: str, config: Config, options: dict[str, Any]) -> None:
     if command == "train":
         from rayft.launch.run import train
 

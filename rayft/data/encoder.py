@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from rayft.data.chat import ChatTemplate, Marked
 from rayft.data.examples import BadRow, Example, Reject, Row
 from rayft.data.formats import Document, interpret
 from rayft.data.parsing import parse_json
+from rayft.data.quick import QuickTokenizer
 from rayft.data.sources.base import Record
 from rayft.data.windows import Span, Window
 
@@ -36,6 +38,8 @@ class Vocabulary:
     sanitized: list[str]
     embedding_rows: int
     date: datetime
+    # Whether `QuickTokenizer` made the same examples of the start-up sample.
+    quick: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Encoder:
         self.tokenizer.post_processor = None
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
         self.template = ChatTemplate(vocabulary.templates, vocabulary.variables, vocabulary.date, added)
+        self._quick = QuickTokenizer(self.tokenizer) if vocabulary.quick else None
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
 
     def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
@@ -110,24 +115,29 @@ class Encoder:
         return marked
 
     def _tokenize(self, pending: list[tuple[Row, list[Marked]]]) -> Iterator[Row]:
-        texts = [marked.text for _, row_texts in pending for marked in row_texts]
+        texts = [marked for _, row_texts in pending for marked in row_texts]
         # One row can hold many long texts, as when each turn of a long chat is an example.
-        batches = (texts[start : start + 64] for start in range(0, len(texts), 64))
-        encodings = (e for batch in batches for e in self.tokenizer.encode_batch(batch, add_special_tokens=False))
+        labelled = (e for start in range(0, len(texts), 64) for e in self._examples(texts[start : start + 64]))
         for row, row_texts in pending:
-            if examples := [_label(next(encodings), marked.spans) for marked in row_texts]:
+            if examples := list(islice(labelled, len(row_texts))):
                 try:
                     self._fit(row, examples)
                 except BadRow as error:
                     _reject(row, error)
             yield row
 
+    def _examples(self, texts: list[Marked]) -> list[Example]:
+        done = [self._quick.label(marked) if self._quick else None for marked in texts]
+        rest = [marked.text for marked, example in zip(texts, done, strict=True) if not example]
+        encodings = iter(self.tokenizer.encode_batch(rest, add_special_tokens=False))
+        return [example or _label(next(encodings), marked.spans) for marked, example in zip(texts, done, strict=True)]
+
     def _split_document(self, document: Document) -> list[Example]:
         text, vocabulary = document.text, self.vocabulary
         if not text.strip():
             raise BadRow("no text")
         _check_unicode(text)
-        ids = np.concatenate([np.array(self.tokenizer.encode(part).ids, np.int32) for part in _parts(text)])
+        ids = np.concatenate([self._examples([Marked(part, [])])[0].ids for part in _parts(text)])
         begin, end = vocabulary.begin_ids * document.begins, vocabulary.end_ids * document.ends
         begin, end = ([] if ids[: len(begin)].tolist() == begin else begin), ([] if ids[-1:].tolist() == end else end)
         ids = np.concatenate([np.array(begin, np.int32), ids, np.array(end, np.int32)])

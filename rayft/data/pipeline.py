@@ -12,7 +12,6 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -23,22 +22,11 @@ from ray.util.queue import Queue
 
 from rayft.credentials import Credentials
 from rayft.data.encoder import EncodedWindow, Encoder, RowRules, Vocabulary
+from rayft.data.placement import PoolSize, beside_this_process
 from rayft.data.windows import Window
 from rayft.errors import Fault, InputError, TrainingError, first_line
 
 _ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class PoolSize:
-    least: int
-    most: int
-    cpus_each: int = 1
-
-
-def beside_this_process() -> dict[str, Any]:
-    """For a helper that takes no CPU. Ray would put it on any node, which could then never be given back."""
-    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
 def _block(value: object) -> pa.Table:
@@ -126,7 +114,7 @@ class TokenizerPool:
                 future.set_exception(self._error)
                 return future
             self._pending.append((window, future))
-        self._queue.put(window)
+            self._queue.put(window)
         return future
 
     def _collect(self, dataset: ray.data.Dataset) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -13,7 +13,7 @@ from typing import Any
 from rayft.config import Config
 from rayft.data.chat import pin_date
 from rayft.data.encoder import Encoder, RowRules, Vocabulary, parsed
-from rayft.data.examples import BadRow, Tally
+from rayft.data.examples import BadRow, Origin, Row, Tally
 from rayft.data.formats import NAMES, interpret, plain_name, purpose_of
 from rayft.data.messages import Conversation
 from rayft.data.prepared import Stamp
@@ -28,6 +28,9 @@ from rayft.errors import InputError
 
 SHORTEST_DEFAULT = 2048
 _UNKNOWN_CONTEXT = 32768
+# Fewer are tokenized sooner than a second tokenizer is loaded and checked.
+_MANY_TOKENS = 1_000_000
+_AWKWARD_TEXT = " What's 12,345 + 6?\n\n\tÉté 夏 "
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
 
     records = [draw(source, config.seed) for source in sources]
     samples = _encode(encoder, sources, records)
+    if sum(sample.tokens / (sample.share or 1) for sample in samples) > _MANY_TOKENS:
+        vocabulary = replace(vocabulary, quick=_quick_agrees(encoder, records, samples))
     if config.max_length is None:
         # Documents are split to fit, so their length says nothing about the limit.
         rows = [row for sample in samples for row in sample.rows if not row.format.startswith("text")]
@@ -208,10 +213,24 @@ def _encode(encoder: Encoder, sources: Sequence[Source], drawn: list[tuple[list[
     ]
 
 
+def _quick_agrees(encoder: Encoder, drawn: list[tuple[list[Record], float]], samples: list[Sample]) -> bool:
+    try:
+        quick = Encoder(replace(encoder.vocabulary, quick=True), encoder.rules)
+    except (ImportError, ValueError):
+        return False
+
+    def content(rows: Iterable[Row]) -> list[list[bytes]]:
+        return [[part.tobytes() for example in row.examples for part in example] for row in rows]
+
+    awkward = [Record(Origin("", 1), {"text": _AWKWARD_TEXT})]
+    wanted = [*(row for sample in samples for row in sample.rows), *encoder.encode(awkward)]
+    return content(quick.encode([*(record for part, _ in drawn for record in part), *awkward])) == content(wanted)
+
+
 def _check_parity(encoder: Encoder, tokenizer: Any) -> None:
     """A tokenizer class with Python of its own could make other ids than the actors, which use only its backend."""
     chat = [
-        {"role": "user", "content": " What's 12,345 + 6?\n\n\tÉté 夏 "},
+        {"role": "user", "content": _AWKWARD_TEXT},
         {"role": "assistant", "content": "12,351."},
     ]
     pinned = pin_date(encoder.vocabulary.templates["default"], encoder.vocabulary.date)

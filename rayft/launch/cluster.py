@@ -6,15 +6,18 @@ import json
 import os
 import secrets
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import ray
 from ray._private import ray_constants
+from ray._private.services import ConsolePopen
 from ray._private.utils import get_num_cpus, read_ray_address
 from ray._raylet import AuthenticationTokenLoader
 
@@ -43,6 +46,10 @@ class Cluster:
         return replace(self, cpus=int(cpus))
 
 
+# The private cluster, while this process has one.
+_PRIVATE: list[Cluster] = []
+
+
 def find_head(address: str | None) -> str | None:
     """The address to join, `local` for a private Ray, or None for the Ray that this process has already."""
     if ray.is_initialized():
@@ -61,7 +68,7 @@ def find_head(address: str | None) -> str | None:
 @contextmanager
 def connect(address: str | None) -> Iterator[Cluster]:
     if (head := find_head(address)) is None:
-        yield _describe("the Ray of this process")
+        yield _PRIVATE[0] if _PRIVATE else _describe("the Ray of this process")
         return
     with _private() if head == "local" else _joined(head) as cluster:
         yield cluster
@@ -136,6 +143,7 @@ def _private() -> Iterator[Cluster]:
             # Idle workers started ahead would only compete with the real ones.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_enable_metrics_collection": "0",
             # The supervisor watches for preemption.
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         }
@@ -143,18 +151,36 @@ def _private() -> Iterator[Cluster]:
         with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
             AuthenticationTokenLoader.instance().reset_cache()
             try:
-                ray.init(
-                    "local",
-                    num_cpus=(PROCESSES_PER_CORE + 1) * cores,
-                    include_dashboard=False,
-                    runtime_env={"env_vars": {"HOME": real_home}},
-                    _temp_dir=name,
-                )
+                with _lean_and_apart():
+                    ray.init(
+                        "local",
+                        num_cpus=(PROCESSES_PER_CORE + 1) * cores,
+                        include_dashboard=False,
+                        runtime_env={"env_vars": {"HOME": real_home}},
+                        _temp_dir=name,
+                    )
                 os.environ["HOME"] = real_home
-                yield _describe("a private Ray", folder, cores)
+                _PRIVATE.append(_describe("a private Ray", folder, cores))
+                yield _PRIVATE[0]
             finally:
+                _PRIVATE.clear()
                 ray.shutdown()
                 AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _lean_and_apart() -> Iterator[None]:
+    with (
+        # Told to leave the dashboard out, Ray still starts its process and its agent's modules: seconds of imports.
+        mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+        mock.patch("ray._private.node.Node.start_monitor"),
+        # A signal to the whole process group must not end Ray before the run has saved. Ray still dies with the driver.
+        mock.patch(
+            "ray._private.services.ConsolePopen", partial(ConsolePopen, start_new_session=sys.platform == "linux")
+        ),
+    ):
+        yield
 
 
 def usable_cores() -> int:

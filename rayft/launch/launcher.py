@@ -9,7 +9,7 @@ from functools import cached_property
 
 from rayft.credentials import Credentials
 from rayft.data.feed import FeedOrder
-from rayft.data.pipeline import PoolSize
+from rayft.data.placement import PoolSize
 from rayft.data.startup import Data
 from rayft.launch.autoscaler import Resources
 from rayft.launch.budget import check_devices, size_pool

@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -14,6 +15,7 @@ from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
 from rayft.data.feed import FeedOrder
 from rayft.data.shares import Dealer
@@ -21,6 +23,7 @@ from rayft.launch.backend import Rendezvous
 from rayft.launch.cluster import Cluster
 from rayft.launch.hardware import worker_bundle
 from rayft.launch.mailbox import Mail, open_mailbox
+from rayft.launch.preloading import WORKER_MARK
 from rayft.launch.worker import Assignment, train_worker
 from rayft.loop.events import Order
 from rayft.plan.accelerators import Hardware
@@ -36,11 +39,27 @@ class _Introduce(ControllerCallback):
         self.mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self.mailbox.introduce.remote(ray.get_runtime_context().current_actor)
+        # Wrapped, or the mailbox would import all of Ray Train to hold it.
+        self.mailbox.introduce.remote([ray.put(ray.get_runtime_context().current_actor)])
+
+
+class _NoRequests(FixedScalingPolicy):
+    """A private cluster has no autoscaler, and the actor that would talk to it takes seconds to start."""
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
 
 
 class _Trainer(TorchTrainer):
     mailbox: Any
+
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        if self.backend_config.folder:
+            parts["scaling_policy"] = _NoRequests(self.scaling_config)
+        return super()._initialize_and_run_controller(**parts)
 
     def _create_default_callbacks(self) -> list[Any]:
         """These start a process each. The feed serves the data, and a private cluster needs no cleaning."""
@@ -67,6 +86,7 @@ class Attempt:
             run_config=ray.train.RunConfig(
                 name=os.path.basename(self._scratch.name),
                 storage_path=self._scratch.name,
+                worker_runtime_env={"env_vars": WORKER_MARK},
                 failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
             ),
         )
@@ -88,7 +108,8 @@ class Attempt:
     def close(self, patience: float) -> None:
         """Waits up to `patience` seconds for the workers to be gone."""
         if not self.outcome.done() and self._mail.controller:
-            self._mail.controller.abort.remote()
+            with suppress(ray.exceptions.RayError):
+                ray.get(self._mail.controller[0], timeout=patience).abort.remote()
             wait([self.outcome], patience)
         ray.kill(self._mailbox)
         self._scratch.cleanup()

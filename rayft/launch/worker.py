@@ -14,7 +14,6 @@ import ray.train
 import ray.train.torch
 import torch
 import torch.distributed as dist
-from ray.train.collective import broadcast_from_rank_zero
 
 from rayft import storage
 from rayft.data.examples import Cursor, Share
@@ -25,6 +24,7 @@ from rayft.launch.cluster import usable_cores
 from rayft.launch.lease import LEASE_FILE
 from rayft.launch.mailbox import Line
 from rayft.loop.events import Ended, Failure
+from rayft.loop.ranks import from_all_ranks
 
 # The cause of these lies with another rank, which either tells it or has died.
 _PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
@@ -58,7 +58,8 @@ def train_worker(assignment: Assignment) -> None:
         def open_feed(cursor: Cursor, account: Account, can_share: bool) -> Iterator[Share]:
             checked = replace(dealer, share_prefixes=dealer.share_prefixes and can_share)
             feed = start_feed(order, checked, cursor, account) if rank == 0 else None
-            return receive(broadcast_from_rank_zero(feed), rank)
+            # Ray Train's own broadcast goes through an actor that may still be starting.
+            return receive(from_all_ranks(feed)[0], rank)
 
         device = ray.train.torch.get_device()
         if device.type == "cpu" or order.config.offload:

@@ -31,9 +31,15 @@ class Log:
         return redact(text.decode(errors="replace")).encode()
 
 
+_ACTIVE: list[Log] = []
+
+
 @contextmanager
 def captured_output() -> Iterator[Log]:
     """Redirects the file descriptors too, since Ray's C++ core and child processes write to those."""
+    if _ACTIVE:
+        yield _ACTIVE[0]
+        return
     with ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace"))
         originals = []
@@ -52,7 +58,9 @@ def captured_output() -> Iterator[Log]:
         stack.callback(_release_handlers, file, sys.stderr)
         stack.enter_context(redirect_stdout(file))
         stack.enter_context(redirect_stderr(file))
-        yield Log(originals[0], originals[1], file)
+        _ACTIVE.append(Log(originals[0], originals[1], file))
+        stack.callback(_ACTIVE.clear)
+        yield _ACTIVE[0]
 
 
 def _release_handlers(file: IO[str], stderr: IO[str]) -> None:
