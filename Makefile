@@ -3,7 +3,7 @@ SEED ?= 0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: quickstart test chaos lint docs
+.PHONY: quickstart test chaos lint docs bench
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -17,6 +17,21 @@ chaos: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_settings.py > docs/settings.md
+
+bench: .bench/trl/.installed .bench/swift/.installed .bench/rayft/.installed
+	.bench/rayft/bin/python benchmarks/compare.py $(FLAGS)
+	.bench/rayft/bin/python benchmarks/loss_memory.py
+
+# Each tool is installed alone, since transformers and PEFT import what they find.
+.bench/rayft/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.bench/%/.installed: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

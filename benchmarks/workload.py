@@ -4,7 +4,7 @@ import json
 import random
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +13,8 @@ import psutil
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_rows(path: Path, count: int) -> Path:
-    """Questions and answers of about 750 bytes a row, made of the tokenizer's own words."""
+def sentences(count: int) -> list[str]:
+    """Made of the tokenizer's own words."""
     from transformers import AutoTokenizer
 
     rng = random.Random(0)
@@ -22,12 +22,39 @@ def write_rows(path: Path, count: int) -> Path:
     words = sorted(
         word[1:] for word, number in vocabulary.items() if word[0] == "Ġ" and number < 4000 and word[1:].isalpha()
     )
-    sentences = [" ".join(rng.choices(words, k=rng.randint(7, 17))) + "." for _ in range(50_000)]
+    return [" ".join(rng.choices(words, k=rng.randint(7, 17))) + "." for _ in range(count)]
+
+
+def questions(count: int) -> Iterator[dict[str, str]]:
+    """Questions and answers of about 750 bytes a row."""
+    rng, stock = random.Random(0), sentences(50_000)
+    for _ in range(count):
+        question, answer = (" ".join(rng.choices(stock, k=rng.randint(1, most))) for most in (7, 11))
+        yield {"question": question, "answer": answer}
+
+
+def tool_calls(count: int) -> Iterator[dict[str, str]]:
+    """Three quarters of each row's tokens are the tools. They are text, since SmolLM2's template has none."""
+    rng, stock = random.Random(0), sentences(1000)
+    parameters = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}
+    names = ["search_orders", "search_stock", "search_help"]
+    tools = [{"name": name, "description": stock.pop(), "parameters": parameters} for name in names]
+    system = f"You are a shop's assistant. Answer with a call of one of these tools.\n{json.dumps(tools)}"
+    for _ in range(count):
+        question = " ".join(rng.choices(stock, k=2))
+        arguments = {"query": " ".join(question.split()[:4]), "limit": rng.randint(1, 9)}
+        answer = json.dumps({"name": rng.choice(names), "arguments": arguments})
+        yield {"system": system, "question": question, "answer": answer}
+
+
+def write_lines(path: Path, rows: Iterable[dict]) -> Path:
     with path.open("w") as file:
-        for _ in range(count):
-            question, answer = (" ".join(rng.choices(sentences, k=rng.randint(1, most))) for most in (7, 11))
-            file.write(json.dumps({"question": question, "answer": answer}) + "\n")
+        file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
+
+
+def write_rows(path: Path, count: int) -> Path:
+    return write_lines(path, questions(count))
 
 
 def write_small_model(folder: Path) -> Path:

@@ -1,0 +1,181 @@
+"""rayft beside TRL and ms-swift, in turn, on the same model, rows, token ids, precision, LoRA and examples per step.
+
+make bench                               everything, on generated rows: about an hour and a half on two cores
+make bench FLAGS="--gsm8k train.jsonl"   with GSM8K's questions and answers in place of generated ones
+make bench FLAGS="launch --rounds 1"     some of: questions tools launch large huge
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+from workload import TOKENIZER, questions, tool_calls, write_lines
+
+HERE = Path(__file__).resolve().parent
+BENCH = HERE.parent / ".bench"
+BATCH = 8
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+NAMES = {"trl": "TRL", "swift": "ms-swift"}
+DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
+# Without flash-attention neither can do without padding, so one example at a time is their fastest.
+TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False}
+Figures = Iterator[tuple[str, str, float]]
+
+
+class Rows:
+    """The same chats in two files, since TRL learns only the answer when it is apart from the prompt."""
+
+    def __init__(self, name: str, make, model: str) -> None:
+        def chats():
+            for row in make():
+                roles = [("system", row.get("system")), ("user", row["question"]), ("assistant", row["answer"])]
+                yield [{"role": role, "content": content} for role, content in roles if content]
+
+        self.model, self.chats = model, chats
+        self.messages, self.split = BENCH / f"{name}.jsonl", BENCH / f"{name}-split.jsonl"
+        write_lines(self.messages, ({"messages": chat} for chat in chats()))
+        write_lines(self.split, ({"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats()))
+
+    def steps(self, count: int) -> list[list[list[int]]]:
+        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        ids = [tokenizer.apply_chat_template(chat, return_dict=False) for chat in islice(self.chats(), count * BATCH)]
+        return [ids[start : start + BATCH] for start in range(0, len(ids), BATCH)]
+
+
+@contextmanager
+def running(command: list) -> Iterator[tuple[subprocess.Popen, Path]]:
+    """In a new folder that also takes its caches, and offline."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, open(BENCH / "last.log", "w") as log:
+        variables = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], folder)
+        variables |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "USE_HF"], "1")
+        options = {"cwd": folder, "env": os.environ | variables, "stdout": log, "stderr": log}
+        process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+        try:
+            yield process, Path(folder)
+        finally:
+            with suppress(ProcessLookupError):  # Data loaders outlive a peer that ends abruptly.
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_peer(tool: str, settings: dict, rows: Rows, steps: int = 0) -> dict:
+    order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": settings, "steps": steps}
+    order |= {"rows": str(rows.split if tool == "trl" else rows.messages), "in_order": bool(steps)}
+    launched = time.time()
+    with running([BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]) as (process, folder):
+        assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
+        result = json.loads((folder / "result.json").read_text())
+    return result | {"launch": result["started"] - launched}
+
+
+def run_rayft(rows: Rows, steps: int, *flags: object) -> tuple[float, list[dict]]:
+    """The seconds until the first step has its data, and the lines of metrics.jsonl."""
+    command = [sys.executable, "-m", "rayft", "train", "--model", rows.model, "--dataset", rows.messages]
+    command += ["--address", "local", "--global_batch_size", BATCH, "--max_steps", steps, *flags]
+    launched = time.time()
+    with running(command) as (process, folder):
+        assert process.wait() == 0, f"rayft failed: see {BENCH}/last.log"
+        lines = [json.loads(line) for line in (folder / "output/metrics.jsonl").read_text().splitlines()]
+    return lines[0]["time"] - lines[0]["step_seconds"] + lines[0]["data_wait_seconds"] - launched, lines
+
+
+def training(title: str, rows: Rows, steps: int) -> Figures:
+    """The first step warms up."""
+    wanted, title = rows.steps(steps), f"Training on {title}, tokens/s"
+    tokens = [sum(map(len, step)) for step in wanted]
+    for tool, name in NAMES.items():
+        for kind, settings in (("defaults", DEFAULTS[tool]), ("tuned", TUNED)):
+            done = run_peer(tool, settings, rows, steps)["steps"]
+            for step, examples in zip(done, wanted, strict=True):
+                # A peer may leave out the newline after the last token that is learned. It still counts.
+                assert all(a in (b, b[:-1]) for a, b in zip(step["examples"], examples, strict=True)), "other ids"
+            yield title, f"{name}, {kind}", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
+    _, done = run_rayft(rows, steps, "--shuffle", "false")
+    assert [step["tokens"] for step in done] == tokens, "other ids"
+    yield title, "rayft", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
+    yield f"{title}: waiting for data, %", "rayft", waiting(done)
+
+
+def waiting(steps: list[dict]) -> float:
+    return 100 * sum(step["data_wait_seconds"] for step in steps[1:]) / sum(step["step_seconds"] for step in steps[1:])
+
+
+def launch(rows: Rows, count: int, entrants: list[tuple[str, str, dict]]) -> Figures:
+    title = f"Launch to first step, {count:,} rows, s"
+    for tool, kind, settings in entrants:
+        result = run_peer(tool, TUNED | settings, rows)
+        yield title, f"{NAMES[tool]}, {kind}", result["launch"]
+        if count > BATCH and settings.keys() <= {"dataset_num_proc"}:
+            yield f"Tokenizing {count:,} rows, rows/s", f"{NAMES[tool]}, {kind}", count / result["tokenizing_seconds"]
+    seconds, steps = run_rayft(rows, 3 if count > BATCH else 1)
+    yield title, "rayft", seconds
+    if count > BATCH:
+        yield f"{count:,} rows: waiting for data, %", "rayft", waiting(steps)
+
+
+def tokenizing(rows: Rows, count: int) -> Figures:
+    for actors in (1, 2):
+        with running([sys.executable, HERE / "pool.py", rows.model, rows.messages, actors, "speed"]) as (process, at):
+            assert process.wait() == 0, f"rayft failed: see {BENCH}/last.log"
+            speed = float((at / "speed").read_text())
+        yield f"Tokenizing {count:,} rows, rows/s", "rayft" if actors == 2 else "rayft, one actor", speed
+
+
+def parts(options: argparse.Namespace) -> dict:
+    """For each part, what makes its rows, and what runs one round on them."""
+    plain = [(tool, "defaults", {}) for tool in NAMES]
+    parallel = [(tool, "two processes", {"dataset_num_proc": 2}) for tool in NAMES]
+    lazy = [("swift", "lazy_tokenize", {"lazy_tokenize": True}), ("trl", "streaming", {"streaming": True})]
+
+    def real():
+        return map(json.loads, options.gsm8k.read_text().splitlines()[: 8 * BATCH])
+
+    def large(rows: Rows) -> Figures:
+        yield from launch(rows, 200_000, plain + parallel + lazy)
+        yield from tokenizing(rows, 200_000)
+
+    title = "GSM8K" if options.gsm8k else "generated questions"
+    return {
+        "questions": (real if options.gsm8k else lambda: questions(8 * BATCH), lambda rows: training(title, rows, 3)),
+        "tools": (lambda: tool_calls(8 * BATCH), lambda rows: training("tool calls", rows, 2)),
+        "launch": (lambda: questions(BATCH), lambda rows: launch(rows, BATCH, plain)),
+        "large": (lambda: questions(200_000), large),
+        "huge": (lambda: questions(2_000_000), lambda rows: launch(rows, 2_000_000, lazy + parallel[1:])),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["questions", "tools", "launch", "large", "huge"])
+    parser.add_argument("--gsm8k", type=Path, help="JSONL with `question` and `answer`")
+    parser.add_argument("--rounds", type=int, default=3, help="2M rows get one")
+    options = parser.parse_args()
+    model = snapshot_download(TOKENIZER, allow_patterns=["*.json", "model.safetensors"])
+    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for part in options.parts:
+        make, one_round = parts(options)[part]
+        rows = Rows(part, make, model)
+        for _ in range(1 if part == "huge" else options.rounds):
+            for title, entrant, value in one_round(rows):
+                print(f"{title} | {entrant} | {value:.2f}", file=sys.stderr, flush=True)
+                figures[title][entrant].append(value)
+    print("| Measure | Tool | Median | Range |\n|---|---|---|---|")
+    for title, entrants in figures.items():
+        for entrant, values in entrants.items():
+            print(f"| {title} | {entrant} | {median(values):,.1f} | {min(values):,.1f} to {max(values):,.1f} |")
+
+
+if __name__ == "__main__":
+    main()

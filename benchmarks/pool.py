@@ -1,0 +1,32 @@
+"""Rows a second through Ray Data's pool of tokenizers, each with one thread: read, rendered, tokenized and labelled.
+
+    python benchmarks/pool.py MODEL ROWS ACTORS RESULT_FILE
+
+The clock starts at the first window that comes back, since the launch is measured apart.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+from rayft import Config
+from rayft.data.pipeline import TokenizerPool
+from rayft.data.placement import PoolSize
+from rayft.data.startup import open_data
+from rayft.launch.cluster import connect
+
+
+def main(model: str, rows: str, actors: str, result: str) -> None:
+    data = open_data(Config(model=model, dataset=rows))
+    with connect("local"):
+        pool = TokenizerPool(data.vocabulary, data.rules, PoolSize(int(actors), int(actors)))
+        windows = pool.map(data.train.windows(0))
+        next(windows)
+        started = time.perf_counter()
+        count = sum(bool(row.examples) for window in windows for row in window.rows)
+        Path(result).write_text(str(count / (time.perf_counter() - started)))
+        pool.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,100 @@
+"""What is there only for speed must change nothing."""
+
+import os
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import clusters, ranks, tiny
+from transformers import AutoTokenizer
+
+from rayft.data import startup
+from rayft.data.chat import Marked
+from rayft.data.encoder import Encoder
+from rayft.data.examples import Example
+from rayft.data.feed import FeedOrder, Tokenizers
+from rayft.data.placement import PoolSize
+from rayft.data.quick import QuickTokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARTS = [
+    *" \n\t'.1a",
+    " ",
+    "  ",
+    "'s",
+    "the",
+    "word",
+    "<|im_end|>",
+    "é",
+    "e\u0301",
+    "\u00a0",
+    "夏天",
+    "🙂",
+    "123",
+    "\x1d",
+]
+
+
+@pytest.fixture
+def opened(tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "_MANY_TOKENS", 0)
+    return lambda model, rows: ranks.prepare(model=model, dataset=tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+
+
+def content(encode, windows):
+    rows = [row for window in encode(windows) for row in window.rows]
+    return [(row.reject, [part.tolist() for example in row.examples for part in example]) for row in rows]
+
+
+@pytest.mark.parametrize("model", [SMOL, "distilbert/distilgpt2"])
+def test_the_quick_tokenizer_makes_the_same_ids_and_labels(opened, model):
+    rng = random.Random(0)
+
+    def text():
+        return "".join(rng.choices(PARTS, k=rng.randint(1, 14)))
+
+    _, data = opened(model, [{"question": text(), "answer": text()} if n % 5 else {"text": text()} for n in range(600)])
+    assert data.vocabulary.quick
+    quick, plain = (Encoder(replace(data.vocabulary, quick=quick), data.rules) for quick in (True, False))
+    assert content(quick.map, data.train.windows(0)) == content(plain.map, data.train.windows(0))
+    # Spans that begin and end anywhere, as after a cut.
+    texts = [Marked(text(), [(start := rng.randint(-3, 9), start + rng.randint(4, 9))]) for _ in range(600)]
+    assert sum(bool(quick._quick.label(marked)) for marked in texts) > 300
+    for got, wanted in zip(quick._examples(texts), plain._examples(texts), strict=True):
+        assert got.learned.tolist() == wanted.learned.tolist()
+
+
+def test_a_text_that_its_ids_do_not_spell_is_left_to_the_usual_tokenizer():
+    quick = QuickTokenizer(AutoTokenizer.from_pretrained(SMOL).backend_tokenizer)
+    assert quick.label(Marked("a b", [])) and not quick.label(Marked("a\x1db", []))
+
+
+def test_a_quick_tokenizer_that_differs_on_the_sample_is_not_used(opened, monkeypatch):
+    label = QuickTokenizer.label
+    monkeypatch.setattr(QuickTokenizer, "label", lambda *given: Example((e := label(*given)).ids, ~e.learned))
+    assert not opened(SMOL, tiny.UNEQUAL)[1].vocabulary.quick
+
+
+@pytest.mark.parametrize(("rows", "pools"), [(3, 0), (300, 1)])
+def test_the_pool_takes_over_after_the_first_window_if_there_is_another(opened, model_dir, monkeypatch, rows, pools):
+    config, data = opened(model_dir(), [row | {"unused": "x" * 9000} for row in tiny.numbered(rows)])
+    encoder, started = Encoder(data.vocabulary, data.rules), []
+    monkeypatch.setattr(Tokenizers, "_start_pool", lambda _: started.append(1) or encoder.map)
+    tokenizers = Tokenizers(FeedOrder(config, data.train, None, data.vocabulary, data.rules, PoolSize(1, 1)))
+    windows = [window for epoch in (0, 1) for window in data.train.windows(epoch)]
+    for _ in range(2):
+        assert content(tokenizers.map, windows) == content(encoder.map, windows)
+    assert len(started) == pools
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu_without_ray(tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    script = Path(__file__).parent.parent / "benchmarks/gpu.py"
+    done = clusters.run(
+        [sys.executable, script, "--tiny"],
+        os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("loss within") == 4 and "rayft / stock" in done.stdout
