@@ -30,8 +30,10 @@ BATCH = 8
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 NAMES = {"trl": "TRL", "swift": "ms-swift"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
-# Without flash-attention neither can do without padding, so one example at a time is their fastest.
+# Both say that batches without padding need flash-attention, so they take one example at a time.
 TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False}
+# What rayft tells glibc by itself.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 Figures = Iterator[tuple[str, str, float]]
 
 
@@ -56,11 +58,12 @@ class Rows:
 
 
 @contextmanager
-def running(command: list) -> Iterator[tuple[subprocess.Popen, Path]]:
+def running(command: list, tuned: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
     """In a new folder that also takes its caches, and offline."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, open(BENCH / "last.log", "w") as log:
         variables = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], folder)
         variables |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "USE_HF"], "1")
+        variables |= ALLOCATOR if tuned else {}
         options = {"cwd": folder, "env": os.environ | variables, "stdout": log, "stderr": log}
         process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
         try:
@@ -74,7 +77,8 @@ def run_peer(tool: str, settings: dict, rows: Rows, steps: int = 0) -> dict:
     order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": settings, "steps": steps}
     order |= {"rows": str(rows.split if tool == "trl" else rows.messages), "in_order": bool(steps)}
     launched = time.time()
-    with running([BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]) as (process, folder):
+    command = [BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]
+    with running(command, tuned=settings is TUNED) as (process, folder):
         assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
         result = json.loads((folder / "result.json").read_text())
     return result | {"launch": result["started"] - launched}
@@ -95,21 +99,17 @@ def training(title: str, rows: Rows, steps: int) -> Figures:
     """The first step warms up."""
     wanted, title = rows.steps(steps), f"Training on {title}, tokens/s"
     tokens = [sum(map(len, step)) for step in wanted]
+    _, ours = run_rayft(rows, steps, "--shuffle", "false")
+    assert [step["tokens"] for step in ours] == tokens, "other ids"
+    yield title, "rayft", sum(tokens[1:]) / (ours[-1]["time"] - ours[0]["time"])
     for tool, name in NAMES.items():
         for kind, settings in (("defaults", DEFAULTS[tool]), ("tuned", TUNED)):
             done = run_peer(tool, settings, rows, steps)["steps"]
-            for step, examples in zip(done, wanted, strict=True):
-                # A peer may leave out the newline after the last token that is learned. It still counts.
+            for step, examples, own in zip(done, wanted, ours, strict=True):
+                # A peer may leave out the newline after the end of the answer, or learn it.
                 assert all(a in (b, b[:-1]) for a, b in zip(step["examples"], examples, strict=True)), "other ids"
+                assert step["labels"] - own["label_tokens"] in (0, BATCH), "other labels"
             yield title, f"{name}, {kind}", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
-    _, done = run_rayft(rows, steps, "--shuffle", "false")
-    assert [step["tokens"] for step in done] == tokens, "other ids"
-    yield title, "rayft", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
-    yield f"{title}: waiting for data, %", "rayft", waiting(done)
-
-
-def waiting(steps: list[dict]) -> float:
-    return 100 * sum(step["data_wait_seconds"] for step in steps[1:]) / sum(step["step_seconds"] for step in steps[1:])
 
 
 def launch(rows: Rows, count: int, entrants: list[tuple[str, str, dict]]) -> Figures:
@@ -119,10 +119,7 @@ def launch(rows: Rows, count: int, entrants: list[tuple[str, str, dict]]) -> Fig
         yield title, f"{NAMES[tool]}, {kind}", result["launch"]
         if count > BATCH and settings.keys() <= {"dataset_num_proc"}:
             yield f"Tokenizing {count:,} rows, rows/s", f"{NAMES[tool]}, {kind}", count / result["tokenizing_seconds"]
-    seconds, steps = run_rayft(rows, 3 if count > BATCH else 1)
-    yield title, "rayft", seconds
-    if count > BATCH:
-        yield f"{count:,} rows: waiting for data, %", "rayft", waiting(steps)
+    yield title, "rayft", run_rayft(rows, 1)[0]
 
 
 def tokenizing(rows: Rows, count: int) -> Figures:

@@ -41,7 +41,7 @@ class Replay(Feed):
 
 
 def serve(order: FeedOrder, ranks: int) -> float:
-    feed = start_feed(order, Dealer(ranks, 16_384), Cursor(), Account(), Replay)
+    feed = start_feed(order, Dealer(ranks, 16_384, share_prefixes=True), Cursor(), Account(), Replay)
 
     def consume(rank: int) -> tuple[float, int]:
         shares = receive(feed, rank)

@@ -1,9 +1,9 @@
 """rayft's model, engine and planner on one GPU, beside a stock transformers loop. It needs no Ray and no download.
 
-The model has the shape of Qwen2.5-7B, with random weights. In bf16 and fp16, the fast path's loss and gradient norm are
+The model has the shape of Qwen2.5-7B, with random weights. In bf16 and fp16, the fast path's loss and gradients are
 checked against the stock model's. Then both train LoRA on examples of 4,096 tokens. A failed check is exit status 1.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py           with torch, transformers, PEFT, Arrow and pydantic installed
     python benchmarks/gpu.py --tiny    the same steps on the CPU, on a model too small to measure
 """
 
@@ -38,8 +38,8 @@ from rayft.plan.shape import Shape
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 QWEN_7B = dict(zip(SIZES, (152_064, 3584, 18_944, 28, 28), strict=True)) | {"num_key_value_heads": 4}
 TINY = dict(zip(SIZES, (512, 64, 128, 2, 4), strict=True)) | {"num_key_value_heads": 2}
-# In 16 bits, two correct kernels differ by rounding. These are relative, for the loss and for the gradient.
-TOLERANCES = (2e-3, 2e-2)
+# In 16 bits, two correct kernels differ by rounding. These are relative: for the loss, the gradient and its norm.
+TOLERANCES = (2e-3, 0.1, 2e-2)
 WARM_UP_STEPS = 2
 
 
@@ -95,21 +95,25 @@ class Bench:
         for parameter in trained:
             torch.nn.init.normal_(parameter, std=0.002)  # At LoRA's start, half of the gradients are zero.
 
-        def figures(loss: torch.Tensor) -> np.ndarray:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in trained])
+        def figures(loss: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            gradient = torch.cat([p.grad.flatten() for p in trained])
             model.zero_grad()
-            return np.array([loss.item(), norm.item()])
+            return loss, gradient, gradient.norm()
 
         rows = {"flat": None}
         if agree_on_sharing(model.kernel, self.shape.head_size, self.device, dtype, print):
             rows["shared prefixes"] = [0, common, common]
         got = {name: figures(engine.backward(MicroBatch.join(examples, row), 1, True)) for name, row in rows.items()}
         model.lm.set_attn_implementation("sdpa")
+        for module in model.modules():
+            getattr(module, "lora_variant", {}).clear()
         wanted = figures(sum(self.stock_backward(model.lm, dtype, example, 1) for example in examples))
-        gaps = {name: abs(values / wanted - 1) for name, values in got.items()}
-        for name, (loss, norm) in gaps.items():
-            print(f"{dtype}, {model.kernel or 'sdpa'}, {name}: loss within {loss:.0e}, gradient norm {norm:.0e}")
-        return all((gap <= TOLERANCES).all() for gap in gaps.values())
+        agreed = True
+        for name, values in got.items():
+            gaps = [((ours - stock).norm() / stock.norm()).item() for ours, stock in zip(values, wanted, strict=True)]
+            print(f"{dtype}, {model.kernel or 'sdpa'}, {name}: loss within {gaps[0]:.0e}, gradient {gaps[1]:.0e}")
+            agreed &= all(gap <= most for gap, most in zip(gaps, TOLERANCES, strict=True))
+        return agreed
 
     def time(self, name: str, train_step: Callable[[list[Example]], float]) -> float:
         """`train_step` returns the gradient norm, and so waits for the device."""

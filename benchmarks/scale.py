@@ -3,6 +3,7 @@
     python benchmarks/scale.py start    `rayft train` for 20 steps on 20k, 200k and 2M rows, and at two max_lengths
     python benchmarks/scale.py pass     all 2M rows through the tokenizer pool and the feed, to a rank that drops them
     python benchmarks/scale.py resume   the first step of a new run on 1M rows, and of one that resumes 90% into them
+    python benchmarks/scale.py wait     the share of 150 steps spent waiting for data, which come from four windows
 
 Add --folder DIR to keep the generated files (2.5 GB) for the next time.
 """
@@ -82,6 +83,15 @@ def resume(model: Path, rows: Path, rounds: int) -> None:
     print(f"resumed / new: median {median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}")
 
 
+def wait(model: Path, rows: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--model", model, "--dataset", rows, "--output_dir", folder, "--address", "local", "--max_steps", 150]
+        subprocess.run([sys.executable, "-m", "rayft", "train", *map(str, flags)], check=True, stdout=sys.stderr)
+        steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[1:]]
+    tokens, waited, seconds = (sum(step[n] for step in steps) for n in ("tokens", "data_wait_seconds", "step_seconds"))
+    print(f"waiting: {waited / seconds:.2%}, at {tokens / seconds:,.0f} tokens/s")
+
+
 def drain(model: str, rows: str) -> None:
     from rayft import Config
     from rayft.data.examples import Cursor
@@ -109,21 +119,25 @@ def full_pass(model: Path, rows: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["start", "pass", "resume"])
+    parser.add_argument("what", choices=["start", "pass", "resume", "wait"])
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         model = write_small_model(folder / "model")
-        paths = {count: folder / f"{count}.jsonl" for count in (*SIZES, 1_000_000)}
-        files = {count: path if path.exists() else write_rows(path, count) for count, path in paths.items()}
+
+        def file(count: int) -> Path:
+            return path if (path := folder / f"{count}.jsonl").exists() else write_rows(path, count)
+
         if options.what == "start":
-            start(model, files, options.rounds)
+            start(model, {count: file(count) for count in SIZES}, options.rounds)
         elif options.what == "resume":
-            resume(model, files[1_000_000], options.rounds)
+            resume(model, file(1_000_000), options.rounds)
+        elif options.what == "wait":
+            wait(model, file(SIZES[0]))
         else:
-            full_pass(model, files[SIZES[-1]])
+            full_pass(model, file(SIZES[-1]))
 
 
 if __name__ == "__main__":

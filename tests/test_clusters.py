@@ -47,7 +47,7 @@ def test_a_job_s_files_reach_another_node_and_its_output_lasts(project):
         assert status == "SUCCEEDED", logs
         assert list(Path(elsewhere).glob("*/runtime_resources/working_dir_files/*")), "the node has its own folders"
         assert f"the output goes to {output} on" in logs
-        assert len(logs.splitlines()) < 16 and "\x1b" not in logs, logs
+        assert len(logs.splitlines()) - logs.count("\nStill ") < 16 and "\x1b" not in logs, logs
         plain.assert_same_steps(tiny.read_jsonl(output / "metrics.jsonl"), local_run(project))
         saved = yaml.safe_load((output / "config.yaml").read_text())
         assert (saved["model"], saved["dataset"]) == ("tiny", ["rows.jsonl"])
@@ -97,7 +97,7 @@ def test_an_autoscaler_brings_the_nodes_and_takes_them_away(s3, project):
         assert (status, nodes) == ("FAILED", [])
         assert "4 workers need 4 x A100-80G, and the autoscaler stops at 2" in logs
 
-        status, logs, nodes = train("--accelerator", "cpu", "--num_workers", "2", *places)
+        status, logs, nodes = train("--accelerator", "cpu", "--num_workers", "2", "--dataset_num_proc", "1", *places)
         assert status == "SUCCEEDED", logs
         assert "for the autoscaler to bring nodes for 2 x CPU and a tokenizer" in logs
         assert [node["CPU"] for node in nodes] == [1, 1, 1]

@@ -24,14 +24,18 @@ def job(model_dir, tmp_path):
     return {"model": model_dir(), "dataset": dataset, "output_dir": tmp_path / "out", **IN_ORDER}
 
 
-@pytest.mark.parametrize(("strategy", "train_type"), [("zero1", "full"), ("zero3", "lora"), ("fsdp", "full")])
+@pytest.mark.parametrize(
+    ("strategy", "train_type"),
+    [pytest.param("zero1", "full", marks=pytest.mark.chaos), ("zero3", "lora"), ("fsdp", "full")],
+)
 def test_engines_through_the_command(head, job, tmp_path, strategy, train_type):
     # With no programs on the path, nothing can be compiled.
     environment = head | {"PATH": "", "CXX": "absent"}
     settings = {"strategy": strategy, "train_type": train_type, "num_workers": 2, "val_dataset": job["dataset"]}
     done = clusters.rayft("train", environment=environment, **job, **settings)
     assert (done.returncode, done.stderr) == (0, "")
-    assert len(done.stdout.splitlines()) < 16, done.stdout
+    assert len([line for line in done.stdout.splitlines() if not line.startswith("Still ")]) < 17, done.stdout
+    assert done.stdout.count("is faster") <= 1
     assert "12 used, 1 rejected (1 broken JSON)" in done.stdout
 
     output, metrics = job["output_dir"], tiny.read_jsonl(job["output_dir"] / "metrics.jsonl")

@@ -62,7 +62,7 @@ def test_four_ranks_each_stay_below_half_the_model(large_model, tmp_path, strate
 
 def test_export_holds_one_piece_at_a_time(large_model, tmp_path):
     lm = AutoModelForCausalLM.from_pretrained(large_model)
-    exporter, start, peak = export.Exporter(lm, torch.float32, writes=True), private_bytes(), 0
+    exporter, start, peak = export.Exporter(lm, torch.float32, True), private_bytes(), 0
 
     def gather(parameter):
         nonlocal peak

@@ -3,10 +3,12 @@
 import os
 import random
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from support import clusters, ranks, tiny
 from transformers import AutoTokenizer
 
@@ -98,3 +100,19 @@ def test_the_gpu_benchmark_runs_on_a_cpu_without_ray(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("loss within") == 4 and "rayft / stock" in done.stdout
+
+
+def test_a_step_lasts_longer_than_any_rank_waited_for_it(model_dir, tmp_path):
+    def late(shares):
+        if dist.get_rank():
+            time.sleep(1)
+        yield from shares
+
+    def wrap(shares):
+        if not dist.get_rank():
+            time.sleep(2)  # Before its clock starts.
+        return late(shares)
+
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)
+    [step] = ranks.train(wrap, model=model_dir(), dataset=dataset, output_dir=tmp_path / "out", num_workers=2)
+    assert step["step_seconds"] > step["data_wait_seconds"] > 0.99

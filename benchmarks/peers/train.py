@@ -55,11 +55,12 @@ def watch() -> None:
         return call
 
     Dataset.map, Dataset.filter = timed(Dataset.map), timed(Dataset.filter)
-    training_step, examples = Trainer.training_step, []
+    training_step, examples, labels = Trainer.training_step, [], []
 
     class StepEnds(TrainerCallback):
         def on_step_end(self, *_, **__):
-            RESULT["steps"].append({"time": time.time(), "examples": examples.copy()})
+            RESULT["steps"].append({"time": time.time(), "examples": examples.copy(), "labels": sum(labels)})
+            labels.clear()
             examples.clear()
             if len(RESULT["steps"]) == ORDER["steps"]:
                 finish()
@@ -72,6 +73,7 @@ def watch() -> None:
                 finish()
         masks = inputs.get("attention_mask", inputs["input_ids"] >= 0).bool()
         examples.extend(ids[mask].tolist() for ids, mask in zip(inputs["input_ids"], masks, strict=True))
+        labels.append(int((inputs["labels"] != -100).sum()))
         return training_step(trainer, model, inputs, *arguments, **options)
 
     Trainer.training_step = watched_step

@@ -5,14 +5,15 @@ from __future__ import annotations
 import json
 import os
 import secrets
+import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import ray
@@ -170,17 +171,28 @@ def _private() -> Iterator[Cluster]:
 
 @contextmanager
 def _lean_and_apart() -> Iterator[None]:
+    started: list[ConsolePopen] = []
+
+    def start(*arguments: Any, **options: Any) -> ConsolePopen:
+        # A signal to the whole process group must not end Ray before the run has saved. Ray still dies with the driver.
+        started.append(ConsolePopen(*arguments, **options, start_new_session=sys.platform == "linux"))
+        return started[-1]
+
     with (
         # Told to leave the dashboard out, Ray still starts its process and its agent's modules: seconds of imports.
         mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
         mock.patch("ray._private.node.Node.start_monitor"),
-        # A signal to the whole process group must not end Ray before the run has saved. Ray still dies with the driver.
-        mock.patch(
-            "ray._private.services.ConsolePopen", partial(ConsolePopen, start_new_session=sys.platform == "linux")
-        ),
+        mock.patch("ray._private.services.ConsolePopen", start),
     ):
-        yield
+        try:
+            yield
+        except BaseException:
+            # Agents that have not yet reached their raylet would go on trying for a minute.
+            for process in started:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            raise
 
 
 def usable_cores() -> int:

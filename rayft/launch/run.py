@@ -131,7 +131,8 @@ def _write_report(output_dir: str, console: Console) -> str | None:
         console.warn(f"report.html was not written ({first_line(error)}). Try `rayft report`.")
         return None
     for text in findings(run):
-        console.warn(text)
+        if not text.endswith(tuple(run.plan["warnings"])):  # Those were told at the start.
+            console.warn(text)
     return location
 
 

@@ -112,7 +112,8 @@ class Loop:
         learning_rate = self.schedule.learning_rate(after.step, before.progress, after.progress)
         grad_norm = self.engine.step(learning_rate)
 
-        order, (waited, memory) = self._agree(orders(), waited, _peak_memory(self.device))
+        elapsed = time.perf_counter() - started
+        order, (waited, elapsed, memory) = self._agree(orders(), waited, elapsed, _peak_memory(self.device))
         dist.all_reduce(loss_sum)
         loss = loss_sum.item() / batch.label_tokens
         if self.fp16:
@@ -122,7 +123,8 @@ class Loop:
                 f"Step {after.step} has loss {loss:.4g} and gradient norm {grad_norm:.4g}, so no model was saved. "
                 "Lower --learning_rate, or use --torch_dtype float32."
             )
-        seconds = time.perf_counter() - started
+        # The longest wait may be that of a rank which began before this one.
+        seconds = max(elapsed, time.perf_counter() - started)
         values = {
             "step": after.step,
             "epoch": after.epoch,
