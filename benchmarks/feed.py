@@ -12,7 +12,6 @@ import pickle
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -31,7 +30,8 @@ from rayft.data.shares import Dealer
 from rayft.data.startup import open_data
 from rayft.launch.cluster import connect
 
-WARM_UP_STEPS = 3
+# For each rank: many times the one parcel that has come when the clock starts.
+EXAMPLES = {8: 4096, 64: 1024, 512: 512}
 
 
 class Replay(Feed):
@@ -45,7 +45,7 @@ def serve(order: FeedOrder, ranks: int) -> float:
 
     def consume(rank: int) -> tuple[float, int]:
         shares = receive(feed, rank)
-        list(islice(shares, WARM_UP_STEPS))
+        next(shares)
         return time.perf_counter(), sum(share.batch.tokens for share in shares)
 
     with ThreadPoolExecutor(ranks) as threads:
@@ -67,14 +67,9 @@ def main() -> None:
         lengths = [len(row.examples[0].ids) for window in encoder.map(data.train.windows(0)) for row in window.rows]
         print(f"one tokenizer: {sum(lengths) / (time.perf_counter() - started):,.0f} tokens/s", flush=True)
         print(f"examples have {sum(lengths) / len(lengths):.0f} tokens")
-        for ranks in (8, 64, 512):
+        for ranks, total in EXAMPLES.items():
             for examples in options.examples:
-                batch = ranks * examples
-                steps = {
-                    "global_batch_size": batch,
-                    "max_steps": WARM_UP_STEPS + max(8, 8_000 * examples**0.5 // batch),
-                }
-                run = config.model_copy(update={name: int(value) for name, value in steps.items()})
+                run = config.model_copy(update={"global_batch_size": ranks * examples, "max_steps": total // examples})
                 order = FeedOrder(run, data.train, None, data.vocabulary, data.rules, PoolSize(1, 1))
                 speeds = [serve(order, ranks) / 1e6 for _ in range(options.rounds)]
                 spread = f"from {min(speeds):.2f} to {max(speeds):.2f}"

@@ -166,7 +166,7 @@ def test_a_second_run_is_refused_and_a_stall_ends_in_a_message(head, new_run):
     workers = clusters.actors(head, ACTORS["worker"])
     workers[0].suspend()
     stderr = run.process.communicate(timeout=90)[1]
-    assert run.process.returncode == 1
+    assert run.process.returncode == 1, stderr
     assert "has stalled" in stderr and "does not answer" in stderr
     assert not psutil.wait_procs(workers, 60)[1]
 

@@ -1,6 +1,7 @@
 """What is there only for speed must change nothing."""
 
 import os
+import pickle
 import random
 import sys
 import time
@@ -12,13 +13,15 @@ import torch.distributed as dist
 from support import clusters, ranks, tiny
 from transformers import AutoTokenizer
 
+from rayft import InputError
 from rayft.data import startup
 from rayft.data.chat import Marked
 from rayft.data.encoder import Encoder
 from rayft.data.examples import Example
-from rayft.data.feed import FeedOrder, Tokenizers
+from rayft.data.feed import FeedOrder, Tokenizers, _parcels
 from rayft.data.placement import PoolSize
 from rayft.data.quick import QuickTokenizer
+from rayft.data.shares import Dealer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS = [
@@ -116,3 +119,28 @@ def test_a_step_lasts_longer_than_any_rank_waited_for_it(model_dir, tmp_path):
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)
     [step] = ranks.train(wrap, model=model_dir(), dataset=dataset, output_dir=tmp_path / "out", num_workers=2)
     assert step["step_seconds"] > step["data_wait_seconds"] > 0.99
+
+
+def test_steps_travel_together_and_those_before_an_error_arrive(model_dir, tmp_path):
+    steps = ranks.steps(
+        model=model_dir(), dataset=tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.numbered(40)), global_batch_size=2
+    )
+
+    def deals():
+        yield from map(Dealer(2, 100).deal, steps)
+        raise InputError("late")
+
+    parcels = _parcels(deals())
+    got = [[share.batch.after.step for share in pickle.loads(next(parcels)[1])] for _ in range(2)]
+    assert got == [list(range(1, 17)), list(range(17, 21))]
+    with pytest.raises(InputError, match="late"):
+        next(parcels)
+
+
+@pytest.mark.parametrize("rows", [[*tiny.UNEQUAL, "{broken", {"text": "word " * 999}], ["{broken"]])
+def test_a_window_comes_through_its_pickle_whole(model_dir, tmp_path, rows):
+    _, data = ranks.prepare(model=model_dir(), dataset=tiny.write_jsonl(tmp_path / "rows.jsonl", rows), max_length=64)
+    [window] = Encoder(data.vocabulary, data.rules).map(data.train.windows(0))
+    back = pickle.loads(pickle.dumps(window))
+    assert content(iter, [back]) == content(iter, [window]) and back.span == window.span
+    assert [replace(row, examples=()) for row in back.rows] == [replace(row, examples=()) for row in window.rows]

@@ -6,14 +6,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from rayft.data.chat import ChatTemplate, Marked
-from rayft.data.examples import BadRow, Example, Reject, Row
+from rayft.data.examples import BadRow, Example, MicroBatch, Origin, Reject, Row
 from rayft.data.formats import Document, interpret
 from rayft.data.parsing import parse_json
 from rayft.data.quick import QuickTokenizer
@@ -53,6 +53,18 @@ class RowRules:
 class EncodedWindow(NamedTuple):
     span: Span
     rows: list[Row]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Two arrays and plain tuples, since the one feed must unpickle what all tokenizers make."""
+        examples = MicroBatch.join([example for row in self.rows for example in row.examples])
+        rows = [(tuple(r.origin), len(r.examples), r.reject, r.format, r.truncated, r.overlooked) for r in self.rows]
+        return _rebuild, (self.span, examples, rows)
+
+
+def _rebuild(span: Span, joined: MicroBatch, rows: list[tuple[Any, ...]]) -> EncodedWindow:
+    bounds = pairwise(accumulate(joined.lengths, initial=0))
+    examples = (Example(joined.ids[start:end], joined.learned[start:end]) for start, end in bounds)
+    return EncodedWindow(span, [Row(Origin(*at), list(islice(examples, count)), *rest) for at, count, *rest in rows])
 
 
 class Encoder:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import ray
@@ -21,7 +22,9 @@ from rayft.data.shares import Dealer
 from rayft.data.steps import Course, Encode
 from rayft.data.windows import Corpus, Window
 
-_STEPS_AHEAD = 2
+_PARCELS_AHEAD = 2
+# A call costs as much as dealing thousands of tokens, so small steps travel together.
+_PARCEL_TOKENS, _PARCEL_STEPS = 8192, 16
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,9 @@ class Tokenizers:
 
 class Feed:
     def __init__(self, ranks: int) -> None:
-        # After the shares comes None, or the error that ended them.
-        self._queues: list[asyncio.Queue[Share | Exception | None]] = [
-            asyncio.Queue(_STEPS_AHEAD) for _ in range(ranks)
+        # After the parcels comes None, or the error that ended them.
+        self._queues: list[asyncio.Queue[bytes | Exception | None]] = [
+            asyncio.Queue(_PARCELS_AHEAD) for _ in range(ranks)
         ]
 
     async def run(self, order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account) -> None:
@@ -77,9 +80,10 @@ class Feed:
             order.credentials.adopt()
             encode = await asyncio.to_thread(self.start_tokenizers, order)
             deals = map(dealer.deal, Course(order.config, order.train, order.validation, encode, cursor, account))
-            while shares := await asyncio.to_thread(next, deals, None):
-                for queue, share in zip(self._queues, shares, strict=True):
-                    await queue.put(share)
+            parcels = _parcels(deals)
+            while each := await asyncio.to_thread(next, parcels, None):
+                for queue, parcel in zip(self._queues, each, strict=True):
+                    await queue.put(parcel)
         except Exception as error:
             ending = error
         for queue in self._queues:
@@ -88,14 +92,34 @@ class Feed:
     def start_tokenizers(self, order: FeedOrder) -> Encode:
         return Tokenizers(order).map
 
-    async def next(self, rank: int) -> Share | Exception | None:
+    async def next(self, rank: int) -> bytes | Exception | None:
         return await self._queues[rank].get()
+
+
+def _parcels(deals: Iterator[list[Share]]) -> Iterator[list[bytes]]:
+    """For each rank, its shares of some steps. The steps before an error are still served."""
+    while True:
+        steps, tokens, error = [], 0, None
+        try:
+            for shares in islice(deals, _PARCEL_STEPS):
+                steps.append(shares)
+                if (tokens := tokens + shares[0].batch.tokens) >= _PARCEL_TOKENS * len(shares):
+                    break
+        except Exception as raised:
+            error = raised
+        if steps:
+            yield [pickle.dumps(own, pickle.HIGHEST_PROTOCOL) for own in zip(*steps, strict=True)]
+        if error:
+            raise error
+        if not steps:
+            return
 
 
 def start_feed(order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Account, kind: type[Feed] = Feed) -> Any:
     """The feed and its tokenizers live as long as the process that calls this."""
-    # Ray Data's request for nodes would keep them for three minutes after the feed is gone.
-    environment = {"env_vars": {"RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S": "30", "TOKENIZERS_PARALLELISM": "false"}}
+    # Ray Data's request for nodes would outlive the feed by three minutes, and its usage actor for ever.
+    variables = {"RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S": "30", "RAY_DATA_USAGE_DISABLED": "1"}
+    environment = {"env_vars": variables | {"TOKENIZERS_PARALLELISM": "false"}}
     options = {"max_concurrency": dealer.ranks + 1, "scheduling_strategy": "DEFAULT", "runtime_env": environment}
     feed = ray.remote(kind).options(**options, **beside_this_process()).remote(dealer.ranks)
     feed.run.remote(order, dealer, cursor, account)
@@ -103,15 +127,15 @@ def start_feed(order: FeedOrder, dealer: Dealer, cursor: Cursor, account: Accoun
 
 
 def receive(feed: Any, rank: int) -> Iterator[Share]:
-    """A rank's shares. The next one is fetched while this one is computed."""
+    """A rank's shares. The next parcel is fetched while this one is computed."""
 
-    def fetch() -> Share | Exception | None:
+    def fetch() -> bytes | Exception | None:
         return ray.get(feed.next.remote(rank))
 
     fetcher = ThreadPoolExecutor(1)
     upcoming = fetcher.submit(fetch)
-    while isinstance(share := upcoming.result(), Share):
+    while isinstance(parcel := upcoming.result(), bytes):
         upcoming = fetcher.submit(fetch)
-        yield share
-    if share is not None:
-        raise share
+        yield from pickle.loads(parcel)
+    if parcel is not None:
+        raise parcel

@@ -17,6 +17,8 @@ from typing import Any
 
 import pyarrow as pa
 import ray.data
+from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
+from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data.block import BlockMetadata
 from ray.util.queue import Queue
 
@@ -27,6 +29,12 @@ from rayft.data.windows import Window
 from rayft.errors import Fault, InputError, TrainingError, first_line
 
 _ATTEMPTS = 3
+
+
+def start_bookkeepers() -> None:
+    """Ray Data's helpers live for ever on the node that first asks for them. The feed's could never be given back."""
+    get_or_create_stats_actor()
+    get_or_create_actor_location_tracker()
 
 
 def _block(value: object) -> pa.Table:

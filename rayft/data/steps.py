@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from itertools import count, dropwhile, groupby, takewhile
 from typing import NamedTuple
 
+import numpy as np
+
 from rayft.config import Config
 from rayft.data.encoder import EncodedWindow
 from rayft.data.examples import Batch, Cursor, Example, Tally
@@ -41,7 +43,7 @@ class _Cut:
 
     def as_step(self, after: Cursor, validation: bool, new: bool) -> Step:
         tokens = sum(len(example.ids) for example in self.examples)
-        labels = sum(int(example.learned.sum()) for example in self.examples)
+        labels = sum(int(np.count_nonzero(example.learned)) for example in self.examples)
         tally = replace(self.tally, validation=validation) if new else Tally()
         lengths = Counter(1 << (len(example.ids) - 1).bit_length() for example in self.examples)
         batch = Batch(after, len(self.examples), tokens, labels, validation, dict(sorted(lengths.items())))

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from rayft.credentials import Credentials
 from rayft.data.feed import FeedOrder
+from rayft.data.pipeline import start_bookkeepers
 from rayft.data.placement import PoolSize
 from rayft.data.startup import Data
 from rayft.launch.autoscaler import Resources
@@ -60,6 +61,8 @@ class Launcher:
         """Waits until the fewest workers and a tokenizer have room on nodes that pass their checks."""
         if self.cluster.folder:
             return
+        if self.cluster.autoscaler.grows:
+            start_bookkeepers()
         config, card = self.job.config, self.hardware.accelerator
         fewest, most = config.worker_range()
         tokenizers: list[Resources] = [{"CPU": 1}] * self._pool(most).cpus_each

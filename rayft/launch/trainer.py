@@ -30,6 +30,7 @@ from rayft.plan.accelerators import Hardware
 
 # Long, because nodes may be hours apart in downloading a model. The supervisor notices a stall in training sooner.
 _COLLECTIVE_SECONDS = 4 * 3600
+_LAST_SECONDS = 20
 
 
 class _Introduce(ControllerCallback):
@@ -44,7 +45,7 @@ class _Introduce(ControllerCallback):
 
 
 class _NoRequests(FixedScalingPolicy):
-    """A private cluster has no autoscaler, and the actor that would talk to it takes seconds to start."""
+    """An autoscaler sees the placement group. A request beside it takes an actor, and keeps nodes up after a kill."""
 
     def after_controller_start(self, train_run_context: Any) -> None:
         pass
@@ -57,8 +58,7 @@ class _Trainer(TorchTrainer):
     mailbox: Any
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        if self.backend_config.folder:
-            parts["scaling_policy"] = _NoRequests(self.scaling_config)
+        parts["scaling_policy"] = _NoRequests(self.scaling_config)
         return super()._initialize_and_run_controller(**parts)
 
     def _create_default_callbacks(self) -> list[Any]:
@@ -109,7 +109,10 @@ class Attempt:
         """Waits up to `patience` seconds for the workers to be gone."""
         if not self.outcome.done() and self._mail.controller:
             with suppress(ray.exceptions.RayError):
-                ray.get(self._mail.controller[0], timeout=patience).abort.remote()
-            wait([self.outcome], patience)
+                (controller := ray.get(self._mail.controller[0], timeout=_LAST_SECONDS)).abort.remote()
+                if wait([self.outcome], patience).not_done:
+                    ray.kill(controller)
+            # A thread that is still inside Ray when that shuts down takes the process with it.
+            wait([self.outcome], _LAST_SECONDS)
         ray.kill(self._mailbox)
         self._scratch.cleanup()
