@@ -89,7 +89,10 @@ def test_an_autoscaler_brings_the_nodes_and_takes_them_away(s3, project):
 
         def train(*words):
             seen = []
-            name = clusters.submit(head, project, "train", "recipe.yaml", *words)
+            # Nothing is shipped: these nodes share Ray's folder, where each new one would replace the others' copy.
+            paths = [project / "recipe.yaml", "--model", project / "tiny"]
+            data = [] if "--dataset" in words else ["--dataset", project / "rows.jsonl"]
+            name = clusters.submit(head, project, "train", *paths, *data, *words, options=())
             status, _, logs = clusters.job_ending(head, name, lambda: seen.append(clusters.live_nodes(head)))
             return status, logs, max(seen, key=len)
 

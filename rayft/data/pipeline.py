@@ -132,6 +132,7 @@ class TokenizerPool:
                     result, future = _value(block), self._pending.popleft()[1]
                     (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
         except Exception as error:
+            print(error)  # To the log.
             with self._lock:
                 self._error = self._explain(error)
                 for _, future in self._pending:
@@ -143,7 +144,7 @@ class TokenizerPool:
             return (
                 TrainingError(f"Tokenizing failed: {error}")
                 if bug
-                else Fault(f"The tokenizers failed: {first_line(error)}")
+                else Fault(f"The tokenizers failed: {first_line(getattr(error, 'cause', error))}")
             )
         chunks = [str(chunk) for chunk in self._pending[0][0].chunks]
         names = "; ".join(chunks[:3]) + (f"; and {len(chunks) - 3} more" if len(chunks) > 3 else "")
