@@ -26,7 +26,11 @@ def job(model_dir, tmp_path):
 
 @pytest.mark.parametrize(
     ("strategy", "train_type"),
-    [pytest.param("zero1", "full", marks=pytest.mark.chaos), ("zero3", "lora"), ("fsdp", "full")],
+    [
+        pytest.param("zero1", "full", marks=pytest.mark.chaos),
+        ("zero3", "lora"),
+        pytest.param("fsdp", "full", marks=pytest.mark.chaos),
+    ],
 )
 def test_engines_through_the_command(head, job, tmp_path, strategy, train_type):
     # With no programs on the path, nothing can be compiled.
@@ -65,6 +69,7 @@ def test_steps_are_the_same_for_any_workers_and_tokenizers(head, model_dir, tmp_
         assert [line[name] for line in metrics] == [line[name] for line in wanted]
 
 
+@pytest.mark.chaos
 def test_python_finds_a_local_head_whose_cpus_the_workers_fill(job, tmp_path):
     settings = job | {"output_dir": "out", "dataset": "rows.jsonl", "num_workers": 2, "dataset_num_proc": 2}
     code = f"import rayft; print(rayft.train(rayft.Config(**{settings})).loss)"
@@ -99,6 +104,7 @@ class Failing(LlamaForCausalLM):
 """
 
 
+@pytest.mark.chaos
 def test_the_first_real_error_ends_the_run(head, job, tmp_path):
     model = Path(shutil.copytree(job["model"], tmp_path / "failing"))
     (model / "code.py").write_text(FAILING_MODEL)

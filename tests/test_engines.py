@@ -86,7 +86,7 @@ def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strateg
 
 @every_strategy
 @both_types
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("fp16", marks=pytest.mark.chaos)])
 def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_type, dtype):
     """The mean gradient of 64 copies of a row is that row's. Summed in bf16, it is off by a per cent or so."""
     settings = {"strategy": strategy, "train_type": train_type, "torch_dtype": dtype, "num_workers": 2}

@@ -37,6 +37,7 @@ def large_model(tmp_path_factory):
     return folder
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_four_ranks_each_stay_below_half_the_model(large_model, tmp_path, strategy):
     size, peaks = (large_model / "model.safetensors").stat().st_size, multiprocessing.get_context("fork").Array("q", 4)
