@@ -32,8 +32,9 @@ NAMES = {"trl": "TRL", "swift": "ms-swift"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
 # Both say that batches without padding need flash-attention, so they take one example at a time.
 TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False}
-# What rayft tells glibc by itself.
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+# What rayft tells glibc by itself. It is no setting of a peer, but any user could export it.
+MALLOC = {"hugetlb": 1, "trim_threshold": 2**31 - 1, "top_pad": 64 << 20, "mmap_threshold": 32 << 20}
+ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())}
 Figures = Iterator[tuple[str, str, float]]
 
 
@@ -58,12 +59,12 @@ class Rows:
 
 
 @contextmanager
-def running(command: list, tuned: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
+def running(command: list, allocator: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
     """In a new folder that also takes its caches, and offline."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, open(BENCH / "last.log", "w") as log:
         variables = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], folder)
         variables |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "USE_HF"], "1")
-        variables |= ALLOCATOR if tuned else {}
+        variables |= ALLOCATOR if allocator else {}
         options = {"cwd": folder, "env": os.environ | variables, "stdout": log, "stderr": log}
         process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
         try:
@@ -73,12 +74,12 @@ def running(command: list, tuned: bool = False) -> Iterator[tuple[subprocess.Pop
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_peer(tool: str, settings: dict, rows: Rows, steps: int = 0) -> dict:
+def run_peer(tool: str, settings: dict, rows: Rows, steps: int = 0, allocator: bool = False) -> dict:
     order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": settings, "steps": steps}
     order |= {"rows": str(rows.split if tool == "trl" else rows.messages), "in_order": bool(steps)}
     launched = time.time()
     command = [BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]
-    with running(command, tuned=settings is TUNED) as (process, folder):
+    with running(command, allocator) as (process, folder):
         assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
         result = json.loads((folder / "result.json").read_text())
     return result | {"launch": result["started"] - launched}
@@ -102,24 +103,26 @@ def training(title: str, rows: Rows, steps: int) -> Figures:
     _, ours = run_rayft(rows, steps, "--shuffle", "false")
     assert [step["tokens"] for step in ours] == tokens, "other ids"
     yield title, "rayft", sum(tokens[1:]) / (ours[-1]["time"] - ours[0]["time"])
-    for tool, name in NAMES.items():
-        for kind, settings in (("defaults", DEFAULTS[tool]), ("tuned", TUNED)):
-            done = run_peer(tool, settings, rows, steps)["steps"]
-            for step, examples, own in zip(done, wanted, ours, strict=True):
-                # A peer may leave out the newline after the end of the answer, or learn it.
-                assert all(a in (b, b[:-1]) for a, b in zip(step["examples"], examples, strict=True)), "other ids"
-                assert step["labels"] - own["label_tokens"] in (0, BATCH), "other labels"
-            yield title, f"{name}, {kind}", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
+    entrants = [("swift", "tuned, with rayft's allocator", TUNED, True)]
+    entrants += [(tool, "tuned", TUNED, False) for tool in reversed(NAMES)]
+    entrants += [(tool, "defaults", DEFAULTS[tool], False) for tool in reversed(NAMES)]
+    for tool, kind, settings, allocator in entrants:
+        done = run_peer(tool, settings, rows, steps, allocator)["steps"]
+        for step, examples, own in zip(done, wanted, ours, strict=True):
+            # A peer may leave out the newline after the end of the answer, or learn it.
+            assert all(a in (b, b[:-1]) for a, b in zip(step["examples"], examples, strict=True)), "other ids"
+            assert step["labels"] - own["label_tokens"] in (0, BATCH), "other labels"
+        yield title, f"{NAMES[tool]}, {kind}", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
 
 
 def launch(rows: Rows, count: int, entrants: list[tuple[str, str, dict]]) -> Figures:
     title = f"Launch to first step, {count:,} rows, s"
+    yield title, "rayft", run_rayft(rows, 1)[0]
     for tool, kind, settings in entrants:
         result = run_peer(tool, TUNED | settings, rows)
         yield title, f"{NAMES[tool]}, {kind}", result["launch"]
         if count > BATCH and settings.keys() <= {"dataset_num_proc"}:
             yield f"Tokenizing {count:,} rows, rows/s", f"{NAMES[tool]}, {kind}", count / result["tokenizing_seconds"]
-    yield title, "rayft", run_rayft(rows, 1)[0]
 
 
 def tokenizing(rows: Rows, count: int) -> Figures:
@@ -140,8 +143,8 @@ def parts(options: argparse.Namespace) -> dict:
         return map(json.loads, options.gsm8k.read_text().splitlines()[: 8 * BATCH])
 
     def large(rows: Rows) -> Figures:
-        yield from launch(rows, 200_000, plain + parallel + lazy)
         yield from tokenizing(rows, 200_000)
+        yield from launch(rows, 200_000, lazy + parallel + plain)
 
     title = "GSM8K" if options.gsm8k else "generated questions"
     return {

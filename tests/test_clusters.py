@@ -140,29 +140,15 @@ HOLD = (
     "import ray, signal; ray.init(); ray.get(ray.util.placement_group([{'CPU': 2}]).ready()); print(); signal.pause()"
 )
 KEY_READER = """
-import os
-from transformers import LlamaConfig, LlamaForCausalLM
-
-class KeyConfig(LlamaConfig):
-    model_type = "key"
-
-class KeyReader(LlamaForCausalLM):
-    config_class = KeyConfig
-
-    def __init__(self, config):
-        if "RANK" in os.environ:
-            print("seen:", os.environ["HF_TOKEN"], flush=True)
-            raise RuntimeError(f"has {os.environ['HF_TOKEN']} and {os.environ['WANDB_API_KEY']}")
-        super().__init__(config)
+if "RANK" in os.environ:
+    print("seen:", os.environ["HF_TOKEN"], flush=True)
+    raise RuntimeError(f"has {os.environ['HF_TOKEN']} and {os.environ['WANDB_API_KEY']}")
 """
 
 
 @chaos
 def test_a_full_cluster_is_waited_for_and_keys_reach_the_workers_alone(project):
-    (project / "tiny/code.py").write_text(KEY_READER)
-    auto_map = {"AutoConfig": "code.KeyConfig", "AutoModelForCausalLM": "code.KeyReader"}
-    config = json.loads((project / "tiny/config.json").read_text()) | {"model_type": "key", "auto_map": auto_map}
-    (project / "tiny/config.json").write_text(json.dumps(config))
+    tiny.add_remote_code(project / "tiny", KEY_READER)
     words = [clusters.BIN / "rayft", "train", "recipe.yaml", "--trust_remote_code"]
     with clusters.head(cpus=2) as head:
         with clusters.running([sys.executable, "-uc", HOLD], head) as other_job:

@@ -87,30 +87,10 @@ def test_python_finds_a_local_head_whose_cpus_the_workers_fill(job, tmp_path):
     assert float(done.stdout.splitlines()[-1]) == pytest.approx(wanted[-1]["loss"], rel=1e-4)
 
 
-FAILING_MODEL = """
-import os
-from transformers import LlamaConfig, LlamaForCausalLM
-
-class FailingConfig(LlamaConfig):
-    model_type = "failing"
-
-class Failing(LlamaForCausalLM):
-    config_class = FailingConfig
-
-    def __init__(self, config):
-        if os.environ.get("RANK") == "1":
-            raise RuntimeError("the real cause")
-        super().__init__(config)
-"""
-
-
 @pytest.mark.chaos
 def test_the_first_real_error_ends_the_run(head, job, tmp_path):
     model = Path(shutil.copytree(job["model"], tmp_path / "failing"))
-    (model / "code.py").write_text(FAILING_MODEL)
-    auto_map = {"AutoConfig": "code.FailingConfig", "AutoModelForCausalLM": "code.Failing"}
-    config = json.loads((model / "config.json").read_text()) | {"model_type": "failing", "auto_map": auto_map}
-    (model / "config.json").write_text(json.dumps(config))
+    tiny.add_remote_code(model, 'if os.environ.get("RANK") == "1": raise RuntimeError("the real cause")')
     job |= {"model": model, "num_workers": 2}
     with pytest.raises(ValueError, match="add --trust_remote_code"):
         ranks.prepare(**job)

@@ -15,9 +15,9 @@ from support import clusters, kernels, tiny
 from rayft import Config, InputError
 from rayft.cli import main
 from rayft.launch.autoscaler import Autoscaler
-from rayft.launch.backend import shared_npus
 from rayft.launch.budget import check_devices
 from rayft.launch.cluster import Cluster
+from rayft.launch.controller import shared_npus
 from rayft.launch.hardware import find_hardware
 from rayft.launch.trainer import scaling
 from rayft.model.attention import varlen_mismatch

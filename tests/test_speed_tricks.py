@@ -1,5 +1,6 @@
 """What is there only for speed must change nothing."""
 
+import json
 import os
 import pickle
 import random
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
+from ray._private.workers import setup_worker as rays_setup_worker
 from support import clusters, ranks, tiny
 from transformers import AutoTokenizer
 
@@ -22,6 +24,7 @@ from rayft.data.feed import FeedOrder, Tokenizers, _parcels
 from rayft.data.placement import PoolSize
 from rayft.data.quick import QuickTokenizer
 from rayft.data.shares import Dealer
+from rayft.launch import setup_worker
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS = [
@@ -144,3 +147,20 @@ def test_a_window_comes_through_its_pickle_whole(model_dir, tmp_path, rows):
     back = pickle.loads(pickle.dumps(window))
     assert content(iter, [back]) == content(iter, [window]) and back.span == window.span
     assert [replace(row, examples=()) for row in back.rows] == [replace(row, examples=()) for row in window.rows]
+
+
+def test_only_plain_variables_are_set_without_rays_own_script():
+    def launched(**context):
+        given = json.dumps({"command_prefix": [], "env_vars": {"A": "b c"}, "py_executable": sys.executable} | context)
+        return setup_worker.launch(["work.py", f"--serialized-runtime-env-context={given}", "--language=PYTHON", "--x"])
+
+    assert launched() == ([sys.executable, "work.py", "--x"], {"A": "b c"})
+    for more in ({"command_prefix": ["cd", "x", "&&"]}, {"env_vars": {"A": "${B}"}}, {"py_executable": "other"}):
+        (_, script, *words), variables = launched(**more)
+        assert Path(script).samefile(rays_setup_worker.__file__) and len(words) == 4 and not variables
+
+
+@pytest.mark.parametrize(("module", "spared"), [("controller", "torch"), ("mailbox", "numpy")])
+def test_the_helper_processes_import_little(module, spared):
+    code = f"import sys, rayft.launch.{module}; sys.exit({spared!r} in sys.modules)"
+    assert clusters.run([sys.executable, "-c", code], os.environ).returncode == 0

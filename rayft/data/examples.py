@@ -83,14 +83,17 @@ class MicroBatch:
     learned: np.ndarray
     lengths: list[int]
     shared: list[int] | None = None
+    # Those of lane 1 may run at the same time as those of lane 0.
+    lane: int = 0
 
     @classmethod
-    def join(cls, examples: Sequence[Example], shared: list[int] | None = None) -> MicroBatch:
+    def join(cls, examples: Sequence[Example], shared: list[int] | None = None, lane: int = 0) -> MicroBatch:
         """With no examples this is a filler: it has no labels, but keeps its rank in step with the others."""
         examples = examples or [Example(np.zeros(2, np.int32), np.zeros(2, bool))]
         ids, learned = zip(*examples, strict=True)
         lengths = [len(x) for x in ids]
-        return cls(np.concatenate(ids), np.concatenate(learned), lengths, shared if shared and any(shared) else None)
+        shared = shared if shared and any(shared) else None
+        return cls(np.concatenate(ids), np.concatenate(learned), lengths, shared, lane)
 
 
 @dataclass(frozen=True)

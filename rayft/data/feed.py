@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -43,8 +44,11 @@ class Tokenizers:
 
     def __init__(self, order: FeedOrder) -> None:
         self._order, self._starter = order, ThreadPoolExecutor(1)
-        self._encoder = Encoder(replace(order.vocabulary, quick=False), order.rules)
         self._pool = self._starter.submit(self._start_pool) if order.config.dataset_num_proc else None
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(replace(self._order.vocabulary, quick=False), self._order.rules)
 
     def _start_pool(self) -> Encode:
         from rayft.data.pipeline import TokenizerPool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +15,8 @@ from rayft.data.steps import Step
 
 # The share of the work that sharing must save, to be worth its gathering.
 _LEAST_GAIN = 0.05
+# How much more two lanes get done than one.
+_LANE_GAIN = 1.15
 Hand = list[Lined]
 
 
@@ -29,6 +31,8 @@ class Dealer:
     preferred_tokens: int | None = None
     # The length at which an example's attention costs as much as the rest of the model.
     attention_parity: int = 8192
+    # Whether the only rank can run two micro-batches at once.
+    two_lanes: bool = False
 
     @property
     def _groups(self) -> int:
@@ -41,19 +45,37 @@ class Dealer:
     def deal(self, step: Step) -> list[Share]:
         """Every rank gets the same number of micro-batches, since sharded engines communicate in each."""
         longest_first = sorted(step.examples, key=lambda example: -len(example.ids))
-        balanced = self._balance(longest_first)
-        hands = (self.share_prefixes and self._sharing(longest_first, balanced)) or list(map(self._pack, balanced))
-        rounds = max(map(len, hands))
+        hands = self._hands(longest_first)
+        if self.two_lanes and not step.batch.validation and (lanes := self._lanes(longest_first, hands[0])):
+            hands = lanes
+            joined = [[MicroBatch.join(*part, lane) for lane, hand in enumerate(lanes) for part in hand]]
+        else:
+            rounds, filler = max(map(len, hands)), Lined([], [])
+            joined = [[MicroBatch.join(*part) for part in hand + [filler] * (rounds - len(hand))] for hand in hands]
         shared = [count for hand in hands for part in hand for count in part.shared]
         lengths = [len(example.ids) for example in longest_first]
         computed = (sum(lengths) - sum(shared), (sum(n * n for n in lengths) - sum(n * n for n in shared)) // 2)
-        joined = [[MicroBatch.join(*part) for part in hand + [Lined([], [])] * (rounds - len(hand))] for hand in hands]
         return [
             Share(
                 step.batch, joined[rank // self.sequence_parallel_size], step.tally if rank == 0 else Tally(), *computed
             )
             for rank in range(self.ranks)
         ]
+
+    def _hands(self, longest_first: list[Example]) -> list[Hand]:
+        balanced = self._balance(longest_first)
+        return (self.share_prefixes and self._sharing(longest_first, balanced)) or list(map(self._pack, balanced))
+
+    def _lanes(self, longest_first: list[Example], whole: Hand) -> list[Hand] | None:
+        """Two hands of half the memory each, unless they are too uneven or repeat too much of a prefix."""
+        halves = replace(self, ranks=2, micro_batch_tokens=self.micro_batch_tokens // 2)
+        if len(longest_first[0].ids) > halves.micro_batch_tokens:
+            return None
+        lanes = halves._hands(longest_first)
+        return lanes if 2 * self._slowest(lanes) < _LANE_GAIN * self._slowest([whole]) else None
+
+    def _slowest(self, hands: list[Hand]) -> float:
+        return max(sum(sum(self._costs(part)) for part in hand) for hand in hands)
 
     def _cost(self, length: int, shared: int = 0) -> float:
         return (length - shared) * (1 + (length + shared) / self.attention_parity)
@@ -89,7 +111,7 @@ class Dealer:
         best, soonest = None, (1 - _LEAST_GAIN) * max(sum(self._cost(len(e.ids)) for e in hand) for hand in balanced)
         for lines in self._spreads(lined, longest_first):
             hands = [cut(line, self.micro_batch_tokens, self._size) for line in lines]
-            if (cost := max(sum(sum(self._costs(part)) for part in hand) for hand in hands)) < soonest:
+            if (cost := self._slowest(hands)) < soonest:
                 best, soonest = hands, cost
         return best
 

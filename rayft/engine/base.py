@@ -43,6 +43,10 @@ class Engine(ABC):
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
         """Adds the gradient of `scale` x the batch's loss, and returns the loss unscaled."""
 
+    def accumulate(self, batches: list[MicroBatch], scale: float) -> Tensor:
+        """`backward` for all of this rank's micro-batches in a step. Returns the sum of their losses."""
+        return torch.stack([self.backward(batch, scale, last=batch is batches[-1]) for batch in batches]).sum()
+
     @abstractmethod
     def step(self, learning_rate: float) -> float:
         """Clips, updates and clears the gradients. Returns their norm before clipping.

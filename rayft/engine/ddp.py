@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update, parameters_of, start_adam
+from rayft.engine.lanes import Lanes
 from rayft.model.loading import has_separate_experts
 from rayft.model.loss import LossModel
 from rayft.model.placing import placed_pieces
@@ -31,6 +32,13 @@ class DdpEngine(Engine):
             )
         self.optimizer = adamw(model, options)
         start_adam(self.optimizer, parameters_of(self.optimizer))
+        self._lanes = Lanes(model)
+
+    def accumulate(self, batches: list[MicroBatch], scale: float) -> Tensor:
+        if not any(batch.lane for batch in batches):
+            return super().accumulate(batches, scale)
+        assert dist.get_world_size() == 1, "lanes leave out DDP's reduction"
+        return self._lanes.accumulate(batches, scale * self.loss_scale)
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
         ddp = self.module

@@ -23,7 +23,8 @@ from ray._private.utils import get_num_cpus, read_ray_address
 from ray._raylet import AuthenticationTokenLoader
 
 from rayft.errors import InputError, first_line
-from rayft.launch.autoscaler import HEAD, Autoscaler, find_autoscaler
+from rayft.launch import setup_worker
+from rayft.launch.autoscaler import HEAD, Autoscaler, Resources, find_autoscaler
 
 # Processes may share the cores of a private cluster, or two workers and a tokenizer could never run on two of them.
 PROCESSES_PER_CORE = 4
@@ -40,7 +41,7 @@ class Cluster:
 
     def counted(self) -> Cluster:
         """With the CPUs that it has now, or that its autoscaler can bring if those are more."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = cluster_nodes()
         # CPUs that are no part of the pools that `most` counts.
         others = sum(node.get("CPU", 0) for node in nodes if {HEAD, "GPU", "NPU"} & node.keys())
         cpus = max(sum(node.get("CPU", 0) for node in nodes), others + self.autoscaler.most("CPU"))
@@ -49,6 +50,10 @@ class Cluster:
 
 # The private cluster, while this process has one.
 _PRIVATE: list[Cluster] = []
+
+
+def cluster_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def find_head(address: str | None) -> str | None:
@@ -184,6 +189,7 @@ def _lean_and_apart() -> Iterator[None]:
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
         mock.patch("ray._private.node.Node.start_monitor"),
         mock.patch("ray._private.services.ConsolePopen", start),
+        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", setup_worker.__file__),
     ):
         try:
             yield

@@ -20,10 +20,6 @@ _PROBE_SECONDS = 120
 Probe = Callable[[str, str | None], tuple[str, int, bool]]
 
 
-def cluster_nodes() -> list[Resources]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
 def this_machine() -> list[Resources]:
     """What a Ray started here would detect."""
     node: Resources = {"CPU": PROCESSES_PER_CORE * usable_cores(), "memory": psutil.virtual_memory().total}

@@ -9,8 +9,7 @@ import ray
 
 from rayft.errors import TrainingError
 from rayft.launch.autoscaler import Resources
-from rayft.launch.cluster import Cluster
-from rayft.launch.hardware import cluster_nodes
+from rayft.launch.cluster import Cluster, cluster_nodes
 from rayft.loop.events import Event, Notice, Phase
 
 _POLL_SECONDS = 0.1

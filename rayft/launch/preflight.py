@@ -10,9 +10,10 @@ from typing import Any
 
 from rayft.config import Config
 from rayft.errors import InputError
-from rayft.launch.cluster import Cluster
-from rayft.launch.hardware import cluster_nodes, describe_device, find_hardware, probe_in_cluster, this_machine
+from rayft.launch.cluster import Cluster, cluster_nodes
+from rayft.launch.hardware import describe_device, find_hardware, probe_in_cluster, this_machine
 from rayft.model.loading import has_separate_experts, outline_model
+from rayft.model.lora import has_only_linear_adapters
 from rayft.model.loss import Route, decoder_layers
 from rayft.model.probe import choose_route
 from rayft.plan.accelerators import Hardware
@@ -47,7 +48,8 @@ def check_model(config: Config, model_config: Any, max_length: int, special_ids:
         whole_logits=not route.chunked_loss,
         separate_experts=has_separate_experts(lm),
     )
-    shape = replace(shape, separable=route.separable, has_dropout=route.has_dropout)
+    reentrant = route.separable and has_only_linear_adapters(lm) and not config.trust_remote_code
+    shape = replace(shape, separable=route.separable, has_dropout=route.has_dropout, reentrant=reentrant)
     if config.quant_bits and shape.linear_values < (shape.values - shape.outer_values) / 2:
         raise InputError(
             f"Most weights of {config.model} are in experts, which stay in 16 bits. Leave --quant_bits out."

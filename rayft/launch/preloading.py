@@ -6,9 +6,17 @@ import gc
 import os
 from importlib import import_module
 
-WORKER_MARK = {"RAYFT_WORKER": "1"}
-# Names a file that exists while the driver imports. Processes that start later have work at once.
+# What Ray Train adds to the environment of all its actors.
+TRAIN_MARK = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"}
+_WORKER_MARK = "RAYFT_WORKER"
+# Names a file that exists while the driver imports. Later, the feed and the tokenizers inherit the worker's mark.
 WARMING = "RAYFT_WARMING"
+
+
+def worker_variables(on_cpu: bool) -> dict[str, str]:
+    """Huge pages spare tensors on the CPU most page faults. glibc reads this only as a process starts."""
+    tunables = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
+    return {_WORKER_MARK: "1"} | (tunables if on_cpu else {})
 
 
 def import_quickly(*modules: str) -> None:
@@ -23,6 +31,8 @@ def import_quickly(*modules: str) -> None:
 
 
 def preload() -> None:
-    if os.path.exists(os.environ[WARMING]):
-        is_worker = WORKER_MARK.keys() <= os.environ.keys()
-        import_quickly(*("rayft.launch.worker", "rayft.loop.worker") if is_worker else ("rayft.launch.trainer",))
+    if _WORKER_MARK in os.environ:
+        if os.path.exists(os.environ[WARMING]):
+            import_quickly("rayft.launch.worker", "rayft.loop.worker")
+    elif TRAIN_MARK.keys() <= os.environ.keys():
+        import_quickly("rayft.launch.controller")

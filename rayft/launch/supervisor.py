@@ -11,7 +11,8 @@ import ray
 
 from rayft.errors import Fault, TrainingError
 from rayft.launch.autoscaler import Resources
-from rayft.launch.hardware import cluster_nodes, worker_bundle
+from rayft.launch.cluster import cluster_nodes
+from rayft.launch.hardware import worker_bundle
 from rayft.launch.launcher import Launcher
 from rayft.launch.mailbox import Mail
 from rayft.launch.places import Places

@@ -14,18 +14,17 @@ import ray.train
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.execution.callback import ControllerCallback
-from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
 from rayft.data.feed import FeedOrder
 from rayft.data.shares import Dealer
-from rayft.launch.backend import Rendezvous
 from rayft.launch.cluster import Cluster
+from rayft.launch.controller import Introduce, NoRequests, Rendezvous
 from rayft.launch.hardware import worker_bundle
 from rayft.launch.mailbox import Mail, open_mailbox
-from rayft.launch.preloading import WORKER_MARK
+from rayft.launch.preloading import worker_variables
 from rayft.launch.worker import Assignment, train_worker
 from rayft.loop.events import Order
+from rayft.loop.worker import Job
 from rayft.plan.accelerators import Hardware
 
 # Long, because nodes may be hours apart in downloading a model. The supervisor notices a stall in training sooner.
@@ -33,39 +32,18 @@ _COLLECTIVE_SECONDS = 4 * 3600
 _LAST_SECONDS = 20
 
 
-class _Introduce(ControllerCallback):
-    """Hands the driver Ray Train's controller, which alone can end a run that has not failed."""
-
-    def __init__(self, mailbox: Any) -> None:
-        self.mailbox = mailbox
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        # Wrapped, or the mailbox would import all of Ray Train to hold it.
-        self.mailbox.introduce.remote([ray.put(ray.get_runtime_context().current_actor)])
-
-
-class _NoRequests(FixedScalingPolicy):
-    """An autoscaler sees the placement group. A request beside it takes an actor, and keeps nodes up after a kill."""
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        pass
-
-    def _maybe_send_resource_request(self) -> None:
-        pass
-
-
 class _Trainer(TorchTrainer):
     mailbox: Any
 
     def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        parts["scaling_policy"] = _NoRequests(self.scaling_config)
+        parts["scaling_policy"] = NoRequests(self.scaling_config)
         return super()._initialize_and_run_controller(**parts)
 
     def _create_default_callbacks(self) -> list[Any]:
         """These start a process each. The feed serves the data, and a private cluster needs no cleaning."""
         unused = (DatasetsCallback, PlacementGroupCleanerCallback) if self.backend_config.folder else DatasetsCallback
         callbacks = [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
-        return [*callbacks, _Introduce(self.mailbox)]
+        return [*callbacks, Introduce(self.mailbox)]
 
 
 def scaling(workers: int, hardware: Hardware) -> Any:
@@ -74,19 +52,19 @@ def scaling(workers: int, hardware: Hardware) -> Any:
 
 
 class Attempt:
-    def __init__(self, job: object, order: FeedOrder, dealer: Dealer, hardware: Hardware, cluster: Cluster) -> None:
+    def __init__(self, job: Job, order: FeedOrder, dealer: Dealer, hardware: Hardware, cluster: Cluster) -> None:
         self.workers, self._mailbox, self._mail = dealer.ranks, open_mailbox(), Mail()
         self._scratch = tempfile.TemporaryDirectory(prefix="rayft-", dir=cluster.folder, ignore_cleanup_errors=True)
-        assignment = Assignment(ray.put(job), ray.put((order, dealer)), self._mailbox)
+        assignment = Assignment(ray.put(job), ray.put((order, dealer)), self._mailbox, writes=not job.evaluated)
         folder = str(cluster.folder) if cluster.folder else None
         trainer = _Trainer(
             lambda: train_worker(assignment),
-            torch_config=Rendezvous(hardware.accelerator.backend, timeout_s=_COLLECTIVE_SECONDS, folder=folder),
+            torch_config=Rendezvous(hardware.accelerator.backend, _COLLECTIVE_SECONDS, folder),
             scaling_config=scaling(self.workers, hardware),
             run_config=ray.train.RunConfig(
                 name=os.path.basename(self._scratch.name),
                 storage_path=self._scratch.name,
-                worker_runtime_env={"env_vars": WORKER_MARK},
+                worker_runtime_env={"env_vars": worker_variables(hardware.accelerator.is_cpu)},
                 failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
             ),
         )
@@ -102,7 +80,7 @@ class Attempt:
             self.outcome.set_exception(error)
 
     def exchange(self, order: Order) -> Mail:
-        self._mail = ray.get(self._mailbox.exchange.remote(order))
+        self._mail = ray.get(self._mailbox.exchange.remote(int(order))).opened()
         return self._mail
 
     def close(self, patience: float) -> None:

@@ -18,11 +18,9 @@ from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from rayft.config import Config
 from rayft.launch.cluster import connect, find_head
 from rayft.launch.hardware import this_machine
-from rayft.launch.preloading import WARMING, WORKER_MARK, import_quickly
+from rayft.launch.preloading import TRAIN_MARK, WARMING, import_quickly, worker_variables
 from rayft.report.logs import captured_output
 
-# What Ray Train adds to the environment of all its actors.
-_TRAIN_MARK = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"}
 _UNUSED_SECONDS = 120
 
 
@@ -40,10 +38,12 @@ def head_start(config: Config) -> Iterator[None]:
         cluster = stack.enter_context(connect("local"))
         # A worker's imports may fix which devices it sees, before Ray Train has told it.
         if this_machine()[0].keys().isdisjoint({"GPU", "NPU"}):
-            _prestart(min(config.worker_range()[0], cluster.cores or 1), _TRAIN_MARK | WORKER_MARK)
-        _prestart(1, _TRAIN_MARK)
+            _prestart(min(config.worker_range()[0], cluster.cores or 1), TRAIN_MARK | worker_variables(on_cpu=True))
+        _prestart(1, TRAIN_MARK)
         import_quickly("rayft.launch.run")
         warming.close()
+        # Ray Train's barrier, while the driver checks the data and the model.
+        _prestart(1, TRAIN_MARK)
         yield
 
 

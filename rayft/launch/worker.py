@@ -22,7 +22,7 @@ from rayft.data.rejects import Account
 from rayft.errors import Fault, InputError, TrainingError, first_line
 from rayft.launch.cluster import usable_cores
 from rayft.launch.lease import LEASE_FILE
-from rayft.launch.mailbox import Line
+from rayft.launch.line import Line
 from rayft.loop.events import Ended, Failure
 from rayft.loop.ranks import from_all_ranks
 
@@ -32,11 +32,13 @@ _PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote pr
 
 @dataclass(frozen=True)
 class Assignment:
-    """`job` is fetched by the workers alone, which spares Ray Train's controller the import of the model's code."""
+    """`job` and `order` are large, and all workers fetch the same copy."""
 
     job: ray.ObjectRef
     order: ray.ObjectRef
     mailbox: Any
+    # Whether the job writes to output_dir, as an evaluation does not.
+    writes: bool
 
 
 def train_worker(assignment: Assignment) -> None:
@@ -48,15 +50,14 @@ def train_worker(assignment: Assignment) -> None:
         order, dealer = ray.get(assignment.order)
         order.credentials.adopt()
         # This node may have joined since the others were checked.
-        if order.config.max_steps != 0 and not storage.exists(
-            storage.join(folder := order.config.output_dir, LEASE_FILE)
-        ):
+        if assignment.writes and not storage.exists(storage.join(folder := order.config.output_dir, LEASE_FILE)):
             raise InputError(
                 f"Worker {rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
             )
 
         def open_feed(cursor: Cursor, account: Account, can_share: bool) -> Iterator[Share]:
-            checked = replace(dealer, share_prefixes=dealer.share_prefixes and can_share)
+            two_lanes = dealer.two_lanes and torch.get_num_threads() % 2 == 0
+            checked = replace(dealer, share_prefixes=dealer.share_prefixes and can_share, two_lanes=two_lanes)
             feed = start_feed(order, checked, cursor, account) if rank == 0 else None
             # Ray Train's own broadcast goes through an actor that may still be starting.
             return receive(from_all_ranks(feed)[0], rank)

@@ -29,8 +29,10 @@ if TYPE_CHECKING:
 def tune_allocator(keep: bool) -> None:
     """Whether glibc keeps the memory of freed tensors, which is faster, or returns it, which sharding is there for."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         mallopt(trim_threshold, 2**31 - 1 if keep else 1 << 20)
+        # A thread's heaps have 64 MiB each, and one that is empty is given back unless the padding needs it.
+        mallopt(top_pad, 64 << 20 if keep else 128 << 10)
         mallopt(mmap_threshold, 32 << 20 if keep else 1 << 20)
 
 

@@ -106,9 +106,7 @@ class Loop:
         # Engines average over ranks, and the loss is a mean over the labels of all ranks.
         scale = dist.get_world_size() / batch.label_tokens
         self.engine.loss_scale = self.state.loss_scale.value if self.fp16 else 1.0
-        loss_sum = torch.zeros((), device=self.device)
-        for micro_batch in share.micro_batches:
-            loss_sum += self.engine.backward(micro_batch, scale, last=micro_batch is share.micro_batches[-1])
+        loss_sum = self.engine.accumulate(share.micro_batches, scale)
         learning_rate = self.schedule.learning_rate(after.step, before.progress, after.progress)
         grad_norm = self.engine.step(learning_rate)
 

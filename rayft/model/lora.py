@@ -6,6 +6,7 @@ from typing import Any
 
 from peft.tuners.lora import Linear
 from peft.tuners.lora.layer import LoraVariant
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 
@@ -28,3 +29,8 @@ def add_in_place(lm: Any) -> None:
     for module in lm.modules():
         if type(module) is Linear:
             module.lora_variant.update(dict.fromkeys(module.lora_A, _InPlace()))
+
+
+def has_only_linear_adapters(lm: Any) -> bool:
+    """PEFT's adapter for a bare weight, as experts have, rebuilds its module during each forward pass."""
+    return all(type(module) is Linear for module in lm.modules() if isinstance(module, BaseTunerLayer))

@@ -14,6 +14,7 @@ from rayft.data.examples import Example, MicroBatch
 from rayft.errors import first_line
 from rayft.model.attention import FLAT_ATTENTION
 from rayft.model.loss import LossModel, Route
+from rayft.model.threads import limited_threads
 
 _VOCABULARY = 96
 _WINDOW = 6
@@ -36,7 +37,8 @@ _LIMITS = {
 
 def choose_route(config: Any, max_length: int, trust_remote_code: bool = False) -> Route:
     """The fastest route that gives the stock model's losses."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    # On tensors this small, threads would mostly wait for each other.
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), limited_threads(1):
         torch.manual_seed(0)
         examples = [Example(torch.randint(1, _VOCABULARY, (n,)).numpy(), np.arange(n) > 0) for n in _LENGTHS]
         try:

@@ -31,6 +31,7 @@ class Plan:
     micro_batch_tokens: int
     sequence_parallel_size: int
     share_prefixes: bool
+    two_lanes: bool
     max_length: int
     device_memory_bytes: int
     memory_bytes: dict[str, int]
@@ -63,6 +64,7 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
         elastic=fewest < most,
         most_workers=most,
         sharing=not unshared,
+        reentrant=shape.reentrant and not (shape.has_dropout or config.lora_dropout),
         strategy=None if config.strategy == "auto" else config.strategy,
         offload=config.offload,
         checkpointing=config.gradient_checkpointing,
@@ -81,7 +83,7 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
     warnings += _advice(demand, setup)
     return Plan(
         *(card.name, setup.strategy, setup.offload, dtype, card.backend, most, setup.checkpointing, tokens),
-        *(setup.split, not unshared, max_length, demand.memory, memory, reasons, warnings),
+        *(setup.split, not unshared, demand.has_lanes(setup), max_length, demand.memory, memory, reasons, warnings),
     )
 
 
@@ -185,6 +187,8 @@ def _reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
         yield f"Micro-batches of {CPU_TOKENS * setup.split:,} tokens, the fastest on CPUs{longer}."
     elif not demand.tokens:
         yield f"Micro-batches of {tokens:,} tokens: the most that is of use and leaves {1 - USABLE:.0%} to spare."
+    if demand.has_lanes(setup):
+        yield "Two micro-batches run at once where a step divides evenly, each on half of the cores."
     if setup.longest < demand.max_length:
         yield f"The estimate is for examples of {setup.longest:,} tokens. Longer ones need more."
 
@@ -233,4 +237,5 @@ def dealer_for(plan: Plan, flat: bool, workers: int) -> Dealer:
     """Off the fast path, each example runs alone."""
     split = plan.sequence_parallel_size
     preferred = CPU_TOKENS * split if plan.accelerator == CPU.name else None
-    return Dealer(workers, plan.micro_batch_tokens if flat else 1, split, plan.share_prefixes, preferred)
+    limit = plan.micro_batch_tokens if flat else 1
+    return Dealer(workers, limit, split, plan.share_prefixes, preferred, two_lanes=plan.two_lanes)

@@ -12,8 +12,8 @@ from rayft.plan.memory import Setup, estimate
 from rayft.plan.shape import Shape
 
 USABLE = 0.9
-# On CPUs, larger micro-batches only leave the cache. They grow to share a long prefix, within part of the memory.
-CPU_TOKENS = 768
+# On CPUs, larger micro-batches are no faster. The limit grows for long prefixes and lanes, within half the memory.
+CPU_TOKENS = 1536
 _CPU_MOST_TOKENS, _CPU_USABLE = 8192, 0.5
 # A CPU does not run out at once, so it is planned for common examples and not for a max_length that none may reach.
 _CPU_LONGEST = 2048
@@ -43,6 +43,8 @@ class Demand:
     # A split must divide the most workers too.
     most_workers: int
     sharing: bool
+    # As the shape's, and with no dropout, since all threads draw from one generator.
+    reentrant: bool
     strategy: str | None = None
     offload: bool | None = None
     checkpointing: bool | None = None
@@ -104,10 +106,15 @@ class Demand:
 
         return min(self._setups(), key=rank)
 
+    def has_lanes(self, setup: Setup) -> bool:
+        """Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads."""
+        plain = not (self.full or self.half or self.quantized or setup.checkpointing) and setup.strategy == "ddp"
+        return self.hardware.accelerator.is_cpu and self.most_workers == 1 and self.reentrant and plain
+
     def micro_batch_tokens(self, setup: Setup) -> int:
         """The largest that fits, up to one worker's part of a step."""
         on_cpu = self.hardware.accelerator.is_cpu
-        if self.tokens or (on_cpu and not (self.sharing and setup.split == 1)):
+        if self.tokens or (on_cpu and not ((self.sharing and setup.split == 1) or self.has_lanes(setup))):
             return self.tokens or CPU_TOKENS * setup.split
         limit, usable = (_CPU_MOST_TOKENS, _CPU_USABLE) if on_cpu else (_MOST_TOKENS * setup.split, USABLE)
         most = min(limit, -(-self.batch * setup.split // self.workers) * self.max_length)

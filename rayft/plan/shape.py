@@ -33,6 +33,8 @@ class Shape:
     # As in the model's `Route`.
     separable: bool = False
     has_dropout: bool = False
+    # Whether a forward pass leaves the modules as they are, so that two can run at once.
+    reentrant: bool = False
 
     @property
     def head_size(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -99,3 +100,24 @@ def read_jsonl(path):
 UNEQUAL = pairs(
     [(3, 1), (90, 2), (2, 120), (5, 5), (40, 40), (1, 1), (1, 200), (7, 3), (60, 1), (9, 9), (4, 30), (2, 2)]
 )
+
+
+def add_remote_code(folder, statements):
+    """Turns the Llama in `folder` into a model with code of its own, which runs `statements` as it is built."""
+    code = f"""
+import os
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class Own(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+{textwrap.indent(statements, " " * 8)}
+        super().__init__(config)
+"""
+    (folder / "code.py").write_text(code)
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "code.OwnConfig", "AutoModelForCausalLM": "code.Own"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
