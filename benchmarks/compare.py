@@ -103,8 +103,8 @@ def training(title: str, rows: Rows, steps: int) -> Figures:
     _, ours = run_rayft(rows, steps, "--shuffle", "false")
     assert [step["tokens"] for step in ours] == tokens, "other ids"
     yield title, "rayft", sum(tokens[1:]) / (ours[-1]["time"] - ours[0]["time"])
-    entrants = [("swift", "tuned, with rayft's allocator", TUNED, True)]
-    entrants += [(tool, "tuned", TUNED, False) for tool in reversed(NAMES)]
+    entrants = [("swift", "tuned, stock allocator", TUNED, False)]
+    entrants += [(tool, "tuned", TUNED, True) for tool in reversed(NAMES)]
     entrants += [(tool, "defaults", DEFAULTS[tool], False) for tool in reversed(NAMES)]
     for tool, kind, settings, allocator in entrants:
         done = run_peer(tool, settings, rows, steps, allocator)["steps"]
@@ -137,7 +137,10 @@ def parts(options: argparse.Namespace) -> dict:
     """For each part, what makes its rows, and what runs one round on them."""
     plain = [(tool, "defaults", {}) for tool in NAMES]
     parallel = [(tool, "two processes", {"dataset_num_proc": 2}) for tool in NAMES]
-    lazy = [("swift", "lazy_tokenize", {"lazy_tokenize": True}), ("trl", "streaming", {"streaming": True})]
+    lazy = [
+        ("swift", "lazy_tokenize", {"lazy_tokenize": True}),
+        *((tool, "streaming", {"streaming": True}) for tool in NAMES),
+    ]
 
     def real():
         return map(json.loads, options.gsm8k.read_text().splitlines()[: 8 * BATCH])

@@ -23,7 +23,10 @@ def main(model: str, rows: str, actors: str, result: str) -> None:
         windows = pool.map(data.train.windows(0))
         next(windows)
         started = time.perf_counter()
-        count = sum(bool(row.examples) for window in windows for row in window.rows)
+        count = 0
+        for window in windows:
+            assert all(row.examples for row in window.rows), "a row was rejected"
+            count += len(window.rows)
         Path(result).write_text(str(count / (time.perf_counter() - started)))
         pool.close()
 

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ from rayft.data.examples import Batch, Cursor, Example, MicroBatch, Tally
 from rayft.data.shares import Dealer
 from rayft.data.steps import Step
 from rayft.engine.lanes import Lanes
+from rayft.launch.preflight import check_model
 from rayft.model.threads import limited_threads
+from rayft.plan.accelerators import CPU, Hardware
+from rayft.plan.choice import choose_plan
 
 ROWS = tiny.pairs([(40, 30), (38, 33), (20, 9), (18, 12), (60, 5), (55, 9)] * 3)
 
@@ -126,3 +130,18 @@ def test_two_lanes_hold_every_example_within_the_limit_of_one(seed):
 def test_no_lanes_where_two_passes_could_disturb_each_other(model_dir, tmp_path, family, changes, settings):
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     assert not ranks.planned(model=model_dir(family, **changes), dataset=dataset, **settings)[3].two_lanes
+
+
+def test_the_plan_counts_the_second_lane_and_drops_it_where_it_does_not_fit(model_dir, tmp_path):
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    config, data = ranks.prepare(model=model_dir(), dataset=dataset, micro_batch_tokens=4096)
+    shape = check_model(config, data.model_config, 2048, []).shape
+
+    def plan(shape, host_bytes=1 << 44):
+        return choose_plan(config, shape, Hardware(CPU, host_bytes=host_bytes), 2048)
+
+    one, two = plan(replace(shape, reentrant=False)), plan(shape)
+    assert (one.two_lanes, two.two_lanes) == (False, True)
+    assert two.memory_bytes["working"] > 2 * one.memory_bytes["working"] + one.memory_bytes["activations"] / 2
+    tight = plan(shape, int(two.memory_bytes["total"] * (1 << 44) / two.device_memory_bytes))
+    assert (tight.two_lanes, tight.gradient_checkpointing, tight.memory_bytes) == (False, False, one.memory_bytes)

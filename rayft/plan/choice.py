@@ -74,7 +74,7 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
     if config.offload is None and (best := demand.free().first_fit()) and not best.offload:
         # Offloading is no way to make room for a setting that could simply be changed.
         demand = replace(demand, offload=False)
-    setup = demand.first_fit() or _despite_the_estimate(demand, warnings)
+    setup = demand.with_lanes(demand.first_fit() or _despite_the_estimate(demand, warnings))
     tokens = demand.micro_batch_tokens(setup)
     memory = estimate(shape, replace(setup, tokens=max(tokens, setup.tokens)))
     reasons += _reasons(demand, setup, tokens)
@@ -83,7 +83,7 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
     warnings += _advice(demand, setup)
     return Plan(
         *(card.name, setup.strategy, setup.offload, dtype, card.backend, most, setup.checkpointing, tokens),
-        *(setup.split, not unshared, demand.has_lanes(setup), max_length, demand.memory, memory, reasons, warnings),
+        *(setup.split, not unshared, setup.two_lanes, max_length, demand.memory, memory, reasons, warnings),
     )
 
 
@@ -183,12 +183,12 @@ def _reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
         why = "as asked" if demand.split else f"{what} of {setup.tokens:,} tokens does not fit one device"
         yield f"Sequence parallelism over {setup.split} workers: {why}."
     if not demand.tokens and card.is_cpu:
-        longer = f", and up to {tokens:,} to share a long prefix" if demand.sharing and setup.split == 1 else ""
+        longer = f", and up to {tokens:,} at a time" if tokens > CPU_TOKENS * setup.split else ""
         yield f"Micro-batches of {CPU_TOKENS * setup.split:,} tokens, the fastest on CPUs{longer}."
     elif not demand.tokens:
         yield f"Micro-batches of {tokens:,} tokens: the most that is of use and leaves {1 - USABLE:.0%} to spare."
-    if demand.has_lanes(setup):
-        yield "Two micro-batches run at once where a step divides evenly, each on half of the cores."
+    if setup.two_lanes:
+        yield "Two micro-batches run at once, where both the step and the cores divide evenly."
     if setup.longest < demand.max_length:
         yield f"The estimate is for examples of {setup.longest:,} tokens. Longer ones need more."
 

@@ -106,15 +106,16 @@ class Demand:
 
         return min(self._setups(), key=rank)
 
-    def has_lanes(self, setup: Setup) -> bool:
+    def with_lanes(self, setup: Setup) -> Setup:
         """Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads."""
         plain = not (self.full or self.half or self.quantized or setup.checkpointing) and setup.strategy == "ddp"
-        return self.hardware.accelerator.is_cpu and self.most_workers == 1 and self.reentrant and plain
+        able = plain and self.reentrant and self.hardware.accelerator.is_cpu and self.most_workers == 1
+        return replace(setup, two_lanes=able and self.need(replace(setup, two_lanes=True)) <= USABLE)
 
     def micro_batch_tokens(self, setup: Setup) -> int:
         """The largest that fits, up to one worker's part of a step."""
         on_cpu = self.hardware.accelerator.is_cpu
-        if self.tokens or (on_cpu and not ((self.sharing and setup.split == 1) or self.has_lanes(setup))):
+        if self.tokens or (on_cpu and not ((self.sharing and setup.split == 1) or setup.two_lanes)):
             return self.tokens or CPU_TOKENS * setup.split
         limit, usable = (_CPU_MOST_TOKENS, _CPU_USABLE) if on_cpu else (_MOST_TOKENS * setup.split, USABLE)
         most = min(limit, -(-self.batch * setup.split // self.workers) * self.max_length)

@@ -29,6 +29,8 @@ class Setup:
     longest: int
     # The workers that split a micro-batch.
     split: int = 1
+    # Whether two micro-batches of half the tokens may run at once.
+    two_lanes: bool = False
 
 
 def gathered_ahead(values: int) -> int:
@@ -46,6 +48,9 @@ def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
     backward = _in_flight(shape, setup) + layer * setup.checkpointing
     late = max(_embedding_gradients(shape, setup), _update(shape, setup)) - parts["activations"]
     parts["working"] = max(_loss(shape, setup), backward, late)
+    if setup.two_lanes:
+        # The second lane keeps its memory while a whole micro-batch runs, and both hold sums beside their gradients.
+        parts["working"] += parts["activations"] / 2 + parts["working"] + 3 * parts["gradients"]
     sizes = {name: round(size) for name, size in parts.items()}
     return sizes | {"total": sum(sizes.values())} | ({"host": round(host)} if setup.offload else {})
 
