@@ -1,8 +1,9 @@
 """rayft beside TRL and ms-swift, in turn, on the same model, rows, token ids, precision, LoRA and examples per step.
 
-make bench                               everything, on generated rows: over an hour on two cores
+make bench                               everything, on generated rows: about three hours on two cores
 make bench FLAGS="--gsm8k train.jsonl"   with GSM8K's questions and answers in place of generated ones
 make bench FLAGS="launch --rounds 1"     some of: questions tools launch large huge
+make bench FLAGS="large --skip defaults" without the peers whose names in the table hold a word
 """
 
 import argparse
@@ -19,6 +20,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
@@ -28,7 +30,7 @@ HERE = Path(__file__).resolve().parent
 BENCH = HERE.parent / ".bench"
 BATCH = 8
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
-NAMES = {"trl": "TRL", "swift": "ms-swift"}
+NAMES = {"swift": "ms-swift", "trl": "TRL"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
 # Both say that batches without padding need flash-attention, so they take one example at a time.
 TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False}
@@ -36,6 +38,17 @@ TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH,
 MALLOC = {"hugetlb": 1, "trim_threshold": 2**31 - 1, "top_pad": 64 << 20, "mmap_threshold": 32 << 20}
 ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())}
 Figures = Iterator[tuple[str, str, float]]
+
+
+class Entrant(NamedTuple):
+    tool: str
+    kind: str
+    settings: dict
+    allocator: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{NAMES[self.tool]}, {self.kind}"
 
 
 class Rows:
@@ -74,12 +87,13 @@ def running(command: list, allocator: bool = False) -> Iterator[tuple[subprocess
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_peer(tool: str, settings: dict, rows: Rows, steps: int = 0, allocator: bool = False) -> dict:
-    order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": settings, "steps": steps}
+def run_peer(entrant: Entrant, rows: Rows, steps: int = 0) -> dict:
+    tool = entrant.tool
+    order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": entrant.settings, "steps": steps}
     order |= {"rows": str(rows.split if tool == "trl" else rows.messages), "in_order": bool(steps)}
     launched = time.time()
     command = [BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]
-    with running(command, allocator) as (process, folder):
+    with running(command, entrant.allocator) as (process, folder):
         assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
         result = json.loads((folder / "result.json").read_text())
     return result | {"launch": result["started"] - launched}
@@ -96,33 +110,30 @@ def run_rayft(rows: Rows, steps: int, *flags: object) -> tuple[float, list[dict]
     return lines[0]["time"] - lines[0]["step_seconds"] + lines[0]["data_wait_seconds"] - launched, lines
 
 
-def training(title: str, rows: Rows, steps: int) -> Figures:
+def training(title: str, rows: Rows, steps: int, entrants: list[Entrant]) -> Figures:
     """The first step warms up."""
     wanted, title = rows.steps(steps), f"Training on {title}, tokens/s"
     tokens = [sum(map(len, step)) for step in wanted]
     _, ours = run_rayft(rows, steps, "--shuffle", "false")
     assert [step["tokens"] for step in ours] == tokens, "other ids"
     yield title, "rayft", sum(tokens[1:]) / (ours[-1]["time"] - ours[0]["time"])
-    entrants = [("swift", "tuned, stock allocator", TUNED, False)]
-    entrants += [(tool, "tuned", TUNED, True) for tool in reversed(NAMES)]
-    entrants += [(tool, "defaults", DEFAULTS[tool], False) for tool in reversed(NAMES)]
-    for tool, kind, settings, allocator in entrants:
-        done = run_peer(tool, settings, rows, steps, allocator)["steps"]
+    for entrant in entrants:
+        done = run_peer(entrant, rows, steps)["steps"]
         for step, examples, own in zip(done, wanted, ours, strict=True):
             # A peer may leave out the newline after the end of the answer, or learn it.
             assert all(a in (b, b[:-1]) for a, b in zip(step["examples"], examples, strict=True)), "other ids"
             assert step["labels"] - own["label_tokens"] in (0, BATCH), "other labels"
-        yield title, f"{NAMES[tool]}, {kind}", sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
+        yield title, entrant.name, sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
 
 
-def launch(rows: Rows, count: int, entrants: list[tuple[str, str, dict]]) -> Figures:
+def launch(rows: Rows, count: int, entrants: list[Entrant]) -> Figures:
     title = f"Launch to first step, {count:,} rows, s"
     yield title, "rayft", run_rayft(rows, 1)[0]
-    for tool, kind, settings in entrants:
-        result = run_peer(tool, TUNED | settings, rows)
-        yield title, f"{NAMES[tool]}, {kind}", result["launch"]
-        if count > BATCH and settings.keys() <= {"dataset_num_proc"}:
-            yield f"Tokenizing {count:,} rows, rows/s", f"{NAMES[tool]}, {kind}", count / result["tokenizing_seconds"]
+    for entrant in entrants:
+        result = run_peer(entrant, rows)
+        yield title, entrant.name, result["launch"]
+        if count > BATCH and not entrant.settings.keys() & {"streaming", "lazy_tokenize"}:
+            yield f"Tokenizing {count:,} rows, rows/s", entrant.name, count / result["tokenizing_seconds"]
 
 
 def tokenizing(rows: Rows, count: int) -> Figures:
@@ -135,14 +146,21 @@ def tokenizing(rows: Rows, count: int) -> Figures:
 
 def parts(options: argparse.Namespace) -> dict:
     """For each part, what makes its rows, and what runs one round on them."""
-    plain = [(tool, "defaults", {}) for tool in NAMES]
-    parallel = [(tool, "two processes", {"dataset_num_proc": 2}) for tool in NAMES]
-    lazy = [
-        ("swift", "lazy_tokenize", {"lazy_tokenize": True}),
-        *((tool, "streaming", {"streaming": True}) for tool in NAMES),
-    ]
 
-    def real():
+    def entered(kind: str, settings: dict, tools=NAMES, allocator: bool = False) -> list[Entrant]:
+        entrants = [Entrant(tool, kind, settings, allocator) for tool in tools]
+        return [entrant for entrant in entrants if not any(word in entrant.name for word in options.skip)]
+
+    trainers = entered("tuned", TUNED, allocator=True) + entered("tuned, stock allocator", TUNED, ["swift"])
+    trainers += [entrant for tool in NAMES for entrant in entered("defaults", DEFAULTS[tool], [tool])]
+    # Until the first step, the size of a batch costs nothing.
+    plain, parallel = entered("defaults", TUNED), entered("two processes", TUNED | {"dataset_num_proc": 2})
+    lazy = entered("streaming", TUNED | {"streaming": True})
+    lazy += entered("lazy_tokenize", TUNED | {"lazy_tokenize": True}, ["swift"])
+
+    def asked():
+        if not options.gsm8k:
+            return questions(8 * BATCH)
         return map(json.loads, options.gsm8k.read_text().splitlines()[: 8 * BATCH])
 
     def large(rows: Rows) -> Figures:
@@ -151,11 +169,11 @@ def parts(options: argparse.Namespace) -> dict:
 
     title = "GSM8K" if options.gsm8k else "generated questions"
     return {
-        "questions": (real if options.gsm8k else lambda: questions(8 * BATCH), lambda rows: training(title, rows, 3)),
-        "tools": (lambda: tool_calls(8 * BATCH), lambda rows: training("tool calls", rows, 2)),
+        "questions": (asked, lambda rows: training(title, rows, 3, trainers)),
+        "tools": (lambda: tool_calls(8 * BATCH), lambda rows: training("tool calls", rows, 2, trainers)),
         "launch": (lambda: questions(BATCH), lambda rows: launch(rows, BATCH, plain)),
         "large": (lambda: questions(200_000), large),
-        "huge": (lambda: questions(2_000_000), lambda rows: launch(rows, 2_000_000, lazy + parallel[1:])),
+        "huge": (lambda: questions(2_000_000), lambda rows: launch(rows, 2_000_000, lazy + parallel)),
     }
 
 
@@ -164,6 +182,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["questions", "tools", "launch", "large", "huge"])
     parser.add_argument("--gsm8k", type=Path, help="JSONL with `question` and `answer`")
     parser.add_argument("--rounds", type=int, default=3, help="2M rows get one")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="WORD")
     options = parser.parse_args()
     model = snapshot_download(TOKENIZER, allow_patterns=["*.json", "model.safetensors"])
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
