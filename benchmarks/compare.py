@@ -8,6 +8,7 @@ make bench FLAGS="large --skip defaults" without the peers whose names in the ta
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
@@ -29,6 +30,8 @@ from workload import TOKENIZER, questions, tool_calls, write_lines
 HERE = Path(__file__).resolve().parent
 BENCH = HERE.parent / ".bench"
 BATCH = 8
+# A peer that is still tokenizing after so many seconds is stopped.
+PATIENCE = 900
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 NAMES = {"swift": "ms-swift", "trl": "TRL"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
@@ -94,7 +97,7 @@ def run_peer(entrant: Entrant, rows: Rows, steps: int = 0) -> dict:
     launched = time.time()
     command = [BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]
     with running(command, entrant.allocator) as (process, folder):
-        assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
+        assert process.wait(None if steps else PATIENCE) == 0, f"{tool} failed: see {BENCH}/last.log"
         result = json.loads((folder / "result.json").read_text())
     return result | {"launch": result["started"] - launched}
 
@@ -130,7 +133,11 @@ def launch(rows: Rows, count: int, entrants: list[Entrant]) -> Figures:
     title = f"Launch to first step, {count:,} rows, s"
     yield title, "rayft", run_rayft(rows, 1)[0]
     for entrant in entrants:
-        result = run_peer(entrant, rows)
+        try:
+            result = run_peer(entrant, rows)
+        except subprocess.TimeoutExpired:
+            yield title, entrant.name, math.inf
+            continue
         yield title, entrant.name, result["launch"]
         if count > BATCH and not entrant.settings.keys() & {"streaming", "lazy_tokenize"}:
             yield f"Tokenizing {count:,} rows, rows/s", entrant.name, count / result["tokenizing_seconds"]
@@ -177,6 +184,10 @@ def parts(options: argparse.Namespace) -> dict:
     }
 
 
+def shown(value: float) -> str:
+    return f"over {PATIENCE}" if value == math.inf else f"{value:,.1f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["questions", "tools", "launch", "large", "huge"])
@@ -191,12 +202,12 @@ def main() -> None:
         rows = Rows(part, make, model)
         for _ in range(1 if part == "huge" else options.rounds):
             for title, entrant, value in one_round(rows):
-                print(f"{title} | {entrant} | {value:.2f}", file=sys.stderr, flush=True)
+                print(f"{title} | {entrant} | {shown(value)}", file=sys.stderr, flush=True)
                 figures[title][entrant].append(value)
     print("| Measure | Tool | Median | Range |\n|---|---|---|---|")
     for title, entrants in figures.items():
         for entrant, values in entrants.items():
-            print(f"| {title} | {entrant} | {median(values):,.1f} | {min(values):,.1f} to {max(values):,.1f} |")
+            print(f"| {title} | {entrant} | {shown(median(values))} | {shown(min(values))} to {shown(max(values))} |")
 
 
 if __name__ == "__main__":

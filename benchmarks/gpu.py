@@ -141,8 +141,7 @@ class Bench:
 
         def train_step(examples: list[Example]) -> float:
             step = Step(batch=Batch(Cursor(), len(examples), 0, 0, False), examples=examples, tally=Tally())
-            for micro_batch in dealer.deal(step)[0].micro_batches:
-                engine.backward(micro_batch, 1 / (self.length * self.batch), last=True)
+            engine.accumulate(dealer.deal(step)[0].micro_batches, 1 / (self.length * self.batch))
             return engine.step(1e-4)
 
         return self.time("rayft", train_step)

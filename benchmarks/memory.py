@@ -75,12 +75,11 @@ def measure(rank: int, store: str, model_config, config: Config, setup: Setup, r
     model = LossModel(make_trainable(lm, config, []).train(), Route(), torch.device("cpu"))
     options = EngineOptions(torch.bfloat16 if setup.half else torch.float32, setup.full, False, False, 0.0, 1.0)
     example = Example(np.arange(setup.longest, dtype=np.int32), np.arange(setup.longest) > 0)
-    batch = MicroBatch.join([example] * (setup.tokens // setup.longest))
+    batches = [MicroBatch.join([example] * (setup.tokens // setup.longest)) for _ in range(2)]
     with LiveTensors() as live:
         engine = wrap(model, setup.strategy, options)
         live.peak = 0  # The random model began whole and in fp32, where a real one is mapped from its files.
-        for last in (False, True):
-            engine.backward(batch, 1e-3, last)
+        engine.accumulate(batches, 1e-3)
         engine.step(1e-4)
     results.put(live.peak)
     dist.barrier()

@@ -36,8 +36,11 @@ class Line:
         if isinstance(event, Saved):
             self.deliver(event)
         elif self._rank == 0:
-            self._mailbox.post.remote(pickle.dumps(event))
+            self._post(event)
 
     def deliver(self, event: Event) -> None:
         """Calls to an actor keep their order, so once this returns, no event of this rank is on its way."""
-        ray.get(self._mailbox.post.remote(pickle.dumps(event)))
+        ray.get(self._post(event))
+
+    def _post(self, event: Event) -> Any:
+        return self._mailbox.post.remote(pickle.dumps(event))

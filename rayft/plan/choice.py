@@ -64,7 +64,7 @@ def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: in
         elastic=fewest < most,
         most_workers=most,
         sharing=not unshared,
-        reentrant=shape.reentrant and not (shape.has_dropout or config.lora_dropout),
+        dropout=_has_dropout(config, shape),
         strategy=None if config.strategy == "auto" else config.strategy,
         offload=config.offload,
         checkpointing=config.gradient_checkpointing,
@@ -94,7 +94,11 @@ def _why_unshared(config: Config, shape: Shape) -> str | None:
         return "the model is off the fast path, or mixes tokens outside attention"
     if shape.whole_logits:
         return "with whole logits, shared labels would outgrow the micro-batch's memory"
-    return "with dropout, each example needs its own draws" if config.lora_dropout or shape.has_dropout else None
+    return "with dropout, each example needs its own draws" if _has_dropout(config, shape) else None
+
+
+def _has_dropout(config: Config, shape: Shape) -> bool:
+    return shape.has_dropout or config.lora_dropout > 0
 
 
 def _refuse_pairings(config: Config, shape: Shape, card: Accelerator, has_deepspeed: bool) -> None:

@@ -43,8 +43,7 @@ class Demand:
     # A split must divide the most workers too.
     most_workers: int
     sharing: bool
-    # As the shape's, and with no dropout, since all threads draw from one generator.
-    reentrant: bool
+    dropout: bool
     strategy: str | None = None
     offload: bool | None = None
     checkpointing: bool | None = None
@@ -109,7 +108,8 @@ class Demand:
     def with_lanes(self, setup: Setup) -> Setup:
         """Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads."""
         plain = not (self.full or self.half or self.quantized or setup.checkpointing) and setup.strategy == "ddp"
-        able = plain and self.reentrant and self.hardware.accelerator.is_cpu and self.most_workers == 1
+        repeatable = self.shape.reentrant and not self.dropout  # All threads draw from one generator.
+        able = plain and repeatable and self.hardware.accelerator.is_cpu and self.most_workers == 1
         return replace(setup, two_lanes=able and self.need(replace(setup, two_lanes=True)) <= USABLE)
 
     def micro_batch_tokens(self, setup: Setup) -> int:
