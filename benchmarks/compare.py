@@ -7,6 +7,7 @@ make bench FLAGS="large --skip defaults" without the peers whose names in the ta
 """
 
 import argparse
+import compileall
 import json
 import math
 import os
@@ -31,7 +32,7 @@ HERE = Path(__file__).resolve().parent
 BENCH = HERE.parent / ".bench"
 BATCH = 8
 # A peer that is still tokenizing after so many seconds is stopped.
-PATIENCE = 900
+PATIENCE = 600
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 NAMES = {"swift": "ms-swift", "trl": "TRL"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
@@ -195,6 +196,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="2M rows get one")
     parser.add_argument("--skip", nargs="+", default=[], metavar="WORD")
     options = parser.parse_args()
+    compileall.compile_dir(HERE.parent / "rayft", quiet=1)  # As pip has done for the peers.
     model = snapshot_download(TOKENIZER, allow_patterns=["*.json", "model.safetensors"])
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for part in options.parts:

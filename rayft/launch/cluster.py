@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants
-from ray._private.services import ConsolePopen
+from ray._private.services import RAYLET_EXECUTABLE, ConsolePopen
 from ray._private.utils import get_num_cpus, read_ray_address
 from ray._raylet import AuthenticationTokenLoader
 
@@ -178,13 +179,14 @@ def _private() -> Iterator[Cluster]:
 def _lean_and_apart() -> Iterator[None]:
     started: list[ConsolePopen] = []
 
-    def start(*arguments: Any, **options: Any) -> ConsolePopen:
+    def start(command: list[str], **options: Any) -> ConsolePopen:
+        command = command + _without_dashboard_agent() if command[0] == RAYLET_EXECUTABLE else command
         # A signal to the whole process group must not end Ray before the run has saved. Ray still dies with the driver.
-        started.append(ConsolePopen(*arguments, **options, start_new_session=sys.platform == "linux"))
+        started.append(ConsolePopen(command, **options, start_new_session=sys.platform == "linux"))
         return started[-1]
 
     with (
-        # Told to leave the dashboard out, Ray still starts its process and its agent's modules: seconds of imports.
+        # Told to leave the dashboard out, Ray still starts its process and loads its libraries: seconds of imports.
         mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
         mock.patch("ray._private.node.Node.start_monitor"),
@@ -199,6 +201,13 @@ def _lean_and_apart() -> Iterator[None]:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
             raise
+
+
+def _without_dashboard_agent() -> list[str]:
+    """Flags for the raylet, which insists on an agent and waits for its ports. This one lives until its input ends."""
+    idle = subprocess.list2cmdline([sys.executable, "-S", "-c", "open(0).read()"])
+    ports = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
+    return [f"--dashboard_agent_command={idle}", *(f"--{port}=-1" for port in ports)]
 
 
 def usable_cores() -> int:
