@@ -1,6 +1,6 @@
 """rayft beside TRL and ms-swift, in turn, on the same model, rows, token ids, precision, LoRA and examples per step.
 
-make bench                               everything, on generated rows: about three hours on two cores
+make bench                               everything, on generated rows: about two hours on two cores
 make bench FLAGS="--gsm8k train.jsonl"   with GSM8K's questions and answers in place of generated ones
 make bench FLAGS="launch --rounds 1"     some of: questions tools launch large huge
 make bench FLAGS="large --skip defaults" without the peers whose names in the table hold a word
@@ -9,7 +9,6 @@ make bench FLAGS="large --skip defaults" without the peers whose names in the ta
 import argparse
 import compileall
 import json
-import math
 import os
 import signal
 import subprocess
@@ -31,13 +30,15 @@ from workload import TOKENIZER, questions, tool_calls, write_lines
 HERE = Path(__file__).resolve().parent
 BENCH = HERE.parent / ".bench"
 BATCH = 8
-# A peer that is still tokenizing after so many seconds is stopped.
-PATIENCE = 600
+# Of LoRA with rank 8 on every matrix.
+TRAINED_VALUES = 2_442_240
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 NAMES = {"swift": "ms-swift", "trl": "TRL"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
 # Both say that batches without padding need flash-attention, so they take one example at a time.
 TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False}
+# With these, TRL tokenizes a row once and not twice, and makes two passes fewer.
+LEAN = {"trl": {"assistant_only_loss": True, "max_length": None}, "swift": {}}
 # What rayft tells glibc by itself. It is no setting of a peer, but any user could export it.
 MALLOC = {"hugetlb": 1, "trim_threshold": 2**31 - 1, "top_pad": 64 << 20, "mmap_threshold": 32 << 20}
 ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())}
@@ -49,6 +50,7 @@ class Entrant(NamedTuple):
     kind: str
     settings: dict
     allocator: bool = False
+    ranks: int = 1
 
     @property
     def name(self) -> str:
@@ -56,7 +58,7 @@ class Entrant(NamedTuple):
 
 
 class Rows:
-    """The same chats in two files, since TRL learns only the answer when it is apart from the prompt."""
+    """The same chats in two files, since by default TRL learns the prompt too unless it is apart from the answer."""
 
     def __init__(self, name: str, make, model: str) -> None:
         def chats():
@@ -78,7 +80,10 @@ class Rows:
 @contextmanager
 def running(command: list, allocator: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
     """In a new folder that also takes its caches, and offline."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, open(BENCH / "last.log", "w") as log:
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        open(BENCH / "last.log", "w") as log,
+    ):
         variables = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], folder)
         variables |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "USE_HF"], "1")
         variables |= ALLOCATOR if allocator else {}
@@ -89,17 +94,21 @@ def running(command: list, allocator: bool = False) -> Iterator[tuple[subprocess
         finally:
             with suppress(ProcessLookupError):  # Data loaders outlive a peer that ends abruptly.
                 os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def run_peer(entrant: Entrant, rows: Rows, steps: int = 0) -> dict:
     tool = entrant.tool
     order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": entrant.settings, "steps": steps}
-    order |= {"rows": str(rows.split if tool == "trl" else rows.messages), "in_order": bool(steps)}
+    apart = tool == "trl" and not entrant.settings.get("assistant_only_loss")
+    order |= {"rows": str(rows.split if apart else rows.messages), "in_order": bool(steps), "ranks": entrant.ranks}
     launched = time.time()
     command = [BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]
     with running(command, entrant.allocator) as (process, folder):
-        assert process.wait(None if steps else PATIENCE) == 0, f"{tool} failed: see {BENCH}/last.log"
+        assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
         result = json.loads((folder / "result.json").read_text())
+    found = (result["trained"], *result["precision"])
+    assert found == (TRAINED_VALUES, "torch.float32"), f"other LoRA or precision: {found}"
     return result | {"launch": result["started"] - launched}
 
 
@@ -111,6 +120,8 @@ def run_rayft(rows: Rows, steps: int, *flags: object) -> tuple[float, list[dict]
     with running(command) as (process, folder):
         assert process.wait() == 0, f"rayft failed: see {BENCH}/last.log"
         lines = [json.loads(line) for line in (folder / "output/metrics.jsonl").read_text().splitlines()]
+    said = (BENCH / "last.log").read_text()
+    assert f"{TRAINED_VALUES:,} trained values" in said and "float32" in said, "other LoRA or precision"
     return lines[0]["time"] - lines[0]["step_seconds"] + lines[0]["data_wait_seconds"] - launched, lines
 
 
@@ -119,13 +130,14 @@ def training(title: str, rows: Rows, steps: int, entrants: list[Entrant]) -> Fig
     wanted, title = rows.steps(steps), f"Training on {title}, tokens/s"
     tokens = [sum(map(len, step)) for step in wanted]
     _, ours = run_rayft(rows, steps, "--shuffle", "false")
-    assert [step["tokens"] for step in ours] == tokens, "other ids"
+    assert [step["tokens"] for step in ours] == tokens, "other numbers of tokens"
     yield title, "rayft", sum(tokens[1:]) / (ours[-1]["time"] - ours[0]["time"])
     for entrant in entrants:
         done = run_peer(entrant, rows, steps)["steps"]
         for step, examples, own in zip(done, wanted, ours, strict=True):
             # A peer may leave out the newline after the end of the answer, or learn it.
-            assert all(a in (b, b[:-1]) for a, b in zip(step["examples"], examples, strict=True)), "other ids"
+            pairs = zip(sorted(step["examples"]), sorted(examples), strict=True)
+            assert all(given in (ids, ids[:-1]) for given, ids in pairs), "other ids"
             assert step["labels"] - own["label_tokens"] in (0, BATCH), "other labels"
         yield title, entrant.name, sum(tokens[1:]) / (done[-1]["time"] - done[0]["time"])
 
@@ -134,11 +146,7 @@ def launch(rows: Rows, count: int, entrants: list[Entrant]) -> Figures:
     title = f"Launch to first step, {count:,} rows, s"
     yield title, "rayft", run_rayft(rows, 1)[0]
     for entrant in entrants:
-        try:
-            result = run_peer(entrant, rows)
-        except subprocess.TimeoutExpired:
-            yield title, entrant.name, math.inf
-            continue
+        result = run_peer(entrant, rows)
         yield title, entrant.name, result["launch"]
         if count > BATCH and not entrant.settings.keys() & {"streaming", "lazy_tokenize"}:
             yield f"Tokenizing {count:,} rows, rows/s", entrant.name, count / result["tokenizing_seconds"]
@@ -155,16 +163,19 @@ def tokenizing(rows: Rows, count: int) -> Figures:
 def parts(options: argparse.Namespace) -> dict:
     """For each part, what makes its rows, and what runs one round on them."""
 
-    def entered(kind: str, settings: dict, tools=NAMES, allocator: bool = False) -> list[Entrant]:
-        entrants = [Entrant(tool, kind, settings, allocator) for tool in tools]
+    def entered(kind: str, settings: dict, tools=NAMES, lean: bool = True, **process) -> list[Entrant]:
+        entrants = [Entrant(tool, kind, settings | (LEAN[tool] if lean else {}), **process) for tool in tools]
         return [entrant for entrant in entrants if not any(word in entrant.name for word in options.skip)]
 
-    trainers = entered("tuned", TUNED, allocator=True) + entered("tuned, stock allocator", TUNED, ["swift"])
-    trainers += [entrant for tool in NAMES for entrant in entered("defaults", DEFAULTS[tool], [tool])]
-    # Until the first step, the size of a batch costs nothing.
-    plain, parallel = entered("defaults", TUNED), entered("two processes", TUNED | {"dataset_num_proc": 2})
+    halved = TUNED | {"gradient_accumulation_steps": BATCH // 2, "ddp_find_unused_parameters": False}
+    trainers = entered("tuned", TUNED) + entered("tuned, two ranks", halved, allocator=True, ranks=2)
+    defaults = [entrant for tool in NAMES for entrant in entered("defaults", DEFAULTS[tool], [tool], lean=False)]
+    trainers += defaults
+    parallel = entered("two processes", TUNED | {"dataset_num_proc": 2})
     lazy = entered("streaming", TUNED | {"streaming": True})
     lazy += entered("lazy_tokenize", TUNED | {"lazy_tokenize": True}, ["swift"])
+    # At 200,000 rows they take the longest by far, so they run in the first round only.
+    once = iter([defaults])
 
     def asked():
         if not options.gsm8k:
@@ -173,20 +184,16 @@ def parts(options: argparse.Namespace) -> dict:
 
     def large(rows: Rows) -> Figures:
         yield from tokenizing(rows, 200_000)
-        yield from launch(rows, 200_000, lazy + parallel + plain)
+        yield from launch(rows, 200_000, lazy + parallel + next(once, []))
 
     title = "GSM8K" if options.gsm8k else "generated questions"
     return {
         "questions": (asked, lambda rows: training(title, rows, 3, trainers)),
         "tools": (lambda: tool_calls(8 * BATCH), lambda rows: training("tool calls", rows, 2, trainers)),
-        "launch": (lambda: questions(BATCH), lambda rows: launch(rows, BATCH, plain)),
+        "launch": (lambda: questions(BATCH), lambda rows: launch(rows, BATCH, entered("tuned", TUNED) + defaults)),
         "large": (lambda: questions(200_000), large),
-        "huge": (lambda: questions(2_000_000), lambda rows: launch(rows, 2_000_000, lazy + parallel)),
+        "huge": (lambda: questions(2_000_000), lambda rows: launch(rows, 2_000_000, lazy)),
     }
-
-
-def shown(value: float) -> str:
-    return f"over {PATIENCE}" if value == math.inf else f"{value:,.1f}"
 
 
 def main() -> None:
@@ -204,12 +211,12 @@ def main() -> None:
         rows = Rows(part, make, model)
         for _ in range(1 if part == "huge" else options.rounds):
             for title, entrant, value in one_round(rows):
-                print(f"{title} | {entrant} | {shown(value)}", file=sys.stderr, flush=True)
+                print(f"{title} | {entrant} | {value:.2f}", file=sys.stderr, flush=True)
                 figures[title][entrant].append(value)
     print("| Measure | Tool | Median | Range |\n|---|---|---|---|")
     for title, entrants in figures.items():
         for entrant, values in entrants.items():
-            print(f"| {title} | {entrant} | {shown(median(values))} | {shown(min(values))} to {shown(max(values))} |")
+            print(f"| {title} | {entrant} | {median(values):,.1f} | {min(values):,.1f} to {max(values):,.1f} |")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 import time
 
@@ -30,10 +31,22 @@ def train_with_swift() -> None:
     watch()
     settings = common() | {"model": ORDER["model"], "dataset": ORDER["rows"], "output_dir": "out"}
     settings |= {"model_type": "llama", "template": "chatml", "system": ORDER["system"], "check_model": False}
-    settings |= {"torch_dtype": "float32", "lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0}
+    settings |= {"torch_dtype": "float32", "fp16": False, "lora_rank": 8, "lora_alpha": 32, "lora_dropout": 0}
     if ORDER["in_order"]:
         settings |= {"dataset_shuffle": False, "train_dataloader_shuffle": False}
     sft_main([word for name, value in (settings | ORDER["settings"]).items() for word in (f"--{name}", str(value))])
+
+
+def become_ranks() -> None:
+    """What torchrun would do, but its store listens on every interface."""
+    rank = next((rank for rank in range(1, ORDER["ranks"]) if not os.fork()), 0)
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ORDER["ranks"]))
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=ORDER["ranks"])
 
 
 def common() -> dict:
@@ -42,6 +55,7 @@ def common() -> dict:
 
 def watch() -> None:
     """Notes the time in `datasets`' passes over the rows, and what goes into each step. Ends the run after them."""
+    import torch.distributed as dist
     from datasets import Dataset
     from transformers import Trainer, TrainerCallback
 
@@ -59,7 +73,11 @@ def watch() -> None:
 
     class StepEnds(TrainerCallback):
         def on_step_end(self, *_, **__):
-            RESULT["steps"].append({"time": time.time(), "examples": examples.copy(), "labels": sum(labels)})
+            ranks = [(examples, sum(labels))] * ORDER["ranks"]
+            if len(ranks) > 1:
+                dist.all_gather_object(ranks, ranks[0])
+            every = [example for own, _ in ranks for example in own]
+            RESULT["steps"].append({"time": time.time(), "examples": every, "labels": sum(n for _, n in ranks)})
             labels.clear()
             examples.clear()
             if len(RESULT["steps"]) == ORDER["steps"]:
@@ -68,6 +86,9 @@ def watch() -> None:
     def watched_step(trainer, model, inputs, *arguments, **options):
         if "started" not in RESULT:
             RESULT["started"] = time.time()
+            RESULT["trained"] = sum(p.numel() for p in model.parameters() if p.requires_grad)
+            mixed = {trainer.accelerator.mixed_precision} - {"no"}
+            RESULT["precision"] = sorted({str(p.dtype) for p in model.parameters()} | mixed)
             trainer.add_callback(StepEnds())
             if not ORDER["steps"]:
                 finish()
@@ -80,10 +101,13 @@ def watch() -> None:
 
 
 def finish() -> None:
-    with open("result.json", "w") as file:
-        json.dump(RESULT, file)
+    if os.environ.get("RANK", "0") == "0":
+        with open("result.json", "w") as file:
+            json.dump(RESULT, file)
     os._exit(0)
 
 
 if __name__ == "__main__":
+    if ORDER["ranks"] > 1:
+        become_ranks()
     {"trl": train_with_trl, "swift": train_with_swift}[ORDER["tool"]]()
