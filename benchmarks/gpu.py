@@ -3,8 +3,8 @@
 The model has the shape of Qwen2.5-7B, with random weights. In bf16 and fp16, the fast path's loss and gradients are
 checked against the stock model's. Then both train LoRA on examples of 4,096 tokens. A failed check is exit status 1.
 
-    python benchmarks/gpu.py           with torch, transformers, PEFT, Arrow and pydantic installed
-    python benchmarks/gpu.py --tiny    the same steps on the CPU, on a model too small to measure
+    PYTHONPATH=. python benchmarks/gpu.py           with torch, transformers, PEFT, Arrow and pydantic installed
+    PYTHONPATH=. python benchmarks/gpu.py --tiny    the same steps on the CPU, on a model too small to measure
 """
 
 import argparse
@@ -48,7 +48,8 @@ class Bench:
         self.device = torch.device("cpu" if tiny else "cuda:0")
         self.length, self.batch, self.steps = (64, 4, 2) if tiny else (4096, 8, 6)
         self.model_config = Qwen2Config(**TINY if tiny else QWEN_7B)
-        self.card, self.rng = CPU, np.random.default_rng(0)
+        # A nominal peak, so that the tiny mode counts FLOPs too.
+        self.card, self.rng = replace(CPU, teraflops=0.1), np.random.default_rng(0)
         if not tiny:
             card = torch.cuda.get_device_properties(0)
             self.card = from_probe(None, "GPU", card.name, card.total_memory, torch.cuda.is_bf16_supported(False))
@@ -65,18 +66,19 @@ class Bench:
         vocabulary = self.model_config.vocab_size
         return [Example(self.rng.integers(vocabulary, size=n, dtype=np.int32), np.arange(n) > 0) for n in lengths]
 
-    def base(self, dtype: torch.dtype, attention: str):
+    def base(self, dtype: torch.dtype, attention: str, checkpointing: bool):
         gc.collect()
         torch.manual_seed(0)
         with self.device:
             lm = AutoModelForCausalLM.from_config(self.model_config, dtype=dtype, attn_implementation=attention)
-        if self.plan.gradient_checkpointing:
+        if checkpointing:
             lm.gradient_checkpointing_enable({"use_reentrant": False})
         return lm
 
     def engine(self, dtype: torch.dtype):
         kernel = agree_on_kernel(self.card.attention, self.shape.head_size, self.device, dtype, print)
-        lm = make_trainable(self.base(dtype, Route().attention), self.config, []).train()
+        base = self.base(dtype, Route().attention, self.plan.gradient_checkpointing)
+        lm = make_trainable(base, self.config, []).train()
         return wrap(LossModel(lm, Route(), self.device, kernel), "ddp", EngineOptions(dtype, False, False, False, 0, 1))
 
     def stock_backward(self, lm, dtype: torch.dtype, example: Example, scale: float) -> torch.Tensor:
@@ -146,9 +148,9 @@ class Bench:
 
         return self.time("rayft", train_step)
 
-    def time_stock(self) -> float:
+    def time_stock(self, checkpointing: bool) -> float:
         lora = LoraConfig(r=self.config.lora_rank, lora_alpha=self.config.lora_alpha, target_modules="all-linear")
-        lm = get_peft_model(self.base(self.dtypes[0], "sdpa"), lora).train()
+        lm = get_peft_model(self.base(self.dtypes[0], "sdpa", checkpointing), lora).train()
         trained = [p for p in lm.parameters() if p.requires_grad]
         optimizer = torch.optim.AdamW(trained, 1e-4, weight_decay=0, fused=True)
 
@@ -160,7 +162,7 @@ class Bench:
             optimizer.zero_grad()
             return norm.item()
 
-        return self.time("stock", train_step)
+        return self.time("stock" + ", checkpointed" * checkpointing, train_step)
 
 
 def main() -> int:
@@ -175,10 +177,12 @@ def main() -> int:
         size = f"micro-batches of {plan.micro_batch_tokens:,} tokens{', checkpointed' * plan.gradient_checkpointing}"
         print(f"plan for the {plan.accelerator}: {size}, {plan.memory_bytes['total'] / 2**30:.1f} GiB")
         ours = bench.time_rayft()
-        try:
-            print(f"rayft / stock: {ours / bench.time_stock():.2f}")
-        except torch.OutOfMemoryError:
-            print("stock: out of memory")
+        for checkpointing in (False, True):
+            try:
+                print(f"rayft / stock: {ours / bench.time_stock(checkpointing):.2f}")
+                break
+            except torch.OutOfMemoryError:
+                print(f"stock{', checkpointed' * checkpointing}: out of memory")
         dist.destroy_process_group()
     return 0 if all(agreed) else 1
 

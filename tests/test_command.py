@@ -113,7 +113,7 @@ def test_a_private_ray_stays_on_loopback_and_saves_and_goes_when_its_process_gro
         family = psutil.Process(process.pid).children(recursive=True)
         sockets = [s for s in psutil.net_connections() if s.pid in {process.pid, *(member.pid for member in family)}]
         assert not any("dashboard.py" in str(m.cmdline()) for m in family), "it would ask the cloud metadata addresses"
-        agents = {member.cmdline()[0].strip() for member in family if "Agent" in str(member.cmdline())}
+        agents = {word.strip() for m in family for word in m.cmdline() if word.strip().endswith(("Agent", "/agent.py"))}
         assert agents == {"ray::RuntimeEnvAgent"}, "the launch would wait for the dashboard's agent"
         folder = Path(next(member for member in family if member.name() == "raylet").environ()["HOME"])
         assert (folder / "ray_bootstrap_config.yaml").exists()

@@ -106,6 +106,7 @@ def test_the_gpu_benchmark_runs_on_a_cpu_without_ray(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("loss within") == 4 and "rayft / stock" in done.stdout
+    assert done.stdout.count("% of FLOPs") == 2
 
 
 def test_a_step_lasts_longer_than_any_rank_waited_for_it(model_dir, tmp_path):

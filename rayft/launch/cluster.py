@@ -151,6 +151,8 @@ def _private() -> Iterator[Cluster]:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_metrics_collection": "0",
+            # The stand-in for the dashboard's agent reads this pipe.
+            "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
             # The supervisor watches for preemption.
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
         }
