@@ -1,6 +1,6 @@
 """rayft beside TRL and ms-swift, in turn, on the same model, rows, token ids, precision, LoRA and examples per step.
 
-make bench                               everything, on generated rows: about two hours on two cores
+make bench                               everything, on generated rows: about 80 minutes on two cores
 make bench FLAGS="--gsm8k train.jsonl"   with GSM8K's questions and answers in place of generated ones
 make bench FLAGS="launch --rounds 1"     some of: questions tools launch large huge
 make bench FLAGS="large --skip defaults" without the peers whose names in the table hold a word
