@@ -3,7 +3,7 @@ SEED ?= 0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: quickstart test chaos lint docs bench
+.PHONY: quickstart test test-gpu chaos lint docs bench bench-gpu
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -11,6 +11,13 @@ quickstart: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+# These two need no network. Without a GPU, they run on a pretend device at a tiny size.
+test-gpu: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -m gpu
+
+bench-gpu: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(FLAGS)
 
 chaos: $(INSTALLED)
 	CHAOS_SEED=$(SEED) $(BIN)/pytest -q -s -m chaos

@@ -7,5 +7,5 @@ output_dir: output/long-context
 max_length: 120000
 accelerator: L4
 num_workers: 8
-sequence_parallel_size: 2  # Two workers split each micro-batch. Left out, the planner picks the least that fits.
+sequence_parallel_size: 4  # Four workers split each micro-batch. Left out, the planner picks the least that fits.
 global_batch_size: 16

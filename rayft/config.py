@@ -93,11 +93,15 @@ class Config(BaseModel):
     )
     accelerator: Location | None = _setting(None, "device to plan for and to run on (default: the cluster's)")
     strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = _setting("auto", "how workers share the work")
+    fsdp_shard_size: Count | None = _setting(
+        None, "workers that share one copy of the model under fsdp (default: a node's or all, whichever is faster)"
+    )
     offload: bool | None = _setting(None, "keep what is sharded in host memory (default: if nothing else fits)")
     torch_dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
         None, "precision of the computation (default: the device's best; float32 on CPU)"
     )
     gradient_checkpointing: bool | None = _setting(None, "recompute activations to save memory (default: if needed)")
+    compile: bool | None = _setting(None, "auto | true | false: compile each layer (default: auto, where it pays)")
     sequence_parallel_size: Count | None = _setting(None, "workers that split each micro-batch (default: if needed)")
     address: Location | None = _setting(None, "Ray cluster to join, or `local` for a private one")
     wait_minutes: float = _setting(30.0, "give up if the cluster has no room for the run after this long", gt=0)
@@ -129,6 +133,11 @@ class Config(BaseModel):
     @classmethod
     def _short_dtype_names(cls, value: Any) -> Any:
         return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if str(value).lower() == "auto" else value
 
     @field_validator("num_workers", mode="before")
     @classmethod

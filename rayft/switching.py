@@ -8,6 +8,7 @@ ALIASES = {
     "quantization_bit": "quant_bits",
     "cutoff_len": "max_length",
     "preprocessing_num_workers": "dataset_num_proc",
+    "torch_compile": "compile",
     "eval_dataset": "val_dataset",
     "early_stop_interval": "early_stopping_patience",
     "early_stopping_steps": "early_stopping_patience",

@@ -11,12 +11,17 @@ os.environ |= {"WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_API_KEY": "0" * 40
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.pop("RAY_ADDRESS", None)
 
+import json
+import shlex
 from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from support import clusters, servers, tiny
+from support import clusters, servers, shapes, tiny
+
+from rayft.cli import main
 
 torch.set_num_threads(1)
 
@@ -30,6 +35,25 @@ def model_dir(tmp_path_factory):
         return tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
 
     return make
+
+
+@pytest.fixture
+def plan(tmp_path, capfd):
+    """`rayft plan --json` for one of the real models' shapes. With a `status` above 0, the result is the message."""
+
+    def plan(model, words, status=0, recipe=None):
+        shapes.config(model).save_pretrained(tmp_path)
+        flags = ["--model", str(tmp_path), "--json", "--address", "local", *shlex.split(words)]
+        assert main(["plan", *[str(recipe)] * bool(recipe), *flags]) == status
+        output = capfd.readouterr()
+        if status:
+            return output.err
+        found = SimpleNamespace(**json.loads(output.out), notes=output.err)
+        parts = {name: size for name, size in found.memory_bytes.items() if name not in ("total", "host")}
+        assert sum(parts.values()) == found.memory_bytes["total"]
+        return found
+
+    return plan
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from support import plain, ranks, tiny
 from transformers import AutoTokenizer
 
 from rayft.errors import TrainingError
-from rayft.model.loss import LOSS_CHUNK
+from rayft.plan.memory import LOSS_CHUNK
 
 STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)

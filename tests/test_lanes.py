@@ -15,7 +15,7 @@ from rayft.data.examples import Batch, Cursor, Example, MicroBatch, Tally
 from rayft.data.shares import Dealer
 from rayft.data.steps import Step
 from rayft.engine.lanes import Lanes
-from rayft.launch.preflight import check_model
+from rayft.model.outline import check_model
 from rayft.model.threads import limited_threads
 from rayft.plan.accelerators import CPU, Hardware
 from rayft.plan.choice import choose_plan

@@ -3,36 +3,23 @@
 import json
 import re
 import shlex
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
-from support import clusters, kernels, tiny
+from support import clusters, tiny
 
 from rayft import Config, InputError
-from rayft.cli import main
 from rayft.launch.autoscaler import Autoscaler
 from rayft.launch.budget import check_devices
 from rayft.launch.cluster import Cluster
 from rayft.launch.controller import shared_npus
 from rayft.launch.hardware import find_hardware
 from rayft.launch.trainer import scaling
-from rayft.model.attention import varlen_mismatch
 from rayft.plan.accelerators import GIB, TABLE, by_name, matching
 from rayft.plan.choice import resolve
 
 JOBS = Path(__file__).parent.parent / "jobs"
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-MODELS = {
-    "0.5B": ("qwen2", (896, 4864, 24, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
-    "3B": ("qwen2", (2048, 11008, 36, 16, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
-    "7B": ("qwen2", (3584, 18944, 28, 28, 4), {"vocab_size": 152064}),
-    "32B": ("qwen3", (5120, 25600, 64, 64, 8), {"vocab_size": 151936, "head_dim": 128}),
-    "70B": ("llama", (8192, 28672, 80, 64, 8), {"vocab_size": 128256}),
-}
 # What users of ms-swift and LLaMA-Factory type, less the model and the data.
 SMALL_CARDS = """--train_type lora --torch_dtype bfloat16 --report_to wandb --num_train_epochs 1
 --per_device_train_batch_size 2 --per_device_eval_batch_size 1 --learning_rate 1e-4 --lora_rank 8 --deepspeed zero3
@@ -53,25 +40,6 @@ ACCELERATE |= {"fsdp_config": {"fsdp_sharding_strategy": "FULL_SHARD", "fsdp_off
 def accelerate(tmp_path):
     (tmp_path / "fsdp.json").write_text(json.dumps(ACCELERATE))
     return tmp_path / "fsdp.json"
-
-
-@pytest.fixture
-def plan(tmp_path, capfd):
-    def plan(model, words, status=0, recipe=None):
-        kind, sizes, rest = MODELS[model]
-        config = {"model_type": kind, "max_position_embeddings": 32768, **dict(zip(SIZES, sizes, strict=True)), **rest}
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        flags = ["--model", str(tmp_path), "--json", "--address", "local", *shlex.split(words)]
-        assert main(["plan", *[str(recipe)] * bool(recipe), *flags]) == status
-        output = capfd.readouterr()
-        if status:
-            return output.err
-        found = SimpleNamespace(**json.loads(output.out), notes=output.err)
-        parts = {name: size for name, size in found.memory_bytes.items() if name not in ("total", "host")}
-        assert sum(parts.values()) == found.memory_bytes["total"]
-        return found
-
-    return plan
 
 
 @pytest.mark.parametrize(
@@ -111,17 +79,17 @@ def test_ascend(plan, accelerate):
 @pytest.mark.parametrize(
     ("model", "words", "strategies", "checkpointing", "offload"),
     [
-        ("7B", "A100-80G --num_workers 8 --train_type full", ["zero1", "zero2"], None, False),
-        ("70B", "H100 --num_workers 8", ["zero3"], None, False),
+        ("7B", "A100-80G --num_workers 8 --train_type full", ["fsdp"], False, False),
+        ("70B", "H100 --num_workers 8", ["fsdp"], None, False),
         ("7B", "H100", ["ddp"], False, False),
         ("7B", "T4 --quant_bits 4", ["ddp"], True, False),
-        ("7B", "T4", ["zero3"], True, True),
+        ("7B", "T4", ["fsdp"], True, True),
         ("0.5B", f"H100 --num_workers 2 {LONG_CUTOFF}", ["zero1"], True, False),
         ("3B", "A100-80G --num_workers 1:8", ["zero1"], False, False),
         ("0.5B", "cpu", ["ddp"], False, False),
     ],
 )
-def test_the_least_communication_that_fits(plan, model, words, strategies, checkpointing, offload):
+def test_the_fastest_setup_that_fits(plan, model, words, strategies, checkpointing, offload):
     found = plan(model, f"--accelerator {words}")
     assert found.strategy in strategies and found.offload == offload
     assert checkpointing in (None, found.gradient_checkpointing)
@@ -155,12 +123,12 @@ def test_what_cannot_fit_is_refused_and_each_remedy_works(plan):
 def test_a_setting_that_will_not_fit_gets_the_flag_that_does(plan):
     found = plan("32B", "--accelerator A100-40G --num_workers 8 --strategy ddp")
     assert found.strategy == "ddp"
-    assert "--strategy zero3" in found.warnings[0]
+    assert "--strategy fsdp" in found.warnings[0]
 
 
 def test_a_micro_batch_that_is_too_large_does_not_bring_on_offloading(plan):
     found = plan("7B", "--accelerator H100 --micro_batch_tokens 2000000")
-    assert not found.offload and "--micro_batch_tokens 2048" in found.warnings[0]
+    assert not found.offload and re.search(r"--micro_batch_tokens \d{4} fits", found.warnings[0])
 
 
 def test_fsdp_is_the_announced_fallback(plan, monkeypatch):
@@ -179,6 +147,9 @@ def test_fsdp_is_the_announced_fallback(plan, monkeypatch):
         ("H100 --strategy ddp --offload", "ddp cannot offload"),
         ("H100 --sequence_parallel_size 16", "has 14 attention heads"),
         ("H100 --sequence_parallel_size 2 --num_workers 2:5", "a multiple of sequence_parallel_size"),
+        ("H100 --strategy zero2 --fsdp_shard_size 2 --num_workers 4", "no meaning under zero2"),
+        ("H100 --fsdp_shard_size 3 --num_workers 4", "a multiple of it"),
+        ("H100 --fsdp_shard_size 2 --num_workers 2:4", "a fixed number of workers"),
         ("H1000", "Choose from: RTX-2080-Ti"),
     ],
 )
@@ -264,19 +235,6 @@ def test_devices_that_are_scaled_to_zero_are_planned_for():
 
 def test_a_node_s_workers_see_each_other_s_npus():
     assert shared_npus([("a", ["10"]), ("b", ["0"]), ("a", ["2"])]) == ["2,10", "0", "2,10"]
-
-
-def test_ascend_s_kernel_is_called_as_its_documentation_asks(monkeypatch):
-    """The kernel needs an NPU. This stands in for it."""
-
-    def attend(q, k, v, heads, layout, *, atten_mask, scale, actual_seq_qlen, actual_seq_kvlen, sparse_mode, **band):
-        assert (layout, heads, sparse_mode) == ("TND", q.shape[1], 4 if band else 3)
-        assert torch.equal(atten_mask, torch.ones(2048, 2048).triu(1).bool())
-        return [kernels.varlen(q, k, v, actual_seq_qlen, actual_seq_kvlen, scale, band.get("pre_tockens", -1))]
-
-    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=attend))
-    for sharing in (False, True):
-        assert varlen_mismatch("ascend", torch.device("cpu"), torch.bfloat16, 64, sharing) is None
 
 
 @pytest.mark.ray

@@ -19,8 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rayft import Config, storage
 from rayft.cli import main
-from rayft.launch.preflight import check_model
-from rayft.plan.accelerators import by_name
+from rayft.model.outline import check_model
 from rayft.plan.flops import Flops
 from rayft.report.findings import findings
 from rayft.report.history import History
@@ -107,7 +106,7 @@ def test_flops_are_those_that_torch_counts(model_dir):
     with FlopCounterMode(display=False) as counter:
         lm(ids).logits.sum().backward()
     # The stock attention also computes the pairs that it masks.
-    used = Flops.of(shape, by_name("H100"), full=True).utilization(50, 50, 50 * 50, device_seconds=2)
+    used = Flops.of(shape, full=True, peak=989e12).utilization(50, 50, 50 * 50, device_seconds=2)
     assert used == pytest.approx(counter.get_total_flops() / 2 / 989e12, rel=1e-3)
 
 

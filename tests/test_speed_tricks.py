@@ -9,22 +9,28 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from ray._private.workers import setup_worker as rays_setup_worker
-from support import clusters, ranks, tiny
+from support import clusters, plain, ranks, tiny
 from transformers import AutoTokenizer
 
-from rayft import InputError
+from rayft import Config, InputError
 from rayft.data import startup
 from rayft.data.chat import Marked
 from rayft.data.encoder import Encoder
-from rayft.data.examples import Example
+from rayft.data.examples import Example, MicroBatch
 from rayft.data.feed import FeedOrder, Tokenizers, _parcels
 from rayft.data.placement import PoolSize
 from rayft.data.quick import QuickTokenizer
 from rayft.data.shares import Dealer
+from rayft.data.steps import Course
 from rayft.launch import setup_worker
+from rayft.model.loading import load_model
+from rayft.model.lora import fuse_adapters
+from rayft.model.loss import LossModel, Route
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS = [
@@ -97,7 +103,54 @@ def test_the_pool_takes_over_after_the_first_window_if_there_is_another(opened, 
     assert len(started) == pools
 
 
-def test_the_gpu_benchmark_runs_on_a_cpu_without_ray(tmp_path):
+@pytest.mark.parametrize(("max_steps", "pools"), [(3, 0), (30, 1)])
+def test_a_run_that_ends_within_the_first_window_gets_no_pool(model_dir, tmp_path, monkeypatch, max_steps, pools):
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", [row | {"unused": "x" * 9000} for row in tiny.numbered(300)])
+    config, data = ranks.prepare(model=model_dir(), dataset=dataset, max_steps=max_steps, global_batch_size=8)
+    encoder, started = Encoder(data.vocabulary, data.rules), []
+    monkeypatch.setattr(Tokenizers, "_start_pool", lambda _: started.append(1) or encoder.map)
+    tokenizers = Tokenizers(FeedOrder(config, data.train, None, data.vocabulary, data.rules, PoolSize(1, 1)))
+    assert len(list(Course(config, data.train, None, tokenizers.map))) == max_steps
+    assert len(started) == pools
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp"])
+@pytest.mark.parametrize("train_type", ["lora", "full"])
+def test_products_through_onednn_match_the_plain_loop(model_dir, tmp_path, monkeypatch, strategy, train_type):
+    def through_onednn(shares):
+        for share in shares:
+            with torch.profiler.profile() as profile:
+                yield share
+            assert "aten::mkldnn_linear_backward_input" in {event.name for event in profile.events()}
+
+    monkeypatch.setattr("rayft.model.cpu_products.onednn_is_faster", lambda: True)
+    model = model_dir("qwen2", hidden_size=128, intermediate_size=192, head_dim=32, initializer_range=0.05)
+    settings = {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 1e-3, "global_batch_size": 6}
+    settings |= {"dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL), "num_workers": 2}
+    metrics = ranks.train(
+        through_onednn, model=model, output_dir=tmp_path, strategy=strategy, train_type=train_type, **settings
+    )
+    plain.assert_same_steps(metrics, plain.train(model, tiny.UNEQUAL, train_type, 6, [1e-3] * 2)[0])
+    assert json.loads((tmp_path / "plan.json").read_text())["onednn"]
+
+
+def test_adapters_of_one_input_share_a_product(model_dir):
+    lm = load_model(Config(model=model_dir()), Route(), [])
+    batch = MicroBatch.join([Example(np.arange(20), np.arange(20) > 0)])
+
+    def products():
+        with torch.profiler.profile(record_shapes=True) as profile:
+            LossModel(lm, Route(), torch.device("cpu"))(batch)
+        shapes = [event.input_shapes[1] for event in profile.events() if event.name == "aten::linear"]
+        return sorted(rows for rows, columns in shapes if rows in (8, 16, 24) and columns in (32, 46))
+
+    # Among them are the keys' and the values' own products, with 16 rows.
+    assert products() == [8] * 14 + [16] * 4
+    fuse_adapters(lm)
+    assert products() == [8] * 4 + [16] * 6 + [24] * 2
+
+
+def test_the_gpu_benchmark_runs_on_the_pretend_device_without_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
     script = Path(__file__).parent.parent / "benchmarks/gpu.py"
     done = clusters.run(
@@ -105,8 +158,9 @@ def test_the_gpu_benchmark_runs_on_a_cpu_without_ray(tmp_path):
         os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("loss within") == 4 and "rayft / stock" in done.stdout
-    assert done.stdout.count("% of FLOPs") == 2
+    assert "loss within" in done.stdout and "rayft / stock" in done.stdout
+    for text in ("% of FLOPs", "large products", "adapter products", "  attention", "cross-entropy", "elementwise"):
+        assert done.stdout.count(text) == 2, text
 
 
 def test_a_step_lasts_longer_than_any_rank_waited_for_it(model_dir, tmp_path):

@@ -85,7 +85,7 @@ def _flag_value(name: str, values: list[str]) -> Any:
     if name not in TRANSLATED:
         check_name(ALIASES.get(name, name))
     if not values:
-        field = Config.model_fields.get(name)
+        field = Config.model_fields.get(ALIASES.get(name, name))
         if name in ("bf16", "fp16") or (field and field.annotation in (bool, bool | None)):
             return True
         raise InputError(f"--{name} needs a value.")

@@ -13,6 +13,7 @@ from rayft.errors import InputError, first_line
 from rayft.launch import preflight
 from rayft.launch.cluster import connect, find_head
 from rayft.launch.output import with_absolute_paths
+from rayft.model.outline import check_model
 from rayft.report.console import Console
 from rayft.report.logs import captured_output
 
@@ -25,17 +26,20 @@ def plan(config: Config, as_json: bool) -> None:
         max_length, special_ids = longest_allowed(config, model_config.get_text_config(), warnings), []
         if config.max_length is None:
             max_length = min(max_length, SHORTEST_DEFAULT)
-        if config.dataset and (config.max_length is None or config.train_special_tokens):
+        size = None
+        if config.dataset:
             try:
                 data = open_data(config)
                 max_length, special_ids = data.rules.max_length, data.special_ids
+                size = data.size()
             except InputError as error:
-                warnings.append(
-                    f"The plan is for a max_length of {max_length:,}, without the data: {first_line(error)}"
-                )
-        outline = preflight.check_model(config, model_config, max_length, special_ids)
+                # With these settings, only the estimate of the time needs the data.
+                if config.max_length is None or config.train_special_tokens:
+                    problem = first_line(error)
+                    warnings.append(f"The plan is for a max_length of {max_length:,}, without the data: {problem}")
+        outline = check_model(config, model_config, max_length, special_ids)
         with nullcontext() if find_head(config.address) == "local" else connect(config.address) as cluster:
-            _, chosen = preflight.plan_for(config, outline, cluster)
+            _, chosen = preflight.plan_for(config, outline, cluster, size)
         chosen = replace(chosen, warnings=warnings + chosen.warnings)
         if as_json:
             print(json.dumps(asdict(chosen), indent=2), file=log.terminal)

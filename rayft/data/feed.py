@@ -61,7 +61,7 @@ class Tokenizers:
             yield from self._pool.result()(windows)
             return
         for encoded in self._encoder.map(windows):
-            if encoded.span.end < 1:
+            if encoded.span.end < 1 and not self._lasts_for_the_run(encoded):
                 # The pool starts on the next windows while this one is trained on.
                 self._pool = self._pool or self._starter.submit(self._start_pool)
                 second = self._starter.submit(next, rest := self.map(windows), None)
@@ -69,6 +69,13 @@ class Tokenizers:
                 yield from filter(None, chain([second.result()], rest))
                 return
             yield encoded
+
+    def _lasts_for_the_run(self, window: EncodedWindow) -> bool:
+        """Then the pool's five processes would only take the cores of a worker on the same machine."""
+        config = self._order.config
+        if not config.max_steps or not config.global_batch_size or config.packing or config.validates:
+            return False
+        return sum(len(row.examples) for row in window.rows) > config.max_steps * config.global_batch_size
 
 
 class Feed:

@@ -16,6 +16,7 @@ from rayft.data.encoder import Encoder, RowRules, Vocabulary, parsed
 from rayft.data.examples import BadRow, Origin, Row, Tally
 from rayft.data.formats import NAMES, interpret, plain_name, purpose_of
 from rayft.data.messages import Conversation
+from rayft.data.prefixes import line_up
 from rayft.data.prepared import Stamp
 from rayft.data.rejects import Account
 from rayft.data.sample import Sample, digest_records, draw
@@ -30,7 +31,18 @@ SHORTEST_DEFAULT = 2048
 _UNKNOWN_CONTEXT = 32768
 # Fewer are tokenized sooner than a second tokenizer is loaded and checked.
 _MANY_TOKENS = 1_000_000
+_USUAL_STEP = 32
 _AWKWARD_TEXT = " What's 12,345 + 6?\n\n\tÉté 夏 "
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """Of an epoch, going by the sample."""
+
+    examples: float
+    tokens: float
+    # The part of a step's tokens that repeats the beginning of another example.
+    shared_part: float = 0
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,13 @@ class Data:
             if sample.share
         ]
         return sum(weight for _, weight in lengths), sum(length * weight for length, weight in lengths)
+
+    def size(self) -> DataSize:
+        rows = [row for sample in self.samples[: len(self.train.sources)] for row in sample.rows]
+        examples = [example for row in rows for example in row.examples]
+        step = line_up(examples[:: len(examples) // _USUAL_STEP + 1])
+        tokens = sum(len(example.ids) for example in step.examples)
+        return DataSize(*self.estimate(), shared_part=sum(step.shared) / max(1, tokens))
 
     @cached_property
     def special_ids(self) -> list[int]:

@@ -6,13 +6,13 @@ from rayft.engine.base import Engine, EngineOptions
 from rayft.engine.ddp import DdpEngine
 from rayft.engine.fsdp import FsdpEngine
 from rayft.engine.zero import ZeroEngine
-from rayft.model.lora import add_in_place
+from rayft.model.lora import fuse_adapters
 from rayft.model.loss import LossModel
 
 
 def wrap(model: LossModel, strategy: str, options: EngineOptions) -> Engine:
     if strategy != "zero3" and not options.quantized:
-        add_in_place(model.lm)
+        fuse_adapters(model.lm)
     if strategy == "ddp":
         return DdpEngine(model, options)
     if strategy == "fsdp":

@@ -25,6 +25,8 @@ class EngineOptions:
     offload: bool
     weight_decay: float
     max_grad_norm: float
+    # Under FSDP, the ranks that share one copy of the model. None is all of them.
+    shard_size: int | None = None
 
     @property
     def half(self) -> torch.dtype | None:
@@ -90,7 +92,11 @@ def adamw(model: LossModel, options: EngineOptions) -> torch.optim.AdamW:
         {"params": [p for p in trained if p in matrices], "weight_decay": options.weight_decay},
         {"params": [p for p in trained if p not in matrices], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], fused=model.device.type != "npu")
+    groups = [group for group in groups if group["params"]]
+    if model.device.type == "npu" and not options.offload:
+        # Ascend has no fused kernel. Without foreach, each parameter would take a dozen calls.
+        return torch.optim.AdamW(groups, foreach=True)
+    return torch.optim.AdamW(groups, fused=True)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimizer state are sharded layer by layer."""
+"""FSDP2: weights, gradients and optimizer state are sharded layer by layer, over all ranks or within groups."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update, parameters_of, start_adam
+from rayft.model.groups import sharding_mesh
 from rayft.model.loss import LossModel
 from rayft.model.placing import placed_pieces
 
@@ -26,7 +26,8 @@ class FsdpEngine(Engine):
     def __init__(self, model: LossModel, options: EngineOptions) -> None:
         self.module, self.options, self.device = model, options, model.device
         model.autocast = None if options.full else options.half
-        mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
+        mesh = sharding_mesh(model.device, options.shard_size)
+        self.shard_group = mesh.get_group(mesh.ndim - 1)
         computing = options.half if options.full else None
         policy = MixedPrecisionPolicy(computing, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=model.device.type != "cpu") if options.offload else OffloadPolicy()
@@ -37,6 +38,8 @@ class FsdpEngine(Engine):
         start_adam(self.optimizer, parameters_of(self.optimizer))
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
+        # Copies of the model meet once in a step. Their sums wait on the device, which offload cannot afford.
+        self.root.set_requires_all_reduce(last or self.options.offload)
         loss = self.module(batch)
         (loss * (scale * self.loss_scale)).backward()
         return loss.detach()
@@ -45,7 +48,7 @@ class FsdpEngine(Engine):
         # Offloaded shards are on the host, where the devices' backend cannot reach them.
         gradients = [_local(p.grad) for p in parameters_of(self.optimizer) if p.grad is not None]
         squares = torch.nn.utils.get_total_norm(gradients).square().to(self.device)
-        dist.all_reduce(squares)
+        dist.all_reduce(squares, group=self.shard_group)
         return clip_and_update(self, gradients, squares.sqrt().item(), learning_rate, self.options.max_grad_norm)
 
     def gather(self, parameter: Tensor) -> Tensor:

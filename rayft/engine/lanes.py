@@ -14,6 +14,10 @@ from rayft.data.examples import MicroBatch
 from rayft.model.threads import limited_threads
 
 
+def threads_divide_evenly() -> bool:
+    return torch.get_num_threads() % 2 == 0
+
+
 class Lanes:
     """Only for a model whose forward pass changes no state and draws no random numbers."""
 

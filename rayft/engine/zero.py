@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import MOMENTS, Engine, EngineOptions, adamw, parameters_of, set_learning_rate, start_adam
+from rayft.model.groups import COLLECTIVE_TIMEOUT
 from rayft.model.loss import LossModel
 from rayft.model.placing import placed_pieces
 from rayft.plan.memory import MAX_BUCKET, gathered_ahead
@@ -40,16 +41,25 @@ class ZeroEngine(Engine):
         self.fp16 = options.dtype == torch.float16
         settings = _settings(stage, options, model)
         trained_dtype = options.dtype if options.full else torch.float32
+        # DeepSpeed makes its masters from the 16-bit copy, which has lost the last bits of an fp32 file.
+        precise = {
+            p: p.data for p in model.parameters() if p.requires_grad and p.dtype.itemsize > trained_dtype.itemsize
+        }
         for piece in placed_pieces(model, options.dtype, trained_dtype, options.quantized, copy=stage == 3):
             if stage == 3:
                 deepspeed.zero.Init(module=piece, config_dict_or_path=settings)
         self.optimizer = adamw(model, options)
+        # DeepSpeed makes and uses a group with the backend's short timeout, so the slowest loader is waited for here.
+        dist.barrier()
         self.engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
+        self.engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
         self.module, self.stage, zero = self.engine, stage, self.engine.optimizer
         # Adam works on DeepSpeed's flat partitions. Stages 1 and 2 map each parameter to its place in their state.
         start_adam(self.optimizer, zero.fp32_partitioned_groups_flat if stage == 3 else parameters_of(self.optimizer))
         if stage < 3:
             zero._relink_hp_params_optimizer_state()
+        for parameter, weight in precise.items():
+            self._set_weight(parameter, weight.to(model.device))
 
     def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
         if self.fp16:
@@ -85,21 +95,29 @@ class ZeroEngine(Engine):
         step = state["step"].item()
         for moments in self.optimizer.state.values():
             moments["step"].fill_(step)
-        setters = (utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state)
-        computing = parameter
-        if self.stage == 3:
-            # The setters for whole tensors fail on sizes that the ranks do not divide.
-            setters = (utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state)
-            computing = parameter.ds_tensor
-            state = {name: _partition(state[name], computing.numel()) for name in ("weight", *MOMENTS)}
-        setters[0](parameter, state["weight"])
-        # The copy that computes would otherwise follow its master only after the next step.
-        computing.data.copy_(state["weight"])
+        self._set_weight(parameter, state["weight"])
         for name in MOMENTS:
-            setters[1](parameter, state[name], name)
+            if self.stage == 3:
+                utils.safe_set_local_optimizer_state(parameter, _partition(state[name], parameter), name)
+            else:
+                utils.safe_set_full_optimizer_state(parameter, state[name], name)
+
+    def _set_weight(self, parameter: Any, whole: Tensor) -> None:
+        """Also the copy that computes, which would otherwise follow its master only after the next step."""
+        from deepspeed import utils
+
+        if self.stage == 3:
+            part = _partition(whole, parameter)
+            utils.safe_set_local_fp32_param(parameter, part)
+            parameter.ds_tensor.data.copy_(part)
+        else:
+            utils.safe_set_full_fp32_param(parameter, whole)
+            parameter.data.copy_(whole)
 
 
-def _partition(whole: Tensor, size: int) -> Tensor:
+def _partition(whole: Tensor, parameter: Any) -> Tensor:
+    """This rank's part under ZeRO-3, whose setters for whole tensors fail on sizes that the ranks do not divide."""
+    size = parameter.ds_tensor.numel()
     part = whole.flatten()[dist.get_rank() * size :][:size]
     return torch.nn.functional.pad(part, (0, size - len(part)))
 

@@ -23,13 +23,14 @@ from rayft.launch.supervisor import Supervisor
 from rayft.loop.events import Metrics, Notice, Phase
 from rayft.loop.trained import Trained
 from rayft.loop.worker import Job
-from rayft.plan.choice import resolve
+from rayft.model.outline import check_model
 from rayft.report.console import Console
 
 # What makes rows into the model's examples, and what picks the run's own validation rows.
 _INHERITED = {"system", "columns", "max_length", "truncation_strategy", "quant_bits", "model_revision"}
 _OWN_DATA = {"dataset", "val_dataset", "split_dataset_ratio", "seed"}
 _FIXED = {"train_type": "lora", "lora_dropout": 0.0, "train_special_tokens": False, "eval_on_start": False}
+_FIXED |= {"compile": False}
 _LISTED_REJECTS = 1000
 
 
@@ -59,16 +60,12 @@ def open_evaluation(given: Config, base: str | None) -> tuple[Trained, Config, D
 def evaluate(given: Config, base: str | None, console: Console) -> dict[str, Any]:
     trained, config, data = open_evaluation(given, base)
     preflight.check_installed(config)
-    outline = preflight.check_model(config, data.model_config, data.rules.max_length, [])
+    outline = check_model(config, data.model_config, data.rules.max_length, [])
     console.phase("connecting to Ray")
     with connect(config.address) as cluster:
         hardware, plan = preflight.plan_for(config, outline, cluster)
-        job = Job(
-            *(resolve(config, plan), outline.route, None, [], []),
-            accelerator=hardware.accelerator,
-            head_size=outline.shape.head_size,
-            evaluated=trained,
-        )
+        job = Job.of(config, plan, outline.route, outline.shape, hardware.accelerator)
+        job = replace(job, checkpoint=None, evaluated=trained)
         launcher = Launcher(job, data, plan, hardware, cluster, reserved_cpus=0)
         console.say(f"Evaluating {trained.location} with {plan.num_workers} x {plan.accelerator} on {cluster.name}")
         held_out = "the held-out rows of " * bool(config.split_dataset_ratio)

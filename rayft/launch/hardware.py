@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,8 +13,9 @@ from ray._private.accelerators import get_accelerator_manager_for_resource
 
 from rayft.errors import InputError, first_line
 from rayft.launch.autoscaler import HEAD, Resources
+from rayft.launch.builds import check_torch_build
 from rayft.launch.cluster import PROCESSES_PER_CORE, usable_cores
-from rayft.plan.accelerators import CPU, Hardware, by_name, from_probe, matching
+from rayft.plan.accelerators import CPU, Hardware, by_name, from_probe, is_label, labelled, matching
 
 LABEL = "accelerator_type:"
 _PROBE_SECONDS = 120
@@ -41,6 +43,7 @@ def describe_device(resource: str, label: str | None = None) -> tuple[str, int, 
 
         properties = torch_npu.npu.get_device_properties(0)
         return properties.name, properties.total_memory, torch_npu.npu.is_bf16_supported()
+    check_torch_build()
     properties = torch.cuda.get_device_properties(0)
     return properties.name, properties.total_memory, torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -81,27 +84,34 @@ def find_hardware(
     cards = matching(wanted) if wanted else []
 
     def fits(label: str | None) -> bool:
-        return not wanted or label == wanted or bool({*matching(label or "")} & {*cards})
+        return not wanted or label == wanted or bool({*labelled(label or "")} & {*cards})
 
     if not (fitting := [key for key in groups if fits(key[1])]):
         if offered := [key for key in pools if key[1] and fits(key[1])]:
             resource, label = offered[0]
-            return Hardware(by_name(wanted or label or ""), int(pools[resource, label][0][resource]), label=label)
+            card = (cards or labelled(label or "") or [by_name(wanted or label or "")])[0]
+            per_node = int(pools[resource, label][0][resource])
+            return Hardware(card, count=per_node, label=label, per_node=per_node)
         if not wanted:
             raise InputError(
                 "The autoscaler's devices have no type, so nothing can be planned for them. Add a resource such as "
                 f'"{LABEL}A100": 1 to their node type, or use --accelerator cpu.'
             )
-        return Hardware(card := by_name(wanted), label=card.labels[0])
+        card = by_name(wanted)
+        return Hardware(card, label=next((name for name in card.labels if is_label(wanted, name)), card.labels[0]))
     # Ranks wait for each other in every step, so they all get one kind of device: the one that there is most of.
     resource, label = max(fitting, key=lambda key: (sum(node[key[0]] for node in groups[key]), key[1] or ""))
-    chosen, cards = groups[resource, label], cards or matching(label or "")
+    chosen = groups[resource, label]
+    # A name that only repeats the label does not tell which of the label's cards is there.
+    if not wanted or is_label(wanted, label or ""):
+        cards = list(dict.fromkeys([*cards, *labelled(label or "")]))
     usable = [int(min(node[resource], node.get("CPU", 0))) for node in chosen]
     idle = int(sum(node[resource] for node in chosen)) - sum(usable)
     lack = f"{idle} x {label or resource} cannot be used: each worker also needs a CPU of its node. See --num-cpus."
     host = int(min(_memory(node) // node[resource] for node in chosen))
     on_the_head = sum(count for count, node in zip(usable, chosen, strict=True) if HEAD in node)
-    hardware = Hardware(CPU, sum(usable), host, label, (lack,) * bool(idle), on_the_head)
+    per_node = max(1, math.gcd(*usable))
+    hardware = Hardware(CPU, sum(usable), host, label, (lack,) * bool(idle), on_the_head, per_node)
     if len(cards) == 1:
         return replace(hardware, accelerator=cards[0])
     try:

@@ -14,6 +14,7 @@ from rayft.data.placement import PoolSize
 from rayft.data.startup import Data
 from rayft.launch.autoscaler import Resources
 from rayft.launch.budget import check_devices, size_pool
+from rayft.launch.builds import check_torch_build
 from rayft.launch.cluster import Cluster
 from rayft.launch.hardware import worker_bundle
 from rayft.launch.nodes import Needs, NodeChecks, spread
@@ -51,6 +52,9 @@ class Launcher:
         """Refuses what the cluster can never give. Returns warnings."""
         fewest, most = self.job.config.worker_range()
         check_devices(self.cluster, fewest, self.hardware)
+        # The nodes of any other cluster get this check with their others.
+        if self.cluster.folder and self.hardware.accelerator.resource == "GPU":
+            check_torch_build()
         # A private cluster never grows, so it must have room for the most.
         warnings = self._size_pool(most if self.cluster.folder else fewest, self.cluster)[1]
         if self.cluster.autoscaler.opaque and self.hardware.accelerator.is_cpu and not self.job.config.accelerator:

@@ -135,6 +135,8 @@ def _inspector() -> tuple[Callable[..., dict[str, str]], Callable[..., list[str]
         try:
             if device:
                 hardware.describe_device(device)
+        except nodes.InputError as error:
+            told.append(f"cannot use its {device}: {error}")
         except Exception as error:  # A driver may raise anything.
             cure = "Check its driver, and that its torch is built for the device."
             told.append(f"cannot use its {device} ({nodes.first_line(error)}). {cure}")

@@ -12,11 +12,25 @@ _WORKER_MARK = "RAYFT_WORKER"
 # Names a file that exists while the driver imports. Later, the feed and the tokenizers inherit the worker's mark.
 WARMING = "RAYFT_WARMING"
 
+# Huge pages spare tensors on the CPU most page faults.
+_ON_CPUS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_ON_DEVICES = {
+    # Every micro-batch has another length, which would fragment segments of a fixed size.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
+    # HCCL has limits of its own, in seconds. The first is the most that it takes, and the second just under torch's.
+    "HCCL_CONNECT_TIMEOUT": "7200",
+    "HCCL_EXEC_TIMEOUT": "14340",
+}
+
 
 def worker_variables(on_cpu: bool) -> dict[str, str]:
-    """Huge pages spare tensors on the CPU most page faults. glibc reads this only as a process starts."""
-    tunables = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
-    return {_WORKER_MARK: "1"} | (tunables if on_cpu else {})
+    """Libraries read these as a process starts. A value in the driver's environment takes the place of rayft's."""
+    defaults = dict(_ON_CPUS if on_cpu else _ON_DEVICES)
+    if not on_cpu and "PYTORCH_ALLOC_CONF" in os.environ:
+        # torch's newer name for the same setting.
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = os.environ["PYTORCH_ALLOC_CONF"]
+    return {_WORKER_MARK: "1"} | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 def import_quickly(*modules: str) -> None:

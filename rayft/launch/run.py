@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any
 
 from rayft import storage
 from rayft.config import PER_DEVICE, Config
-from rayft.data.startup import Data, open_data
+from rayft.data.startup import open_data
 from rayft.data.vocabulary import hub_commit
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.launch import preflight
@@ -21,11 +20,8 @@ from rayft.launch.output import moved_output_notice, with_absolute_paths, writin
 from rayft.launch.resume import describe_run, find_earlier_run, keep_first_choices, verify_checkpoint
 from rayft.launch.supervisor import Supervisor
 from rayft.loop.worker import Job
-from rayft.plan.accelerators import Accelerator
-from rayft.plan.choice import resolve
-from rayft.plan.flops import Flops
-from rayft.plan.shape import Shape
-from rayft.plan.steps import resolve_steps
+from rayft.model.outline import check_model
+from rayft.plan.steps import estimate_steps, resolve_steps
 from rayft.report.console import Console
 from rayft.report.findings import findings
 from rayft.report.history import History
@@ -76,21 +72,20 @@ def train(config: Config, dataset: Any = None) -> Result:
             verify_checkpoint(config.resume_from_checkpoint)
         preflight.check_installed(config)
         special_ids = earlier.special_ids if earlier else data.special_ids
-        outline = preflight.check_model(config, data.model_config, data.rules.max_length, special_ids)
+        outline = check_model(config, data.model_config, data.rules.max_length, special_ids)
 
         console.phase("connecting to Ray")
         with connect(config.address) as cluster, ExitStack() as stack:
-            hardware, plan = preflight.plan_for(config, outline, cluster)
-            config = resolve(config, plan)
-            job = Job(
-                *(config, outline.route, data.tokenizer, data.stop_ids, special_ids, config.resume_from_checkpoint),
-                accelerator=hardware.accelerator,
-                may_fall_back=given.strategy == "auto",
-                head_size=outline.shape.head_size,
-                flops=_flops(config, outline.shape, hardware.accelerator),
+            hardware, plan = preflight.plan_for(config, outline, cluster, data.size())
+            job = replace(
+                Job.of(config, plan, outline.route, outline.shape, hardware.accelerator),
+                tokenizer=data.tokenizer,
+                stop_ids=data.stop_ids,
+                special_ids=special_ids,
             )
+            config = job.config
             launcher = Launcher(job, data, plan, hardware, cluster, reserved_cpus=int(dataset is not None))
-            steps = _estimate_steps(config, data)
+            steps = estimate_steps(config, data.size())
             warnings = [*data.warnings, *plan.warnings, *launcher.check(), *_remarks(config, steps), *moved]
             plan = replace(plan, warnings=warnings)
             with writing(config.output_dir):
@@ -114,12 +109,6 @@ def train(config: Config, dataset: Any = None) -> Result:
                 result, trackers.finished = records.finish(), True
         console.show_result(records, model_dir, _write_report(config.output_dir, console))
     return Result(config.output_dir, model_dir, **result)
-
-
-def _flops(config: Config, shape: Shape, card: Accelerator) -> Flops | None:
-    """A device's peak is known only for 16 bits."""
-    known = card.teraflops and config.torch_dtype != "float32"
-    return Flops.of(shape, card, config.train_type == "full") if known else None
 
 
 def _write_report(output_dir: str, console: Console) -> str | None:
@@ -162,11 +151,3 @@ def _telling_how_to_go_on(records: Records, config: Config, lease: Lease) -> Ite
             elif isinstance(error, KeyboardInterrupt):
                 error.args = (" Nothing was saved yet, so the same command starts again.",)
         raise
-
-
-def _estimate_steps(config: Config, data: Data) -> int:
-    assert config.global_batch_size and config.max_length
-    examples, tokens = data.estimate()
-    batches = (tokens / config.max_length if config.packing else examples) / config.global_batch_size
-    whole, part = divmod(config.num_train_epochs, 1)
-    return config.max_steps or int(whole) * math.ceil(batches - 1e-9) + math.ceil(part * batches - 1e-9)

@@ -25,10 +25,9 @@ from rayft.launch.preloading import worker_variables
 from rayft.launch.worker import Assignment, train_worker
 from rayft.loop.events import Order
 from rayft.loop.worker import Job
+from rayft.model.groups import COLLECTIVE_TIMEOUT
 from rayft.plan.accelerators import Hardware
 
-# Long, because nodes may be hours apart in downloading a model. The supervisor notices a stall in training sooner.
-_COLLECTIVE_SECONDS = 4 * 3600
 _LAST_SECONDS = 20
 
 
@@ -59,7 +58,7 @@ class Attempt:
         folder = str(cluster.folder) if cluster.folder else None
         trainer = _Trainer(
             lambda: train_worker(assignment),
-            torch_config=Rendezvous(hardware.accelerator.backend, _COLLECTIVE_SECONDS, folder),
+            torch_config=Rendezvous(hardware.accelerator.backend, int(COLLECTIVE_TIMEOUT.total_seconds()), folder),
             scaling_config=scaling(self.workers, hardware),
             run_config=ray.train.RunConfig(
                 name=os.path.basename(self._scratch.name),

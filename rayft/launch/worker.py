@@ -56,7 +56,7 @@ def train_worker(assignment: Assignment) -> None:
             )
 
         def open_feed(cursor: Cursor, account: Account, can_share: bool) -> Iterator[Share]:
-            two_lanes = dealer.two_lanes and torch.get_num_threads() % 2 == 0
+            two_lanes = dealer.two_lanes and threads_divide_evenly()
             checked = replace(dealer, share_prefixes=dealer.share_prefixes and can_share, two_lanes=two_lanes)
             feed = start_feed(order, checked, cursor, account) if rank == 0 else None
             # Ray Train's own broadcast goes through an actor that may still be starting.
@@ -68,6 +68,7 @@ def train_worker(assignment: Assignment) -> None:
         if device.type != "cpu":
             torch.get_device_module(device).set_device(device)
 
+        from rayft.engine.lanes import threads_divide_evenly
         from rayft.loop.worker import work
 
         finished = work(ray.get(assignment.job), open_feed, device, line.emit, line.order)

@@ -140,25 +140,33 @@ class Checkpointer:
         self.emit(Saving(state, dist.get_world_size()))
         location = checkpoint_folder(self.output_dir, state.cursor.step)
         folder = Path(tempfile.mkdtemp(prefix="rayft-") if storage.is_uri(location) else location)
-        parameters, written = dict(self.lm.named_parameters()), []
-        for number, names in enumerate(self._groups()):
-            mine = number % dist.get_world_size() == dist.get_rank()
-            files: dict[str, dict[str, Tensor]] = {
-                f"{kind}-{number:05}.safetensors": {} for kind in ("weights", "optimizer")
-            }
-            weights, optimizer = files.values()
-            for name in names:
-                for part, tensor in self.engine.state(parameters[name]).items():
-                    if mine:
-                        copy = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
-                        (weights if part == "weight" else optimizer)[_key(name, part)] = copy
-            if mine:
+        groups = self._groups()
+        rank = dist.get_rank()
+        written = []
+        # In each round every rank takes one shard. All are gathered first, so no rank waits while another writes.
+        for first in range(0, len(groups), dist.get_world_size()):
+            files: dict[str, dict[str, Tensor]] = {}
+            for number in range(first, min(first + dist.get_world_size(), len(groups))):
+                files |= self._gather_shard(number, groups[number], keep=number == first + rank)
+            if files:
                 with storing(location):
                     folder.mkdir(parents=True, exist_ok=True)
-                    for file, tensors in files.items():
-                        save_file(tensors, folder / file)
-                written.append((names, list(files)))
+                    for file in files:
+                        save_file(files[file], folder / file)
+                written.append((groups[first + rank], list(files)))
         self._upload = self._uploader.submit(self._store, state.cursor.step, folder, location, written)
+
+    def _gather_shard(self, number: int, names: list[str], keep: bool) -> dict[str, dict[str, Tensor]]:
+        """Every rank takes part. The one that keeps the shard gets its tensors, by file."""
+        weights: dict[str, Tensor] = {}
+        optimizer: dict[str, Tensor] = {}
+        for name in names:
+            for part, tensor in self.engine.state(self.lm.get_parameter(name)).items():
+                if keep:
+                    copy = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+                    (weights if part == "weight" else optimizer)[_key(name, part)] = copy
+        files = {f"weights-{number:05}.safetensors": weights, f"optimizer-{number:05}.safetensors": optimizer}
+        return files if keep else {}
 
     def _groups(self) -> list[list[str]]:
         """The parameters of each shard. A small model is still spread over all ranks."""

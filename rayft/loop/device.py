@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-import torch.distributed as dist
 
-from rayft.data.examples import Example, MicroBatch
-from rayft.engine.base import Engine
 from rayft.engine.zero import import_deepspeed
-from rayft.errors import InputError, TrainingError, first_line
+from rayft.errors import InputError, first_line
 from rayft.loop.events import Emit, Notice
-from rayft.loop.ranks import first_problem
+from rayft.loop.ranks import first_problem, from_all_ranks
 from rayft.model.attention import varlen_mismatch
-from rayft.model.kernels import KERNELS
-from rayft.plan.memory import SHARDS_WEIGHTS
-
-if TYPE_CHECKING:
-    from rayft.config import Config
+from rayft.model.kernels import kernels_to_try
+from rayft.plan.accelerators import MAX_HEAD_SIZE
 
 
 def tune_allocator(keep: bool) -> None:
@@ -58,48 +49,40 @@ def agree_on_strategy(strategy: str, may_fall_back: bool, device: torch.device, 
     return "fsdp"
 
 
-def agree_on_kernel(kernel: str, head_size: int, device: torch.device, dtype: torch.dtype, emit: Emit) -> str | None:
-    if kernel not in KERNELS or dtype == torch.float32:
+def agree_on_kernel(
+    family: str, head_sizes: Sequence[int], device: torch.device, dtype: torch.dtype, emit: Emit
+) -> str | None:
+    """The fastest variable-length kernel that is right at every head size of the model. None means SDPA."""
+    if dtype == torch.float32 or min(head_sizes) > MAX_HEAD_SIZE:
         return None
-    if problem := first_problem(varlen_mismatch(kernel, device, dtype, head_size)):
-        emit(Notice(f"SDPA runs per example, not the variable-length kernel: {problem}."))
-    return None if problem else kernel
+    # A kernel that is installed on only some nodes is not used.
+    offers = from_all_ranks(kernels_to_try(family, device))
+    kernels = [kernel for kernel in offers[0] if all(kernel in offer for offer in offers)]
+    for kernel in kernels:
+        problem = _attention_problem(kernel, head_sizes, device, dtype, sharing=False)
+        if not problem:
+            return kernel
+        if kernel == kernels[-1]:
+            emit(Notice(f"SDPA runs per example, not the variable-length kernel: {problem}."))
+        else:
+            emit(Notice(f"FlashAttention-3 is not used: {problem}."))
+    return None
 
 
-def agree_on_sharing(kernel: str | None, head_size: int, device: torch.device, dtype: torch.dtype, emit: Emit) -> bool:
+def agree_on_sharing(
+    kernel: str | None, head_sizes: Sequence[int], device: torch.device, dtype: torch.dtype, emit: Emit
+) -> bool:
     """Kernels differ in where they put the causal line when there are fewer queries than keys."""
     if kernel is None and device.type == "cpu":
         return True
-    if problem := first_problem(varlen_mismatch(kernel, device, dtype, head_size, sharing=True)):
+    problem = _attention_problem(kernel, head_sizes, device, dtype, sharing=True)
+    if problem:
         emit(Notice(f"Prefixes are not shared, since the device's attention fails the check for that: {problem}."))
     return not problem
 
 
-def rehearse(engine: Engine, config: Config, flat: bool, vocabulary: int) -> None:
-    """Runs the largest micro-batch that there can be, all labels, with a weight of zero."""
-    assert config.max_length and config.micro_batch_tokens
-    tokens = max(config.max_length, config.micro_batch_tokens if flat else 0)
-    ids = np.random.default_rng(0).integers(vocabulary, size=tokens, dtype=np.int32)
-    parts = np.split(ids, range(config.max_length, tokens, config.max_length))
-    batch = MicroBatch.join([Example(part, np.arange(len(part)) > 0) for part in parts])
-    # Twice, because only the second meets the gradients of the one before.
-    for _ in range(2):
-        engine.backward(batch, 0.0, last=False)
-
-
-@contextmanager
-def advising_on_memory(config: Config) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        tokens, length = config.micro_batch_tokens or 0, config.max_length or 0
-        remedies = {
-            f"--micro_batch_tokens {max(length, tokens // 2)}": tokens > length,
-            "--gradient_checkpointing true": not config.gradient_checkpointing,
-            "--strategy zero3 or fsdp": config.strategy not in SHARDS_WEIGHTS and dist.get_world_size() > 1,
-            "--sequence_parallel_size 2": config.sequence_parallel_size == 1 and dist.get_world_size() % 2 == 0,
-            f"--max_length {length // 2}": True,
-        }
-        advice = "; ".join(remedy for remedy, helps in remedies.items() if helps)
-        cure = f"If no other program is using the device, try one of: {advice}."
-        raise TrainingError(f"Worker {dist.get_rank()} ran out of memory: {first_line(error)}\n{cure}") from error
+def _attention_problem(
+    kernel: str | None, head_sizes: Sequence[int], device: torch.device, dtype: torch.dtype, sharing: bool
+) -> str | None:
+    problems = (varlen_mismatch(kernel, device, dtype, size, sharing) for size in head_sizes)
+    return first_problem(next(filter(None, problems), None))

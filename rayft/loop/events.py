@@ -12,6 +12,7 @@ from rayft.loop.checkpoint_format import RunState, Shard
 
 TRAINING = "training"
 EVALUATING = "evaluating"
+COMPILING = "compiling the model"
 REHEARSING = "trying the largest micro-batch"
 
 
@@ -66,6 +67,18 @@ class Began:
 
 
 @dataclass
+class Running:
+    """What the workers run, now that they have tried the plan on their devices."""
+
+    strategy: str
+    attention: str
+    compile: bool
+    onednn: bool
+    can_share_prefixes: bool
+    can_use_lanes: bool
+
+
+@dataclass
 class Saving:
     """A checkpoint is taken at this point among the events. It is whole once every rank has sent `Saved`."""
 
@@ -88,5 +101,5 @@ class Chosen:
     step: int
 
 
-Event = Chosen | Began | Saving | Saved | Metrics | Tally | Notice | Phase | Failure | Ended
+Event = Chosen | Began | Running | Saving | Saved | Metrics | Tally | Notice | Phase | Failure | Ended
 Emit = Callable[[Event], None]

@@ -8,7 +8,10 @@ from rayft.errors import TrainingError
 
 _GROWTH_STEPS = 200
 _LARGEST = 2.0**24
-CURE = "Lower --learning_rate, or use --torch_dtype bfloat16 or float32."
+
+
+def overflow_cure(has_bf16: bool) -> str:
+    return f"Lower --learning_rate, or use --torch_dtype {'bfloat16 or float32' if has_bf16 else 'float32'}."
 
 
 @dataclass(frozen=True)
@@ -17,9 +20,10 @@ class LossScale:
     value: float = 4096.0
     clean_steps: int = 0
 
-    def after(self, step: int, overflowed: bool) -> LossScale:
+    def after(self, step: int, overflowed: bool, has_bf16: bool = True) -> LossScale:
         if overflowed and self.value <= 1:
-            raise TrainingError(f"fp16 keeps overflowing, at step {step} even without loss scaling. {CURE}")
+            cure = overflow_cure(has_bf16)
+            raise TrainingError(f"fp16 keeps overflowing, at step {step} even without loss scaling. {cure}")
         if overflowed:
             return LossScale(self.value / 2)
         if self.clean_steps + 1 == _GROWTH_STEPS:

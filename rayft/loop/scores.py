@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from rayft.data.examples import MicroBatch, Share, Tally
@@ -23,9 +24,10 @@ class Scores:
 
     def add(self, share: Share) -> None:
         self._emit(Phase(EVALUATING))  # For each share, since a long pass is no stall.
-        for micro_batch in share.micro_batches:
-            loss, correct = self._score(micro_batch).tolist()
-            self._loss, self._correct = self._loss + loss, self._correct + correct
+        # The host waits for the device only once.
+        for loss, correct in torch.stack([self._score(batch) for batch in share.micro_batches]).tolist():
+            self._loss += loss
+            self._correct += correct
         self._examples, self._labels = self._examples + share.batch.examples, self._labels + share.batch.label_tokens
         self._tallies.append(share.tally)
 

@@ -20,7 +20,7 @@ from rayft.errors import InputError, TrainingError
 from rayft.loop.checkpoint import Checkpointer
 from rayft.loop.checkpoint_format import RunState
 from rayft.loop.events import TRAINING, Emit, Metrics, Notice, Order, Phase
-from rayft.loop.scaling import CURE
+from rayft.loop.scaling import overflow_cure
 from rayft.loop.schedule import Schedule
 from rayft.loop.scores import Scores
 from rayft.plan.flops import Flops
@@ -39,6 +39,7 @@ class Loop:
         device: torch.device,
         emit: Emit,
         flops: Flops | None,
+        has_bf16: bool,
     ) -> None:
         assert config.learning_rate
         self.config, self.engine, self.saver, self.device, self.emit = config, engine, saver, device, emit
@@ -47,6 +48,7 @@ class Loop:
         )
         self.state, self.saved_step, self.saved_at = state, state.cursor.step, time.monotonic()
         self.fp16, self.flops, self.save_seconds = config.torch_dtype == "float16", flops, 0.0
+        self.has_bf16 = has_bf16
 
     def run(self, shares: Iterator[Share], orders: Callable[[], Order]) -> bool:
         """Returns whether the run is finished, as opposed to stopped by an order."""
@@ -77,7 +79,9 @@ class Loop:
         self.emit(Phase("storing the last checkpoint"))
         self.saver.wait()
         if finished and self.state.skipped_steps == self.state.cursor.step:
-            raise TrainingError(f"fp16 overflowed in every step, so nothing was learned. {CURE}")
+            raise TrainingError(
+                f"fp16 overflowed in every step, so nothing was learned. {overflow_cure(self.has_bf16)}"
+            )
         return finished
 
     def _agree(self, order: Order, *figures: float) -> tuple[Order, list[float]]:
@@ -151,7 +155,7 @@ class Loop:
         return order
 
     def _rescale(self, step: int, overflowed: bool) -> None:
-        scale = self.state.loss_scale.after(step, overflowed)
+        scale = self.state.loss_scale.after(step, overflowed, self.has_bf16)
         self.state = replace(self.state, loss_scale=scale, skipped_steps=self.state.skipped_steps + overflowed)
         if overflowed:
             self.emit(Notice(f"Step {step} overflowed in fp16 and is skipped. The loss scale is now {scale.value:g}."))

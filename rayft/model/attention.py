@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from rayft.model.gather import gather_rows
 from rayft.model.kernels import KERNELS, Boundaries, ungroup
+from rayft.plan.accelerators import MAX_HEAD_SIZE
 
 FLAT_ATTENTION = "rayft_flat"
 # Queries per call under a mask, so that keys which none of them sees are left out.
@@ -23,6 +25,8 @@ _BLOCK = 1024
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
+# The examples' lengths would be constants of a compiled graph.
+@torch.compiler.disable
 def flat_attention(
     module: torch.nn.Module | None,
     query_1HTD: Tensor,
@@ -45,15 +49,24 @@ def flat_attention(
     if exchange:
         q, k, v = (exchange.gather_tokens(x, heads) for x in (q, k, v))
     if boundaries.keys is not None:
-        k, v = (x.transpose(1, 2).index_select(1, boundaries.keys).transpose(1, 2) for x in (k, v))
-    output_1THD = _attend(q, k, v, boundaries, dropout, scaling, sliding_window)
+        k, v = (gather_rows(x[0].transpose(0, 1), boundaries.keys).transpose(0, 1)[None] for x in (k, v))
+    value_size = v.shape[-1]
+    output_1THD = _attend(q, k, pad_values(v, k), boundaries, dropout, scaling, sliding_window)
+    if output_1THD.shape[-1] != value_size:
+        output_1THD = output_1THD[..., :value_size].contiguous()
     return exchange.gather_heads(output_1THD, heads) if exchange else output_1THD, None
+
+
+def pad_values(values: Tensor, keys: Tensor) -> Tensor:
+    """The fast kernels need values as wide as the keys. DeepSeek's are narrower, and zeros change nothing."""
+    missing = keys.shape[-1] - values.shape[-1]
+    return F.pad(values, (0, missing)) if missing > 0 else values
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, dropout: float, scale: float | None, window: int | None
 ) -> Tensor:
-    if boundaries.kernel and not dropout:
+    if boundaries.kernel and not dropout and q.shape[-1] == v.shape[-1] <= MAX_HEAD_SIZE:
         q_THD, k_THD, v_THD = (x[0].transpose(0, 1) for x in (q, k, v))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
         return KERNELS[boundaries.kernel](q_THD, k_THD, v_THD, boundaries, scale, window)[None]

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rayft.model.groups import consecutive_ranks, own_group
+
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
@@ -31,7 +33,7 @@ class Exchange:
 
     def __init__(self, size: int) -> None:
         self.size, self.index = size, dist.get_rank() % size
-        self._group = dist.new_subgroups(size)[0]
+        self._group = own_group(consecutive_ranks(size))
 
     def _heads(self, heads: int) -> list[range]:
         """Each rank's query heads. Their counts differ by one at most."""

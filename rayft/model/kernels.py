@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from functools import cache
+from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from rayft.model.exchange import Exchange
+
+_ASCEND_MAX_SEQUENCES = 1024
 
 
 class Boundaries:
@@ -29,17 +32,39 @@ class Boundaries:
         keys: Tensor | None = None,
         exchange: Exchange | None = None,
     ) -> None:
-        self.lengths, self.key_lengths = lengths, key_lengths or lengths
-        self.kernel, self.keys, self.exchange = kernel, keys, exchange
-        self.ends, self.key_ends = list(accumulate(lengths)), list(accumulate(self.key_lengths))
-        if kernel == "flash":
-            offsets = torch.tensor([[0, *self.ends], [0, *self.key_ends]], dtype=torch.int32)
-            self.offsets = offsets.to(device, non_blocking=True).unbind()
+        self.lengths = lengths
+        self.key_lengths = key_lengths or lengths
+        self.kernel = kernel
+        self.keys = keys
+        self.exchange = exchange
+        if kernel in ("flash", "flash3"):
+            self.offsets = _offsets(self.lengths, device)
+            self.key_offsets = _offsets(self.key_lengths, device)
+
+
+def _offsets(lengths: list[int], device: torch.device) -> Tensor:
+    return to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the host does not wait for the copy."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def ungroup(states: Tensor, query: Tensor) -> Tensor:
     groups = query.shape[1] // states.shape[1]
     return states.repeat_interleave(groups, dim=1) if groups > 1 else states
+
+
+def kernels_to_try(family: str, device: torch.device) -> list[str]:
+    """The fastest first. torch's own kernel is FlashAttention-2, also on Hopper, which FlashAttention-3 is for."""
+    if family == "flash" and _is_hopper(device) and find_spec("flash_attn_interface"):
+        return ["flash3", "flash"]
+    return [family] if family in KERNELS else []
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float, window: int | None) -> Any:
@@ -50,8 +75,26 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     else:
         k, v = ungroup(k, q), ungroup(v, q)
-    offsets, key_offsets = boundaries.offsets
-    return varlen_attn(q, k, v, offsets, key_offsets, max(boundaries.lengths), max(boundaries.key_lengths), **options)
+    longest = max(boundaries.lengths)
+    longest_keys = max(boundaries.key_lengths)
+    return varlen_attn(q, k, v, boundaries.offsets, boundaries.key_offsets, longest, longest_keys, **options)
+
+
+def _flash3(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float, window: int | None) -> Any:
+    from flash_attn_interface import flash_attn_varlen_func
+
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q=boundaries.offsets,
+        cu_seqlens_k=boundaries.key_offsets,
+        max_seqlen_q=max(boundaries.lengths),
+        max_seqlen_k=max(boundaries.key_lengths),
+        softmax_scale=scale,
+        causal=True,
+        window_size=(window - 1, 0) if window else (-1, -1),
+    )
 
 
 @cache
@@ -65,11 +108,30 @@ def _ascend(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: floa
 
     # Mode 3 is causal and mode 4 a band, both aligned at the last key. The spelling is torch_npu's.
     sparsity = {"sparse_mode": 4, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": 3}
-    ends = {"actual_seq_qlen": boundaries.ends, "actual_seq_kvlen": boundaries.key_ends}
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    return npu_fusion_attention(
-        q, k, v, q.shape[1], "TND", atten_mask=_ascend_mask(q.device), scale=scale, **ends, **sparsity
-    )[0]
+    outputs = []
+    start = key_start = 0
+    for first in range(0, len(boundaries.lengths), _ASCEND_MAX_SEQUENCES):
+        sequences = slice(first, first + _ASCEND_MAX_SEQUENCES)
+        ends = list(accumulate(boundaries.lengths[sequences]))
+        key_ends = list(accumulate(boundaries.key_lengths[sequences]))
+        queries = slice(start, start + ends[-1])
+        keys = slice(key_start, key_start + key_ends[-1])
+        output, *_ = npu_fusion_attention(
+            q[queries].contiguous(),
+            k[keys].contiguous(),
+            v[keys].contiguous(),
+            q.shape[1],
+            "TND",
+            atten_mask=_ascend_mask(q.device),
+            scale=scale,
+            actual_seq_qlen=ends,
+            actual_seq_kvlen=key_ends,
+            **sparsity,
+        )
+        outputs.append(output)
+        start = queries.stop
+        key_start = keys.stop
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-KERNELS = {"flash": _flash, "ascend": _ascend}
+KERNELS = {"flash": _flash, "flash3": _flash3, "ascend": _ascend}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,24 +13,41 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from rayft import storage
 from rayft.errors import InputError, first_line
-from rayft.model.loss import Route
+from rayft.model.loss import Route, decoder_layers
 from rayft.model.tokens import token_rows
 
 if TYPE_CHECKING:
     from rayft.config import Config
 
 
-def load_model(config: Config, route: Route, special_ids: list[int]) -> Any:
+def load_model(config: Config, route: Route, special_ids: list[int], recomputed_layers: int | None = None) -> Any:
     lm = load_base(config, route.attention)
     if config.gradient_checkpointing:
-        enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
+        recompute_layers(lm, recomputed_layers)
     return make_trainable(lm, config, special_ids).train()
+
+
+def recompute_layers(lm: Any, count: int | None) -> None:
+    """Gradient checkpointing for the first `count` layers, or for all.
+
+    The first, because the backward pass reaches them when the other layers' activations are already gone.
+    """
+    enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    if count is not None and can_recompute_some(lm):
+        for layer in decoder_layers(lm)[count:]:
+            layer.gradient_checkpointing = False
+
+
+def can_recompute_some(lm: Any) -> bool:
+    """Older model code has one switch for all layers."""
+    layers = decoder_layers(lm)
+    return bool(layers) and all(isinstance(layer, GradientCheckpointingLayer) for layer in layers)
 
 
 def load_base(config: Config, attention: str | None) -> Any:
@@ -42,6 +60,8 @@ def load_base(config: Config, attention: str | None) -> Any:
             attn_implementation=attention,
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
+            # transformers would fetch kernels from the hub and swap them in, after all checks, at the first eval().
+            use_kernels=False,
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights of {config.model}: {first_line(error)}") from error
@@ -58,7 +78,7 @@ def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> 
     """The model that `load_model` would give, with no weights: enough to refuse bad settings early."""
     with torch.device("meta"):
         try:
-            lm = AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
+            lm = AutoModelForCausalLM.from_config(deepcopy(model_config), trust_remote_code=config.trust_remote_code)
         except ValueError as error:
             raise InputError(f"{config.model} is not a causal language model: {first_line(error)}") from error
         if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:

@@ -1,34 +1,98 @@
-"""Adds an adapter's output to its layer's in one product. PEFT makes three passes over it, and more on the way back."""
+"""LoRA with fewer passes over the activations than PEFT makes: result + scaling * B(A(x)).
+
+Layers that read the same input, as q, k and v do, share one product for their A. B's product is added in place.
+"""
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from peft.tuners.lora import Linear
 from peft.tuners.lora.layer import LoraVariant
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor
+from torch import Tensor, nn
+
+# Siblings that usually read one input. If a model gives them different inputs, each still gets the right result.
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 
 
-class _InPlace(LoraVariant):
+class _Pending(threading.local):
+    """A group's last input, and the parts of its product that no layer has taken yet. Each lane has its own."""
+
+    def __init__(self) -> None:
+        self.x: Tensor | None = None
+        self.parts: list[Tensor | None] = []
+
+
+class _Group:
+    def __init__(self, layers: list[Any]) -> None:
+        self.layers = layers
+        self.pending = _Pending()
+
+    def project(self, index: int, adapter: str, x: Tensor) -> Tensor:
+        """A(x) of one layer. The first to ask computes it for all."""
+        pending = self.pending
+        parts = list(pending.parts) if pending.x is x else []
+        if not parts or parts[index] is None:
+            weights = [layer.lora_A[adapter].weight for layer in self.layers]
+            parts = list(F.linear(x, torch.cat(weights)).split([weight.shape[0] for weight in weights], dim=-1))
+        own = parts[index]
+        assert own is not None
+        parts[index] = None
+        is_done = all(part is None for part in parts)
+        pending.x = None if is_done else x
+        pending.parts = [] if is_done else parts
+        return own
+
+
+class _Fused(LoraVariant):
     """Only for training: the adapter that is saved is a plain one."""
 
-    @staticmethod
-    def forward(module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
-        low = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
-        up, scaling = module.lora_B[active_adapter], module.scaling[active_adapter]
-        # To change a view in place would cost a copy of its gradient.
-        if result.ndim != 3 or len(result) != 1 or result._is_view() or low.dtype != result.dtype:
+    def __init__(self, group: _Group | None = None, index: int = 0) -> None:
+        self.group = group
+        self.index = index
+
+    def forward(self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
+        if self.group:
+            low = self.group.project(self.index, active_adapter, x)
+        else:
+            low = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
+        up = module.lora_B[active_adapter]
+        scaling = module.scaling[active_adapter]
+        # After a bias, the result is a view, and to change that in place would cost a copy of its gradient.
+        in_place = module.base_layer.bias is None and result.ndim == 3 and len(result) == 1
+        # The compiler folds the sum into the next kernel by itself.
+        if torch.compiler.is_compiling() or not in_place or low.dtype != result.dtype:
             return result + up(low * scaling)
         # With this layout, the weight's gradient is a wide product, which is several times as fast as a tall one.
         return result.baddbmm_(low, up.weight.T.to(result.dtype).contiguous()[None], alpha=scaling)
 
 
-def add_in_place(lm: Any) -> None:
+def fuse_adapters(lm: Any) -> None:
     """Not for ZeRO-3, which gathers a weight only when its module is called, nor for layers in 4 bits."""
-    for module in lm.modules():
-        if type(module) is Linear:
-            module.lora_variant.update(dict.fromkeys(module.lora_A, _InPlace()))
+    for parent in lm.modules():
+        adapted: dict[str, Any] = {name: child for name, child in parent.named_children() if type(child) is Linear}
+        for layer in adapted.values():
+            _use(layer, _Fused())
+        for names in _SAME_INPUT:
+            layers = [adapted[name] for name in names if name in adapted]
+            if _can_share_a_product(layers):
+                group = _Group(layers)
+                for index, layer in enumerate(layers):
+                    _use(layer, _Fused(group, index))
+
+
+def _use(layer: Any, variant: _Fused) -> None:
+    layer.lora_variant.update(dict.fromkeys(layer.lora_A, variant))
+
+
+def _can_share_a_product(layers: list[Any]) -> bool:
+    """With dropout, each adapter sees another input."""
+    has_dropout = any(isinstance(dropout, nn.Dropout) for layer in layers for dropout in layer.lora_dropout.values())
+    return len(layers) > 1 and len({layer.in_features for layer in layers}) == 1 and not has_dropout
 
 
 def has_only_linear_adapters(lm: Any) -> bool:

@@ -1,6 +1,6 @@
 """The summed loss of one flat micro-batch, with logits only at labels and a chunk at a time.
 
-Tensor names end in their shape: T tokens, L labels, C labels in a chunk, E hidden size, V vocabulary.
+Tensor names end in their shape: T tokens, L labels, E hidden size, V vocabulary.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from rayft.data.examples import MicroBatch
 from rayft.model.attention import FLAT_ATTENTION
+from rayft.model.cpu_products import use_onednn_if_faster
+from rayft.model.cross_entropy import LossHead
 from rayft.model.exchange import Exchange
-from rayft.model.kernels import Boundaries
+from rayft.model.gather import gather_rows
+from rayft.model.kernels import Boundaries, to_device
 from rayft.model.layout import Layout
-from rayft.plan.memory import LOSS_CHUNK
 
 
 @dataclass(frozen=True)
@@ -46,75 +48,6 @@ class Route:
         )
 
 
-class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so they are neither kept nor computed twice."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, hidden_LE: Tensor, weight_VE: Tensor, bias_V: Tensor | None, targets_L: Tensor, options: Any
-    ) -> Tensor:
-        softcap, dtype, training, scoring = options
-        inputs = (hidden_LE, weight_VE, bias_V)
-        ctx.dtypes = [x.dtype if x is not None else None for x in inputs]
-        ctx.gradients = hidden_grad, weight_grad, bias_grad = [
-            torch.zeros_like(x, dtype=torch.float32) if training and needed and x is not None else None
-            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        ]
-        hidden_LE, weight_VE = hidden_LE.to(dtype), weight_VE.to(dtype)
-        bias_V = bias_V.to(dtype) if bias_V is not None else None
-        loss, correct = (hidden_LE.new_zeros((), dtype=torch.float32) for _ in range(2))
-
-        def add_chunk(chunk: slice) -> None:
-            """A function, so that one chunk's logits are freed before the next one's are made."""
-            hidden_CE, targets_C1 = hidden_LE[chunk], targets_L[chunk, None]
-            logits_CV = F.linear(hidden_CE, weight_VE, bias_V).float()
-            if softcap:
-                tanh_CV = logits_CV.div_(softcap).tanh_()
-                logits_CV = tanh_CV * softcap
-            log_probs_CV = torch.log_softmax(logits_CV, dim=1, out=logits_CV)
-            loss.sub_(log_probs_CV.gather(1, targets_C1).sum())
-            if scoring:
-                correct.add_((log_probs_CV.argmax(1) == targets_C1[:, 0]).sum())
-            if not training:
-                return
-            grad_CV = log_probs_CV.exp_().scatter_add_(1, targets_C1, log_probs_CV.new_full(targets_C1.shape, -1))
-            if softcap:
-                grad_CV *= tanh_CV.square_().neg_().add_(1)
-            if bias_grad is not None:
-                bias_grad.add_(grad_CV.sum(0))
-            grad_CV = grad_CV.to(dtype)
-            if hidden_grad is not None:
-                hidden_grad[chunk] = grad_CV @ weight_VE
-            if weight_grad is not None and dtype == torch.float32:
-                weight_grad.addmm_(grad_CV.T, hidden_CE)
-            elif weight_grad is not None:
-                weight_grad.add_(grad_CV.T @ hidden_CE)
-
-        for start in range(0, len(targets_L), LOSS_CHUNK):
-            add_chunk(slice(start, start + LOSS_CHUNK))
-        return torch.stack([loss, correct]) if scoring else loss
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        scaled = [g if g is None else g.mul_(scale).to(dtype) for g, dtype in zip(gradients, ctx.dtypes, strict=True)]
-        return *scaled, None, None
-
-
-class LossHead(nn.Module):
-    """Shares the output layer's parameters. As a module of its own, it has ZeRO-3 gather them once for all chunks."""
-
-    def __init__(self, output_layer: nn.Linear, softcap: float | None) -> None:
-        super().__init__()
-        self.weight, self.bias, self.softcap = output_layer.weight, output_layer.bias, softcap
-
-    def forward(self, hidden_LE: Tensor, targets_L: Tensor, scoring: bool = False) -> Tensor:
-        device = hidden_LE.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        options = (self.softcap, dtype, torch.is_grad_enabled(), scoring)
-        return _ChunkedCrossEntropy.apply(hidden_LE, self.weight, self.bias, targets_L, options)
-
-
 class LossModel(nn.Module):
     """The module that engines wrap. Every rank runs the same submodules once per micro-batch, labels or none."""
 
@@ -125,8 +58,14 @@ class LossModel(nn.Module):
         self.lm, self.route, self.device, self.kernel, self.exchange = lm, route, device, kernel, exchange
         # Set by an engine whose trained weights stay in fp32 while the run computes in 16 bits.
         self.autocast: torch.dtype | None = None
+        self.onednn = False
         softcap = getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
         self.head = LossHead(lm.get_output_embeddings(), softcap) if route.chunked_loss else None
+
+    def choose_cpu_products(self) -> None:
+        self.onednn = use_onednn_if_faster(self.lm)
+        if self.head:
+            self.head.onednn = self.onednn
 
     def forward(self, batch: MicroBatch, scoring: bool = False) -> Tensor:
         """The loss. With `scoring`, which takes no gradients, also how many labels are the likeliest token."""
@@ -153,15 +92,15 @@ class LossModel(nn.Module):
             loss = F.cross_entropy(logits_LV.float(), targets_L, reduction="sum")
             return torch.stack([loss, (logits_LV.argmax(1) == targets_L).sum()]) if scoring else loss
         hidden_TE = self.lm.get_decoder()(**inputs)[0][0]
-        return self.head(hidden_TE[predictors_L], targets_L, scoring)
+        return self.head(gather_rows(hidden_TE, predictors_L), targets_L, scoring)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(values.astype(np.int64))
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type != "cpu" else tensor
+        return to_device(torch.from_numpy(values.astype(np.int64)), self.device)
 
 
-def decoder_layers(lm: Any) -> list[nn.Module]:
+def decoder_layers(lm: Any) -> list[Any]:
     """The repeated blocks, which are sharded one by one."""
-    names = lm._no_split_modules or ()
+    names = set(lm._no_split_modules or ())
     lists = [module for module in lm.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return [layer for layers in lists for layer in layers if type(layer).__name__ in names]
+    # FSDP gives a layer a subclass of its own.
+    return [layer for layers in lists for layer in layers if names & {kind.__name__ for kind in type(layer).__mro__}]

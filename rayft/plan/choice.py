@@ -1,33 +1,43 @@
-"""Fills in the settings that depend on the hardware, and says why. It is a pure function of its arguments."""
+"""Fills in the settings that depend on the hardware. It is a pure function of its arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rayft.config import Config
 from rayft.data.shares import Dealer
+from rayft.data.startup import DataSize
 from rayft.errors import InputError
-from rayft.plan.accelerators import CPU, Accelerator, Hardware
-from rayft.plan.fitting import CPU_TOKENS, USABLE, Demand, gibibytes
-from rayft.plan.memory import SHARDS_WEIGHTS, Setup, estimate
+from rayft.plan.accelerators import CPU, Hardware
+from rayft.plan.explaining import advice, flags, reasons
+from rayft.plan.fitting import CPU_TOKENS, LEAST_FREE, USABLE, Demand, gibibytes
+from rayft.plan.memory import Setup, estimate
+from rayft.plan.precision import choose_precision
+from rayft.plan.refusals import refuse_pairings
 from rayft.plan.shape import Shape
-from rayft.plan.steps import resolve_steps
+from rayft.plan.speed import Workload
+from rayft.plan.steps import estimate_steps, resolve_steps
 
-_COMMUNICATION = {"ddp": 0, "zero1": 0, "zero2": 1, "zero3": 2, "fsdp": 2}
+# About what compiling takes, with nothing in the compiler's cache.
+_COMPILE_SECONDS = 90
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`num_workers` is an elastic run's most, and `memory_bytes` holds for its fewest."""
+    """`num_workers` is an elastic run's most, and the estimates hold for its fewest."""
 
     accelerator: str
     strategy: str
+    # The workers that share one copy of the model, under fsdp.
+    fsdp_shard_size: int | None
     offload: bool
     torch_dtype: str
     backend: str
+    attention: str
+    compile: bool
     num_workers: int
     gradient_checkpointing: bool
+    recomputed_layers: int
     micro_batch_tokens: int
     sequence_parallel_size: int
     share_prefixes: bool
@@ -35,56 +45,109 @@ class Plan:
     max_length: int
     device_memory_bytes: int
     memory_bytes: dict[str, int]
+    estimated_step_seconds: float
+    # The part of those that is spent waiting for transfers.
+    estimated_communication_seconds: float
+    estimated_tokens_per_second: int
     reasons: list[str]
     warnings: list[str]
+    # Whether a CPU's matrix products go through oneDNN. Only a worker can tell.
+    onednn: bool = False
 
 
-def choose_plan(config: Config, shape: Shape, hardware: Hardware, max_length: int, has_deepspeed: bool = True) -> Plan:
-    card, reasons, warnings = hardware.accelerator, [], list(hardware.warnings)
-    _refuse_pairings(config, shape, card, has_deepspeed)
+def choose_plan(
+    config: Config,
+    shape: Shape,
+    hardware: Hardware,
+    max_length: int,
+    has_deepspeed: bool = True,
+    data: DataSize | None = None,
+) -> Plan:
+    """Without `data`, the run is taken to be long, and all its examples to have `max_length` tokens."""
+    card = hardware.accelerator
     split = config.sequence_parallel_size or 1
     fewest, most = config.worker_range(max(1, (hardware.count or 1) // split) * split)
+    refuse_pairings(config, shape, card, has_deepspeed, fewest, most)
+    precision = choose_precision(config.torch_dtype, card, shape.model_type)
+    warnings = [*hardware.warnings, *precision.warnings]
+    stepped = resolve_steps(config, max_length, most)
     unshared = _why_unshared(config, shape)
-    dtype = config.torch_dtype or ("float32" if card.is_cpu else "bfloat16")
-    if dtype == "bfloat16" and not card.bf16 and not card.is_cpu:
-        dtype, lack = "float16", f"The {card.name} has no bf16 (bfloat16), so the run is in fp16 with loss scaling."
-        warnings += [f"{lack} Leave --torch_dtype out."] if config.torch_dtype else []
-        reasons.append(lack)
-    elif dtype != "float32" and card.is_cpu:
-        warnings.append(f"{dtype} is slow on most CPUs. Leave --torch_dtype out for float32.")
-    elif dtype != "bfloat16" and card.bf16:
-        cost = "can overflow" if dtype == "float16" else "is several times as slow"
-        warnings.append(f"{dtype} {cost}, and the {card.name} has bfloat16. Use --torch_dtype bfloat16.")
-
+    uncompiled = _why_uncompiled(config, shape, hardware, precision.dtype)
     demand = Demand(
-        *(shape, hardware, fewest, config.train_type == "full", dtype != "float32", bool(config.quant_bits)),
+        shape=shape,
+        hardware=hardware,
+        workers=fewest,
+        full=config.train_type == "full",
+        half=precision.dtype != "float32",
+        quantized=bool(config.quant_bits),
         max_length=max_length,
-        batch=resolve_steps(config, max_length, most).global_batch_size or 0,
+        workload=_workload(stepped, data, sharing=not unshared),
         has_deepspeed=has_deepspeed,
         elastic=fewest < most,
         most_workers=most,
         sharing=not unshared,
         dropout=_has_dropout(config, shape),
+        compile=not uncompiled,
         strategy=None if config.strategy == "auto" else config.strategy,
         offload=config.offload,
         checkpointing=config.gradient_checkpointing,
         tokens=config.micro_batch_tokens,
         split=config.sequence_parallel_size,
+        shard_size=config.fsdp_shard_size,
     )
-    if config.offload is None and (best := demand.free().first_fit()) and not best.offload:
+    if config.offload is None and replace(demand.free(), offload=False).can_fit():
         # Offloading is no way to make room for a setting that could simply be changed.
         demand = replace(demand, offload=False)
-    setup = demand.with_lanes(demand.first_fit() or _despite_the_estimate(demand, warnings))
+    if demand.compile and config.compile is None:
+        steps = estimate_steps(stepped, data) if data else config.max_steps
+        uncompiled = _why_compiling_does_not_pay(demand, steps)
+        demand = replace(demand, compile=not uncompiled)
+
+    setup = demand.with_lanes(demand.fastest() or _despite_the_estimate(demand, warnings))
     tokens = demand.micro_batch_tokens(setup)
-    memory = estimate(shape, replace(setup, tokens=max(tokens, setup.tokens)))
-    reasons += _reasons(demand, setup, tokens)
-    if unshared := unshared or ("sequence parallelism splits the row" if setup.split > 1 else None):
-        reasons.append(f"Prefixes are not shared: {unshared}.")
-    warnings += _advice(demand, setup)
+    told = [*reasons(demand, setup, tokens), *precision.reasons]
+    if setup.split > 1:
+        unshared = unshared or "sequence parallelism splits the row"
+    if unshared:
+        told.append(f"Prefixes are not shared: {unshared}.")
+    if not setup.compiled:
+        remark = f"The model is not compiled: {uncompiled or 'ZeRO-3 gathers weights from inside each layer'}."
+        (warnings if config.compile else told).append(remark)
+    time = demand.time(setup)
     return Plan(
-        *(card.name, setup.strategy, setup.offload, dtype, card.backend, most, setup.checkpointing, tokens),
-        *(setup.split, not unshared, setup.two_lanes, max_length, demand.memory, memory, reasons, warnings),
+        accelerator=card.name,
+        strategy=setup.strategy,
+        fsdp_shard_size=(setup.shard_size or most) if setup.strategy == "fsdp" else None,
+        offload=setup.offload,
+        torch_dtype=precision.dtype,
+        backend=card.backend,
+        attention=card.attention if setup.varlen else "eager" if shape.eager_heads else "sdpa",
+        compile=setup.compiled,
+        num_workers=most,
+        gradient_checkpointing=bool(setup.recomputed_layers),
+        recomputed_layers=setup.recomputed_layers,
+        micro_batch_tokens=tokens,
+        sequence_parallel_size=setup.split,
+        share_prefixes=not unshared,
+        two_lanes=setup.two_lanes,
+        max_length=max_length,
+        device_memory_bytes=demand.memory,
+        memory_bytes=estimate(shape, replace(setup, tokens=max(tokens, setup.tokens))),
+        estimated_step_seconds=round(time.total, 3),
+        estimated_communication_seconds=round(time.communication, 3),
+        estimated_tokens_per_second=round(demand.workload.examples * demand.workload.mean_length / time.total),
+        reasons=told,
+        warnings=[*warnings, *advice(demand, setup)],
     )
+
+
+def _workload(config: Config, data: DataSize | None, sharing: bool) -> Workload:
+    assert config.global_batch_size and config.max_length
+    if not data or not data.examples:
+        return Workload(config.global_batch_size, config.max_length)
+    length = data.tokens / data.examples
+    examples = config.global_batch_size * (config.max_length / length if config.packing else 1)
+    return Workload(examples, length, shared_length=data.shared_part * length if sharing else 0)
 
 
 def _why_unshared(config: Config, shape: Shape) -> str | None:
@@ -101,62 +164,46 @@ def _has_dropout(config: Config, shape: Shape) -> bool:
     return shape.has_dropout or config.lora_dropout > 0
 
 
-def _refuse_pairings(config: Config, shape: Shape, card: Accelerator, has_deepspeed: bool) -> None:
-    zero, quantized, ascend = config.strategy.startswith("zero"), bool(config.quant_bits), card.resource == "NPU"
-    sharded = config.strategy not in ("auto", "ddp") or config.offload
-    split = config.sequence_parallel_size or 1
-    for refused, message in (
-        (
-            split > 1 and not shape.separable,
-            f"{config.model} cannot use sequence parallelism: it needs its stock attention, or mixes tokens outside "
-            "attention. Leave --sequence_parallel_size out.",
-        ),
-        (
-            split > shape.heads,
-            f"{config.model} has {shape.heads} attention heads, and each worker that splits a sequence needs one. "
-            "Lower --sequence_parallel_size.",
-        ),
-        (zero and ascend, "rayft does not run DeepSpeed on Ascend. Use --strategy fsdp."),
-        (
-            zero and not has_deepspeed,
-            "DeepSpeed cannot be loaded here. Install it (Linux only), or use --strategy fsdp.",
-        ),
-        (config.offload and config.strategy == "ddp", "ddp cannot offload. Use --strategy zero2, zero3 or fsdp."),
-        (quantized and config.train_type == "full", "4-bit weights cannot be trained. Use --train_type lora."),
-        (quantized and ascend, "bitsandbytes does not run on Ascend. Leave --quant_bits out."),
-        (quantized and config.offload, "4-bit weights cannot be offloaded. Leave out --offload or --quant_bits."),
-        (
-            shape.separate_experts and sharded,
-            f"Each expert of {config.model} is a module of its own, so sharded workers that use different experts "
-            "would wait for each other for ever. Use --strategy ddp, without --offload.",
-        ),
-    ):
-        if refused:
-            raise InputError(message)
+def _why_uncompiled(config: Config, shape: Shape, hardware: Hardware, dtype: str) -> str | None:
+    card = hardware.accelerator
+    if config.compile is False:
+        return "as asked"
+    if not shape.flat or shape.separate_experts or not shape.can_recompute_some:
+        return "its layers are off the fast path"
+    if config.quant_bits:
+        return "4-bit weights are unpacked outside the compiler"
+    if config.compile is None and (card.resource != "GPU" or not card.bf16 or dtype == "float32"):
+        return "that is expected to pay only in 16 bits, on GPUs that have bfloat16"
+    return None
 
 
-def _flags(setup: Setup, other: Setup) -> str:
-    """How to get from `other` to `setup`."""
-    changes = {
-        f"--strategy {setup.strategy}": setup.strategy != other.strategy,
-        f"--offload {str(setup.offload).lower()}": setup.offload != other.offload,
-        f"--gradient_checkpointing {str(setup.checkpointing).lower()}": setup.checkpointing != other.checkpointing,
-        f"--micro_batch_tokens {setup.tokens}": setup.tokens < other.tokens,
-        f"--sequence_parallel_size {setup.split}": setup.split != other.split,
-    }
-    return " ".join(flag for flag, changed in changes.items() if changed)
+def _why_compiling_does_not_pay(demand: Demand, steps: int | None) -> str | None:
+    compiled = demand.fastest()
+    eager = replace(demand, compile=False).fastest()
+    if not compiled or not eager or (compiled.offload, compiled.split) != (eager.offload, eager.split):
+        return "its larger chunks of logits do not fit"
+    saving = demand.time(eager).total - demand.time(compiled).total
+    if compiled.compiled and saving <= 0:
+        return "it would be no faster"
+    if compiled.compiled and steps and saving * steps < _COMPILE_SECONDS:
+        return "the run is too short to win back the time that compiling takes"
+    return None
 
 
 def _despite_the_estimate(demand: Demand, warnings: list[str]) -> Setup:
     """Explicit settings are obeyed as long as some setting could work."""
-    setup, card = demand.leanest(), demand.hardware.accelerator
+    setup = demand.leanest()
+    card = demand.hardware.accelerator
     sizes = estimate(demand.shape, setup)
+    least_free = 0 if card.is_cpu else LEAST_FREE
     need = f"about {gibibytes(sizes['total'])} on each {card.name}, which has {gibibytes(demand.memory)}"
+    need += f" and must keep {gibibytes(least_free)} free" if least_free else ""
     if setup.offload:
         need += f", and {gibibytes(sizes['host'])} on its host, which has about {gibibytes(demand.hardware.host_each)}"
-    if better := demand.free().first_fit():
-        warnings.append(f"These settings need {need}, so memory may run out. {_flags(better, setup)} fits.")
-    elif demand.need(setup) <= 1:
+    better = demand.free().fastest()
+    if better:
+        warnings.append(f"These settings need {need}, so memory may run out. {flags(better, setup, demand)} fits.")
+    elif sizes["total"] <= demand.memory - least_free and sizes.get("host", 0) <= demand.hardware.host_each:
         warnings.append(f"The run needs {need}. That leaves under {1 - USABLE:.0%} to spare, so memory may run out.")
     else:
         remedies = "".join(f"\n  {remedy}" for remedy in demand.remedies()) or " nothing that rayft knows."
@@ -167,70 +214,9 @@ def _despite_the_estimate(demand: Demand, warnings: list[str]) -> Setup:
     return setup
 
 
-def _reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
-    card = demand.hardware.accelerator
-    if demand.strategy:
-        yield f"{setup.strategy}: as asked."
-    elif setup.strategy == "ddp":
-        plain = "CPUs" if card.is_cpu else "one device" if demand.workers == 1 else "a model with separate experts"
-        yield f"ddp: sharding does not help {plain}."
-    elif setup.strategy == "fsdp":
-        yield "fsdp: the choice for Ascend." if card.resource == "NPU" else "fsdp: DeepSpeed cannot be loaded."
-    else:
-        yield f"{setup.strategy}: the lowest ZeRO stage that fits, and so the least traffic over {card.interconnect}."
-    if setup.offload and not demand.offload:
-        yield "Offload: nothing fits without it."
-    if setup.checkpointing and demand.checkpointing is None:
-        yield f"Gradient checkpointing: an example of {setup.longest:,} tokens does not fit without it."
-    if setup.split > 1:
-        what = "a micro-batch" if setup.tokens > setup.longest else "an example"
-        why = "as asked" if demand.split else f"{what} of {setup.tokens:,} tokens does not fit one device"
-        yield f"Sequence parallelism over {setup.split} workers: {why}."
-    if not demand.tokens and card.is_cpu:
-        longer = f", and up to {tokens:,} at a time" if tokens > CPU_TOKENS * setup.split else ""
-        yield f"Micro-batches of {CPU_TOKENS * setup.split:,} tokens, the fastest on CPUs{longer}."
-    elif not demand.tokens:
-        yield f"Micro-batches of {tokens:,} tokens: the most that is of use and leaves {1 - USABLE:.0%} to spare."
-    if setup.two_lanes:
-        yield "Two micro-batches run at once, where both the step and the cores divide evenly."
-    if setup.longest < demand.max_length:
-        yield f"The estimate is for examples of {setup.longest:,} tokens. Longer ones need more."
-
-
-def _advice(demand: Demand, setup: Setup) -> Iterator[str]:
-    """Where a faster way was open."""
-    if not demand.strategy and setup.strategy == "fsdp" and demand.hardware.accelerator.resource == "GPU":
-        yield "DeepSpeed cannot be loaded, so FSDP takes its place. It shards the weights even if they would fit."
-    if not (best := demand.free().first_fit()):
-        return
-    if _COMMUNICATION[setup.strategy] > _COMMUNICATION[best.strategy] and not best.offload:
-        name = {"zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp": "FSDP"}[setup.strategy]
-        traffic = "gathers every weight" if setup.strategy in SHARDS_WEIGHTS else "sends every gradient"
-        yield (
-            f"{name} ({setup.strategy}) {traffic} for each micro-batch, although the model fits without that. "
-            f"--strategy {best.strategy} is faster."
-        )
-    if demand.split and setup.split > best.split and not best.offload:
-        yield (
-            "Sequence parallelism exchanges activations in every layer, although the model fits with less of it. "
-            f"{_flags(best, setup)} is faster."
-        )
-    if setup.offload and not best.offload:
-        yield "Offloading is slow, and the model fits without it. Use --offload false."
-    elif setup.offload and not demand.offload and (remedy := next(demand.remedies(), None)):
-        yield f"Offloading is slow. It would not be needed with {remedy}."
-    if (
-        demand.checkpointing
-        and replace(
-            demand, checkpointing=False, strategy=setup.strategy, offload=setup.offload, split=setup.split
-        ).first_fit()
-    ):
-        yield "Gradient checkpointing computes each layer twice, and is not needed. Use --gradient_checkpointing false."
-
-
 def resolve(config: Config, plan: Plan) -> Config:
     """The settings with nothing left to choose."""
-    chosen = ("strategy", "offload", "torch_dtype", "gradient_checkpointing", "micro_batch_tokens")
+    chosen = ("strategy", "offload", "torch_dtype", "gradient_checkpointing", "micro_batch_tokens", "compile")
     update = {name: getattr(plan, name) for name in chosen} | {"num_workers": config.num_workers or plan.num_workers}
     # After the steps, which a split that the planner chose must not change.
     update["sequence_parallel_size"] = plan.sequence_parallel_size

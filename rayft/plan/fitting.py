@@ -1,25 +1,32 @@
-"""Searches the setups, from the fastest to the leanest, for the first that fits."""
+"""Searches the setups that fit for the one with the shortest estimated step."""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from rayft.plan.accelerators import GIB, TABLE, Hardware
+from rayft.plan.accelerators import GIB, MAX_HEAD_SIZE, TABLE, Hardware
 from rayft.plan.memory import Setup, estimate
 from rayft.plan.shape import Shape
+from rayft.plan.speed import StepTime, Workload, step_time
 
 USABLE = 0.9
+# For the driver's context, the communicators and fragmentation, which do not shrink with the device.
+LEAST_FREE = 3 * GIB // 2
 # On CPUs, larger micro-batches are no faster. The limit grows for long prefixes and lanes, within half the memory.
 CPU_TOKENS = 1536
-_CPU_MOST_TOKENS, _CPU_USABLE = 8192, 0.5
+_CPU_MOST_TOKENS = 8192
+_CPU_USABLE = 0.5
 # A CPU does not run out at once, so it is planned for common examples and not for a max_length that none may reach.
 _CPU_LONGEST = 2048
 _MOST_TOKENS = 65_536
 _TOKEN_STEP = 256
 _COUNTS = [2**power for power in range(10)]
+# Estimates this close count as equal. Then the setup with less traffic and smaller micro-batches wins.
+_EQUALLY_FAST = 1.02
 
 
 def gibibytes(size: float) -> str:
@@ -28,7 +35,7 @@ def gibibytes(size: float) -> str:
 
 @dataclass(frozen=True)
 class Demand:
-    """What is to be trained, on what. The last five are the user's own choices, or None."""
+    """What is to be trained, on what. The last six are the user's own choices, or None."""
 
     shape: Shape
     hardware: Hardware
@@ -37,50 +44,93 @@ class Demand:
     half: bool
     quantized: bool
     max_length: int
-    batch: int
+    workload: Workload
     has_deepspeed: bool
     elastic: bool
     # A split must divide the most workers too.
     most_workers: int
     sharing: bool
     dropout: bool
+    # Whether to compile, under the strategies that can.
+    compile: bool = False
     strategy: str | None = None
     offload: bool | None = None
     checkpointing: bool | None = None
     tokens: int | None = None
     split: int | None = None
+    shard_size: int | None = None
 
     @property
     def memory(self) -> int:
         return self.hardware.memory_each(self.workers)
 
+    @property
+    def usable(self) -> float:
+        least_free = 0 if self.hardware.accelerator.is_cpu else LEAST_FREE
+        return min(USABLE * self.memory, self.memory - least_free)
+
+    @property
+    def varlen(self) -> bool:
+        has_kernel = self.hardware.accelerator.attention != "sdpa"
+        return has_kernel and self.half and self.shape.flat and min(self.shape.head_sizes) <= MAX_HEAD_SIZE
+
     def free(self) -> Demand:
-        return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None, split=None)
+        return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None, split=None, shard_size=None)
 
-    def _placements(self) -> list[tuple[str, bool]]:
-        """Strategies with or without offload, by rising communication."""
+    def time(self, setup: Setup) -> StepTime:
+        return step_time(self.shape, setup, self.hardware, self.workload)
+
+    def fits(self, setup: Setup) -> bool:
+        sizes = estimate(self.shape, setup)
+        return sizes["total"] <= self.usable and sizes.get("host", 0) <= USABLE * self.hardware.host_each
+
+    def fastest(self) -> Setup | None:
+        """Sequences are split, and then state is offloaded, only if nothing else fits."""
+        for layouts in self._tiers():
+            sized = (replace(layout, tokens=size) for layout in layouts for size in self._sizes(layout))
+            setups = list(filter(None, map(self._least_recomputation, sized)))
+            if setups:
+                seconds = [self.time(setup).total for setup in setups]
+                limit = _EQUALLY_FAST * min(seconds)
+                return next(setup for setup, needed in zip(setups, seconds, strict=True) if needed <= limit)
+        return None
+
+    def can_fit(self) -> bool:
+        return any(map(self.fits, self._lean_setups()))
+
+    def leanest(self) -> Setup:
+        """The one that overfills the device least. Of those that the device can hold, the one that fits best."""
+
+        def rank(setup: Setup) -> tuple[float, float, int]:
+            sizes = estimate(self.shape, setup)
+            fill = max(sizes["total"] / self.memory, sizes.get("host", 0) / self.hardware.host_each)
+            return max(sizes["total"], self.memory), fill, sizes["total"]
+
+        return min(self._lean_setups(), key=rank)
+
+    def _lean_setups(self) -> Iterator[Setup]:
+        recomputed = self._recomputations()[-1]
+        return (replace(layout, recomputed_layers=recomputed) for layouts in self._tiers() for layout in layouts)
+
+    def _strategies(self, offload: bool) -> list[str]:
+        """By rising communication."""
         card = self.hardware.accelerator
-        sharding = ["zero1", "zero2", "zero3"] if self.has_deepspeed and card.resource != "NPU" else ["fsdp"]
-        plain = card.is_cpu or (self.workers == 1 and not self.elastic) or self.shape.separate_experts
-        resident = [self.strategy] if self.strategy else ["ddp"] if plain else sharding
-        offloaded = [name for name in ([self.strategy] if self.strategy else sharding[-2:]) if name != "ddp"]
-        may_offload = not (card.is_cpu or self.quantized or self.shape.separate_experts)
-        if self.offload:
-            return [(name, True) for name in offloaded]
-        return [(name, False) for name in resident] + [
-            (n, True) for n in offloaded if may_offload and self.offload is None
-        ]
+        if self.strategy or self.shard_size:
+            return [] if offload and self.strategy == "ddp" else [self.strategy or "fsdp"]
+        alone = self.workers == 1 and not self.elastic
+        if not offload and (card.is_cpu or alone or self.shape.separate_experts):
+            return ["ddp"]
+        if not self.has_deepspeed or card.resource == "NPU":
+            return ["fsdp"]
+        return ["zero2", "zero3", "fsdp"] if offload else ["zero1", "zero2", "zero3", "fsdp"]
 
-    def _setups(self) -> Iterator[Setup]:
-        """Each has the smallest micro-batch there can be: one example of max_length."""
-        on_cpu = self.hardware.accelerator.is_cpu
-        longest = min(self.max_length, _CPU_LONGEST) if on_cpu else self.max_length
-        tokens = max(longest, self.tokens or (CPU_TOKENS if on_cpu else 0))
-        checkpointings = (False, True) if self.checkpointing is None else (self.checkpointing,)
-        ways = product(self._splits(), self._placements(), checkpointings)
-        for split, (strategy, offload), checkpointing in sorted(ways, key=lambda way: way[1][1]):
-            choices = (self.full, self.half, self.quantized, checkpointing, offload)
-            yield Setup(strategy, self.workers, *choices, tokens, longest, split)
+    def _shard_sizes(self, strategy: str, offload: bool) -> list[int | None]:
+        if strategy != "fsdp" or self.shard_size:
+            return [self.shard_size]
+        per_node = self.hardware.per_node
+        whole_nodes = 1 < per_node < self.workers and self.workers % per_node == 0
+        by_node = whole_nodes and not (self.elastic or offload or self.hardware.accelerator.is_cpu)
+        return [per_node, None] if by_node else [None]
 
     def _splits(self) -> list[int]:
         if self.split or self.hardware.accelerator.is_cpu or not self.shape.separable:
@@ -88,67 +138,100 @@ class Demand:
         workers = math.gcd(self.workers, self.most_workers) if self.elastic else self.workers
         return [size for size in range(1, min(workers, self.shape.heads) + 1) if workers % size == 0]
 
-    def need(self, setup: Setup) -> float:
-        """The share of the device, or of its host, that the setup takes."""
-        sizes = estimate(self.shape, setup)
-        return max(sizes["total"] / self.memory, sizes.get("host", 0) / self.hardware.host_each)
+    def _tiers(self) -> Iterator[list[Setup]]:
+        """Each setup has the smallest micro-batch there can be: one example of max_length."""
+        card = self.hardware.accelerator
+        longest = min(self.max_length, _CPU_LONGEST) if card.is_cpu else self.max_length
+        may_offload = not (card.is_cpu or self.quantized or self.shape.separate_experts)
+        offloads = [False, True] if self.offload is None and may_offload else [bool(self.offload)]
+        for offload, split in product(offloads, self._splits()):
+            yield [
+                Setup(
+                    strategy=strategy,
+                    workers=self.workers,
+                    full=self.full,
+                    half=self.half,
+                    tokens=max(longest, self.tokens or (CPU_TOKENS if card.is_cpu else 0)),
+                    longest=longest,
+                    quantized=self.quantized,
+                    offload=offload,
+                    split=split,
+                    shard_size=shard_size,
+                    compiled=self.compile and strategy != "zero3",
+                    varlen=self.varlen,
+                    fused_optimizer=card.resource != "NPU",
+                )
+                for strategy in self._strategies(offload)
+                for shard_size in self._shard_sizes(strategy, offload)
+            ]
 
-    def first_fit(self) -> Setup | None:
-        return next((setup for setup in self._setups() if self.need(setup) <= USABLE), None)
+    def _most_useful_tokens(self, setup: Setup) -> int:
+        """One worker's part of a step."""
+        return math.ceil(self.workload.examples * setup.split / self.workers) * self.max_length
 
-    def leanest(self) -> Setup:
-        """If the host is too small for several of them, the one that asks least of the device."""
+    def _sizes(self, layout: Setup) -> list[int]:
+        """Micro-batch sizes, from the smallest, in steps of about a half."""
+        if self.tokens or self.hardware.accelerator.is_cpu or not self.shape.flat:
+            return [layout.tokens]
+        most = min(_MOST_TOKENS * layout.split, self._most_useful_tokens(layout))
+        larger = sorted(layout.tokens * factor * 2**power for factor in (2, 3) for power in range(12))
+        return [layout.tokens, *(size for size in larger if size <= most)]
 
-        def rank(setup: Setup) -> tuple[bool, float, int]:
-            total = estimate(self.shape, setup)["total"]
-            return total > self.memory, self.need(setup) if total <= self.memory else 0, total
+    def _recomputations(self) -> list[int]:
+        layers = self.shape.layers
+        if self.checkpointing is not None:
+            return [layers if self.checkpointing else 0]
+        return list(range(layers + 1)) if self.shape.can_recompute_some else [0, layers]
 
-        return min(self._setups(), key=rank)
+    def _least_recomputation(self, layout: Setup) -> Setup | None:
+        counts = self._recomputations()
+        index = bisect_left(counts, True, key=lambda count: self.fits(replace(layout, recomputed_layers=count)))
+        return replace(layout, recomputed_layers=counts[index]) if index < len(counts) else None
 
     def with_lanes(self, setup: Setup) -> Setup:
         """Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads."""
-        plain = not (self.full or self.half or self.quantized or setup.checkpointing) and setup.strategy == "ddp"
+        plain = not (self.full or self.half or self.quantized or setup.recomputed_layers or setup.compiled)
         repeatable = self.shape.reentrant and not self.dropout  # All threads draw from one generator.
-        able = plain and repeatable and self.hardware.accelerator.is_cpu and self.most_workers == 1
-        return replace(setup, two_lanes=able and self.need(replace(setup, two_lanes=True)) <= USABLE)
+        alone = self.hardware.accelerator.is_cpu and self.most_workers == 1 and setup.strategy == "ddp"
+        return replace(setup, two_lanes=plain and repeatable and alone and self.fits(replace(setup, two_lanes=True)))
 
     def micro_batch_tokens(self, setup: Setup) -> int:
-        """The largest that fits, up to one worker's part of a step."""
-        on_cpu = self.hardware.accelerator.is_cpu
-        if self.tokens or (on_cpu and not ((self.sharing and setup.split == 1) or setup.two_lanes)):
-            return self.tokens or CPU_TOKENS * setup.split
-        limit, usable = (_CPU_MOST_TOKENS, _CPU_USABLE) if on_cpu else (_MOST_TOKENS * setup.split, USABLE)
-        most = min(limit, -(-self.batch * setup.split // self.workers) * self.max_length)
-        sizes = range(most, setup.tokens, -_TOKEN_STEP)
-        return next((size for size in sizes if self.need(replace(setup, tokens=size)) <= usable), setup.tokens)
+        """On CPUs this is a limit, which only long prefixes and lanes reach."""
+        if self.tokens or not self.hardware.accelerator.is_cpu:
+            return self.tokens or setup.tokens
+        if not ((self.sharing and setup.split == 1) or setup.two_lanes):
+            return CPU_TOKENS * setup.split
+        for size in range(min(_CPU_MOST_TOKENS, self._most_useful_tokens(setup)), setup.tokens, -_TOKEN_STEP):
+            if estimate(self.shape, replace(setup, tokens=size))["total"] <= _CPU_USABLE * self.memory:
+                return size
+        return setup.tokens
 
     def remedies(self) -> Iterator[str]:
         """Changes after which the planner finds a fit without offloading."""
-        free, card = replace(self.free(), offload=False), self.hardware.accelerator
-        if self.full and replace(free, full=False).first_fit():
+        free = replace(self.free(), offload=False)
+        lora = replace(free, full=False)
+        card = self.hardware.accelerator
+        if self.full and lora.can_fit():
             yield "--train_type lora"
-        elif not self.quantized and card.resource != "NPU" and replace(free, full=False, quantized=True).first_fit():
+        elif not self.quantized and card.resource != "NPU" and replace(lora, quantized=True).can_fit():
             yield "--train_type lora --quant_bits 4" if self.full else "--quant_bits 4"
-        shorter = (self.max_length >> halvings for halvings in range(1, 12))
-        if length := next((n for n in shorter if n >= 512 and replace(free, max_length=n).first_fit()), None):
-            yield f"--max_length {length}"
-        more = (n for n in _COUNTS if n > self.workers and not card.is_cpu and replace(free, workers=n).first_fit())
-        if workers := next(more, None):
-            yield f"--num_workers {workers}"
-        if flags := free._other_hardware():
-            yield flags
-        if (
-            self.full
-            and not replace(free, full=False).first_fit()
-            and (flags := replace(free, full=False)._other_hardware())
-        ):
-            yield f"--train_type lora {flags}"
+        for length in (self.max_length >> halvings for halvings in range(1, 12)):
+            if length >= 512 and replace(free, max_length=length).can_fit():
+                yield f"--max_length {length}"
+                break
+        for workers in () if card.is_cpu else _COUNTS:
+            if workers > self.workers and replace(free, workers=workers).can_fit():
+                yield f"--num_workers {workers}"
+                break
+        yield from free._other_hardware()
+        if self.full and not lora.can_fit():
+            yield from (f"--train_type lora {flags}" for flags in lora._other_hardware())
 
-    def _other_hardware(self) -> str | None:
+    def _other_hardware(self) -> Iterator[str]:
         """The fewest devices that fit, and of those the smallest."""
         cards = sorted((c for c in TABLE if c.resource == "GPU" and c.bf16), key=lambda card: card.memory_bytes)
         for count, card in product(_COUNTS, cards):
             other = replace(self, hardware=Hardware(card), workers=count, half=True)
-            if count >= self.workers and card.name != self.hardware.accelerator.name and other.first_fit():
-                return f"--accelerator {card.name} --num_workers {count}"
-        return None
+            if count >= self.workers and card.name != self.hardware.accelerator.name and other.can_fit():
+                yield f"--accelerator {card.name} --num_workers {count}"
+                return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rayft.plan.accelerators import Accelerator
 from rayft.plan.shape import Shape
 
 
@@ -17,14 +16,12 @@ class Flops:
     peak: float
 
     @classmethod
-    def of(cls, shape: Shape, card: Accelerator, full: bool) -> Flops:
+    def of(cls, shape: Shape, full: bool, peak: float) -> Flops:
         """A product is two operations. It comes again for the input's gradient, and for a trained weight's."""
         passes = 6 if full else 4
         layer = shape.hidden * (2 * (shape.queries + shape.keys) + (3 if shape.gated else 2) * shape.intermediate)
         per_pair = 12 * shape.layers * shape.queries
-        return cls(
-            passes * shape.layers * layer, passes * shape.hidden * shape.vocabulary, per_pair, card.teraflops * 1e12
-        )
+        return cls(passes * shape.layers * layer, passes * shape.hidden * shape.vocabulary, per_pair, peak)
 
     def utilization(self, tokens: int, labels: int, pairs: int, device_seconds: float) -> float:
         return (tokens * self.per_token + labels * self.per_label + pairs * self.per_pair) / device_seconds / self.peak

@@ -7,6 +7,31 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Growth:
+    """Bytes, by how they grow with a micro-batch."""
+
+    fixed: float = 0
+    per_token: float = 0
+    # For each pair of tokens in one example.
+    per_pair: float = 0
+
+    def at(self, tokens: int, longest: int) -> float:
+        return self.fixed + tokens * (self.per_token + self.per_pair * longest)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one decoder layer keeps for the backward pass, in 16 bits and in fp32."""
+
+    half: Growth
+    fp32: Growth
+    # In 16 bits: the bytes per token of the widest tensor, and the largest weight that is merged with its adapter.
+    widest: float
+    largest_merged: float
+    head_sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Shape:
     layers: int
     hidden: int
@@ -30,15 +55,29 @@ class Shape:
     whole_logits: bool = False
     separate_experts: bool = False
     heads: int = 1
+    has_experts: bool = False
+    caps_logits: bool = False
     # As in the model's `Route`.
     separable: bool = False
     has_dropout: bool = False
     # Whether a forward pass leaves the modules as they are, so that two can run at once.
     reentrant: bool = False
+    model_type: str = ""
+    # Whether several examples share a forward pass, and whether each layer has its own switch for checkpointing.
+    flat: bool = True
+    can_recompute_some: bool = True
+    # One for each layer. There are none if the model's code cannot run without weights.
+    footprints: tuple[Footprint, ...] = ()
 
     @property
     def head_size(self) -> int:
         return self.queries // self.heads
+
+    @property
+    def head_sizes(self) -> tuple[int, ...]:
+        """As the attention kernel gets them, which is not always what the config says."""
+        measured = {size for footprint in self.footprints for size in footprint.head_sizes}
+        return tuple(sorted(measured)) or (self.head_size,)
 
     @classmethod
     def of(
@@ -84,4 +123,7 @@ class Shape:
             whole_logits=whole_logits,
             separate_experts=separate_experts,
             heads=heads,
+            has_experts=bool(active),
+            caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
+            model_type=text.model_type,
         )

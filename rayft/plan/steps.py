@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from rayft.config import PER_DEVICE, Config
+from rayft.data.startup import DataSize
 from rayft.errors import InputError
 
 
@@ -20,3 +23,10 @@ def resolve_steps(config: Config, max_length: int, workers: int) -> Config:
     rate = config.learning_rate or (1e-4 if config.train_type == "lora" else 1e-5)
     update = {"max_length": max_length, "global_batch_size": batch, "learning_rate": rate}
     return config.model_copy(update=update | dict.fromkeys(PER_DEVICE))
+
+
+def estimate_steps(config: Config, data: DataSize) -> int:
+    assert config.global_batch_size and config.max_length
+    batches = (data.tokens / config.max_length if config.packing else data.examples) / config.global_batch_size
+    whole, part = divmod(config.num_train_epochs, 1)
+    return config.max_steps or int(whole) * math.ceil(batches - 1e-9) + math.ceil(part * batches - 1e-9)

@@ -39,7 +39,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def _method(plan: Plan) -> str:
-    extras = ["offload"] * plan.offload + ["gradient checkpointing"] * plan.gradient_checkpointing
+    extras = ["compiled"] * plan.compile + ["offload"] * plan.offload
+    extras += [f"gradient checkpointing in {_count(plan.recomputed_layers, 'layer')}"] * plan.gradient_checkpointing
     extras += [f"sequences split over {plan.sequence_parallel_size}"] * (plan.sequence_parallel_size > 1)
     return ", ".join([plan.strategy, plan.torch_dtype, *extras])
 
@@ -104,6 +105,11 @@ class Console:
         self.say(f"Memory   of {gibibytes(plan.device_memory_bytes)} for each, at a max_length of {plan.max_length:,}:")
         for part, size in plan.memory_bytes.items():
             self.say(f"  {'on the host' if part == 'host' else part:<12}{gibibytes(size):>12}")
+        self.say(
+            f"Time     an estimated {plan.estimated_step_seconds:,.2f} s a step, "
+            f"of which {plan.estimated_communication_seconds:,.2f} s are communication: "
+            f"{plan.estimated_tokens_per_second:,} tokens/s"
+        )
         for reason in plan.reasons:
             self.say(reason)
         for warning in plan.warnings:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rayft.plan.fitting import USABLE, gibibytes
-from rayft.plan.memory import SHARDS_WEIGHTS
 from rayft.report.history import History
 
 # These settings cannot change when a run goes on.
@@ -60,11 +59,14 @@ def _time(run: History) -> Iterator[str]:
 
 
 def _sharding(run: History) -> Iterator[str]:
-    """The planner's own warning, or the measured peak if that leaves room for all the weights."""
+    """The planner's own warning, or the measured peak if that leaves room for all the weights.
+
+    Not under FSDP, whose transfers run beside the computation, and which may be the fastest although the model fits.
+    """
     plan = run.plan
     if warnings := [text for text in plan["warnings"] if text.endswith(" is faster.")]:
         yield from (f"The work is sharded more than needed. {text}" for text in warnings)
-    elif plan["strategy"] in SHARDS_WEIGHTS and plan["backend"] == "nccl" and not plan["offload"]:
+    elif plan["strategy"] == "zero3" and plan["backend"] == "nccl" and not plan["offload"]:
         parts, peak = plan["memory_bytes"], max(line["peak_memory_bytes"] for line in run.steps)
         whole = peak + (plan["num_workers"] - 1) * parts["weights"]
         if plan["num_workers"] > 1 and whole < USABLE * plan["device_memory_bytes"]:

@@ -20,7 +20,7 @@ from rayft.data.rejects import Account
 from rayft.data.sources import anchored
 from rayft.errors import TrainingError, printable
 from rayft.loop.checkpoint_format import RECORDS, RUN_FILE, Index, Run, own_step
-from rayft.loop.events import Began, Chosen, Event, Metrics, Saved, Saving
+from rayft.loop.events import Began, Chosen, Event, Metrics, Running, Saved, Saving
 from rayft.plan.choice import Plan
 from rayft.report.card import describe_training, write_card
 from rayft.report.checkpoints import Checkpoints
@@ -90,6 +90,7 @@ class Records:
 
     def __init__(self, config: Config, plan: Plan, run: Run, log: Log) -> None:
         self._config, self._run, self._log, self._line = config, run, log, LineNumbers()
+        self._plan = plan
         self._checkpoints = Checkpoints(config, run)
         if config.overwrite_output_dir:
             self._checkpoints.remove_after(own_step(config.output_dir, config.resume_from_checkpoint))
@@ -117,6 +118,8 @@ class Records:
             self._files["rejected.jsonl"].append(b"".join(reject_line(reject, self._line) for reject in event.rejects))
         elif isinstance(event, Began):
             self._go_back_to(event.checkpoint)
+        elif isinstance(event, Running):
+            self._note_what_runs(event)
         elif isinstance(event, Chosen):
             self.chosen_step = event.step
         elif isinstance(event, Saving):
@@ -125,6 +128,23 @@ class Records:
             self._checkpoints.begin(event, self.training + Account(), self.validation + Account(), files)
         elif isinstance(event, Saved):
             self._checkpoints.add(event)
+
+    def _note_what_runs(self, running: Running) -> None:
+        plan = replace(
+            self._plan,
+            strategy=running.strategy,
+            attention=running.attention,
+            compile=running.compile,
+            onednn=running.onednn,
+            share_prefixes=self._plan.share_prefixes and running.can_share_prefixes,
+            two_lanes=self._plan.two_lanes and running.can_use_lanes,
+        )
+        if plan.strategy != self._plan.strategy:
+            reason = f"fsdp: the workers cannot load DeepSpeed. The estimates are those of {self._plan.strategy}."
+            plan = replace(plan, fsdp_shard_size=plan.num_workers, reasons=[reason, *plan.reasons[1:]])
+        self._config = self._config.model_copy(update={"strategy": plan.strategy, "compile": plan.compile})
+        storage.write_json(self._place("plan.json"), asdict(plan))
+        storage.write(self._place("config.yaml"), recipe_text(self._config).encode())
 
     def _go_back_to(self, checkpoint: str | None) -> None:
         """The steps after it will be taken again, so their records go."""

@@ -1,0 +1,199 @@
+"""Compiles each decoder layer and the cross-entropy, and compares them with eager mode.
+
+All layers share their compiled code, and the number of tokens is dynamic, so this happens once. Attention and experts
+stay outside the graphs: their work depends on the examples' lengths and on the routing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rayft.data.examples import MicroBatch
+from rayft.errors import first_line
+from rayft.model.cross_entropy import LossHead, cross_entropy_in_place, cross_entropy_to_fuse
+from rayft.model.loss import LossModel, decoder_layers
+from rayft.plan.memory import FUSED_LOSS_CHUNK
+
+# Relative. In 16 bits, eager mode rounds after every operator, and a fused kernel only once.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    options: dict[str, Any] = {
+        # Dropout draws the same numbers as in eager mode.
+        "fallback_random": True,
+        # This fusion holds only above some number of tokens, so shorter rows would be compiled again.
+        "triton.mix_order_reduction": False,
+    }
+    return torch.compile(function, dynamic=True, options=options)
+
+
+class _CompiledForward:
+    """Takes the place of a layer's `forward`, and so runs inside the engine's hooks."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self.eager = layer.forward
+        self.compiled = _compile(self.eager)
+        # Around a checkpoint nothing would be compiled, so the checkpoint moves outside.
+        self.recomputes = getattr(layer, "gradient_checkpointing", False)
+        # While it is set, this runs in the layer's place.
+        self.trial: Callable[..., Any] | None = None
+
+    def install(self) -> None:
+        self.layer.forward = self
+        self.layer.gradient_checkpointing = False
+        for name, module in self.layer.named_modules():
+            if name.rpartition(".")[2] == "experts":
+                module.forward = torch.compiler.disable(module.forward)
+
+    def remove(self) -> None:
+        self.layer.forward = self.eager
+        self.layer.gradient_checkpointing = self.recomputes
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.trial:
+            with torch.enable_grad():
+                return self.trial(self, hidden.detach().requires_grad_(), args, kwargs)
+        if not torch.is_grad_enabled():
+            # Evaluation is too small a part of a run to be worth graphs of its own.
+            return self.eager(hidden, *args, **kwargs)
+        # A row of one token, or a first layer whose input needs no gradient, would be compiled again.
+        forward = self.compiled if hidden.shape[1] > 1 else self.eager
+        if not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()
+        if self.recomputes:
+            return checkpoint(partial(forward, **kwargs), hidden, *args, use_reentrant=False)
+        return forward(hidden, *args, **kwargs)
+
+
+class Compilation:
+    """Made after the engine has wrapped the model. `check` does the compiling."""
+
+    def __init__(self, model: LossModel, dtype: torch.dtype) -> None:
+        self._model = model
+        self._dtype = dtype
+        self._forwards: list[_CompiledForward] = []
+        self._errors: list[Tensor] = []
+        self._problem: str | None = None
+
+    def check(self, evaluate: Callable[[MicroBatch], object], batches: Sequence[MicroBatch]) -> str | None:
+        """Why the compiled model is unfit, if it is. Every rank calls this, and no weight or gradient changes.
+
+        `evaluate` is the engine's, which gathers each layer's weights. The first of `batches` is compared with eager
+        mode, and kernels are tuned for its size. The last must need no compiling.
+        """
+        self._attempt(self._install)
+        exchange = self._model.exchange
+        # A rank whose compiler fails would leave the others waiting inside a layer.
+        self._model.exchange = None
+        for batch in batches:
+            for forward in self._forwards:
+                forward.trial = self._compare if batch is batches[0] else partial(self._run, batch is batches[-1])
+            evaluate(batch)
+        for forward in self._forwards:
+            forward.trial = None
+        self._model.exchange = exchange
+        # The mean, since in 16 bits a single layer with very large activations may round quite differently.
+        self._attempt(lambda: self._require_close(torch.stack(self._errors).mean(0).max()))
+        if self._model.head:
+            self._attempt(partial(self._fuse_loss, self._model.head, len(batches[0].ids)))
+        return self._problem
+
+    def undo(self) -> None:
+        for forward in self._forwards:
+            forward.remove()
+        if self._model.head:
+            self._model.head.fused = None
+
+    def _install(self) -> None:
+        self._forwards = [_CompiledForward(layer) for layer in decoder_layers(self._model.lm)]
+        for forward in self._forwards:
+            forward.install()
+
+    def _attempt(self, work: Callable[[], object]) -> None:
+        """Notes the first problem. The pass goes on all the same, since the other ranks' collectives need this one."""
+        if self._problem:
+            return
+        try:
+            work()
+        except Exception as error:  # The compiler passes on the errors of every tool that it calls.
+            self._problem = first_line(error)
+
+    def _require_close(self, error: Tensor) -> None:
+        if not error <= _TOLERANCES[self._dtype]:
+            raise ValueError(f"the result differs from eager mode's by {error:.1%}")
+
+    def _compare(self, forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Any:
+        self._attempt(lambda: self._errors.append(_layer_errors(forward, hidden, args, kwargs)))
+        with torch.no_grad():
+            return forward.eager(hidden, *args, **kwargs)
+
+    def _run(self, is_last: bool, forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Any:
+        def run_compiled() -> None:
+            with torch.compiler.set_stance("fail_on_recompile" if is_last else "default"):
+                forward.compiled(hidden, *args, **kwargs)
+
+        self._attempt(run_compiled)
+        with torch.no_grad():
+            return forward.eager(hidden, *args, **kwargs)
+
+    def _fuse_loss(self, head: LossHead, tokens: int) -> None:
+        fused = _compile(cross_entropy_to_fuse)
+        device = self._model.device
+        vocabulary = head.weight.shape[0]
+        rows = min(tokens, FUSED_LOSS_CHUNK - 1)
+        logits = 4 * torch.randn(rows, vocabulary, device=device, dtype=self._dtype)
+        # A slice, as the targets of a chunk are.
+        targets = torch.randint(vocabulary, (rows + 1,), device=device)[1:]
+        with torch.no_grad():
+            loss, gradient = fused(logits, targets, head.softcap)
+            # A few rows at a time, to stay within the planned memory.
+            pieces = zip(logits.split(64), targets.split(64), gradient.split(64), strict=True)
+            wanted_loss = torch.zeros_like(loss)
+            for some_logits, some_targets, got in pieces:
+                some_loss, wanted = cross_entropy_in_place(some_logits, some_targets, head.softcap)
+                wanted_loss += some_loss
+                self._require_close(_relative_error([got], [wanted]))
+            self._require_close(_relative_error([loss], [wanted_loss]))
+        head.fused = fused
+
+
+def _layer_errors(forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Tensor:
+    """How far the compiled layer is from the eager one: in its output, its input's gradient and its weights'."""
+    trained = [parameter for parameter in forward.layer.parameters() if parameter.requires_grad]
+    # LoRA's B starts at zero, which would hide the adapter.
+    zeros = [parameter for parameter in trained if parameter.ndim > 1 and not parameter.any()]
+    upstream = torch.randn_like(hidden) * hidden.shape[1] ** -0.5
+
+    def results(function: Callable[..., Any]) -> list[Sequence[Tensor]]:
+        torch.manual_seed(0)
+        output = function(hidden, *args, **kwargs)
+        output = output[0] if isinstance(output, tuple) else output
+        if function is forward.compiled and "Compiled" not in type(output.grad_fn).__name__:
+            raise ValueError("torch.compile left the layer as it was")
+        with torch.autocast(hidden.device.type, enabled=False):
+            gradients = torch.autograd.grad(output, [hidden, *trained], upstream.to(output), materialize_grads=True)
+        return [[output.detach()], gradients[:1], gradients[1:] or gradients]
+
+    try:
+        for parameter in zeros:
+            nn.init.normal_(parameter, std=0.01)
+        wanted = results(forward.eager)
+        got = results(forward.compiled)
+    finally:
+        for parameter in zeros:
+            nn.init.zeros_(parameter)
+    return torch.stack([_relative_error(*pair) for pair in zip(got, wanted, strict=True)])
+
+
+def _relative_error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+    differences = [(one.float() - other).norm() for one, other in zip(got, wanted, strict=True)]
+    sizes = [tensor.float().norm() for tensor in wanted]
+    return torch.stack(differences).norm() / torch.stack(sizes).norm()

@@ -1,0 +1,88 @@
+"""fp32 matrix products through oneDNN, on CPUs where that is much faster than torch's default.
+
+The default is MKL, which reaches half of oneDNN's speed on some of AMD's processors. Both compute in plain fp32.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rayft.model.threads import limited_threads
+
+# For narrower matrices or fewer rows, the copies into oneDNN's format cost more than they win.
+_LEAST_WIDTH = 128
+_LEAST_ROWS = 16
+# A wide margin, so that noise does not change the choice, and with it the rounding, from run to run.
+_LEAST_GAIN = 1.3
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # ZeRO-3 replaces `F.linear` with a function that knows nothing of oneDNN.
+    return torch.ops.aten.linear(x.to_mkldnn(), weight, bias).to_dense()
+
+
+def onednn_matmul(gradient: Tensor, weight: Tensor) -> Tensor:
+    """`gradient @ weight`, without a transposed copy of the weight."""
+    size = [*gradient.shape[:-1], weight.shape[1]]
+    return torch.ops.aten.mkldnn_linear_backward_input(size, gradient.to_mkldnn(), weight).to_dense()
+
+
+class _Linear(torch.autograd.Function):
+    """Left to itself, autograd would keep a copy of the input, also for a frozen weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_input, for_weight, for_bias = ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            onednn_matmul(gradient, weight) if for_input else None,
+            onednn_matmul(rows.T, x.flatten(0, -2)) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or x.numel() < _LEAST_ROWS * layer.in_features:
+        return F.linear(x, layer.weight, layer.bias)
+    return _Linear.apply(x, layer.weight, layer.bias)
+
+
+def use_onednn_if_faster(lm: nn.Module) -> bool:
+    """For a model that computes in fp32 on the CPU. Returns whether its wide linear layers now use oneDNN."""
+    linear_layers = [module for module in lm.modules() if type(module) is nn.Linear]
+    wide = [layer for layer in linear_layers if min(layer.in_features, layer.out_features) >= _LEAST_WIDTH]
+    if not wide or not onednn_is_faster():
+        return False
+    for layer in wide:
+        layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    return True
+
+
+def onednn_is_faster() -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    x = torch.ones(512, 768)
+    weight = torch.ones(768, 768)
+
+    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        # This thread's own time, since other processes are still starting.
+        started = time.thread_time()
+        product(x, weight)
+        return time.thread_time() - started
+
+    with limited_threads(1):
+        default, onednn = zip(*((seconds(F.linear), seconds(onednn_linear)) for _ in range(8)), strict=True)
+    return min(default) > _LEAST_GAIN * min(onednn)

@@ -1,0 +1,129 @@
+"""What the planner makes of its estimates of memory and time, for real models on hardware that is absent."""
+
+import re
+from itertools import product
+
+import pytest
+from support import shapes, tiny
+
+from rayft import Config, InputError
+from rayft.cli import main
+from rayft.data.startup import DataSize
+from rayft.model.outline import check_model
+from rayft.plan.accelerators import GIB, TABLE, Hardware, by_name
+from rayft.plan.choice import choose_plan
+
+
+@pytest.mark.parametrize(("model", "train_type"), [("0.5B", "full"), ("3B", "lora"), ("7B", "lora"), ("7B", "full")])
+def test_every_plan_leaves_room_for_the_driver(model, train_type):
+    shape = check_model(Config(model=model, train_type=train_type), shapes.config(model), 4096, []).shape
+    free = []
+    for card, workers, length in product(TABLE[:-1], (1, 4), (1024, 6000)):
+        try:
+            plan = choose_plan(Config(model=model, train_type=train_type), shape, Hardware(card, workers), length)
+        except InputError as error:
+            assert "does not fit" in str(error)
+            continue
+        free.append(plan.device_memory_bytes - plan.memory_bytes["total"])
+    assert len(free) > 40 and min(free) >= 1.5 * GIB
+
+
+def test_zero_2_offload_counts_the_gradients_that_stay_on_the_device(plan):
+    sizes = plan("7B", "--accelerator H100 --train_type full --strategy zero2 --offload").memory_bytes
+    assert sizes["gradients"] > 4 * 7.6e9 and sizes["host"] > 20 * 7.6e9
+    assert sizes["total"] < 0.9 * 81_000 * 2**20
+
+
+def test_lora_on_experts_counts_their_merged_copies(plan):
+    sizes = plan("Qwen3-30B-A3B", "--accelerator B200 --max_length 256 --micro_batch_tokens 256").memory_bytes
+    assert sizes["activations"] > 48 * 128 * 3 * 2048 * 768 * 2
+
+
+def test_linear_attention_counts_what_its_python_loop_keeps(plan):
+    sizes = plan("Qwen3.5-9B", "--accelerator B200 --max_length 1024 --micro_batch_tokens 1024").memory_bytes
+    assert sizes["activations"] > 12 * GIB
+
+
+@pytest.mark.parametrize("words", ["", "--torch_dtype bfloat16"])
+def test_a_model_that_overflows_in_fp16_gets_fp32_on_a_card_without_bf16(plan, words):
+    found = plan("Gemma-3-1B", f"--accelerator T4 {words}")
+    assert found.torch_dtype == "float32" and any("overflow" in reason for reason in found.reasons)
+
+
+@pytest.mark.parametrize(("card", "cure"), [("T4", "float32"), ("L4", "bfloat16")])
+def test_fp16_for_such_a_model_is_obeyed_with_a_cure_that_works(plan, card, cure):
+    found = plan("Gemma-3-1B", f"--accelerator {card} --torch_dtype float16")
+    assert found.torch_dtype == "float16"
+    cured = plan("Gemma-3-1B", f"--accelerator {card} " + re.search(r"overflow.*Use (.*)\.", found.warnings[0])[1])
+    assert (cured.torch_dtype, cured.warnings) == (cure, [])
+
+
+def test_sharding_is_chosen_over_recomputing_where_links_are_fast(plan):
+    words = "--accelerator A100-80G --num_workers 8 --train_type full --max_length 4096"
+    found = plan("7B", words)
+    assert (found.strategy, found.gradient_checkpointing) == ("fsdp", False)
+    for strategy in ("zero1", "zero2", "zero3"):
+        other = plan("7B", f"{words} --strategy {strategy}")
+        assert other.estimated_step_seconds > found.estimated_step_seconds
+        assert other.estimated_communication_seconds > found.estimated_communication_seconds > 0
+
+
+def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):
+    words = "--accelerator L40S --max_length 8192"
+    found, asked = plan("7B", words), plan("7B", f"{words} --gradient_checkpointing true")
+    assert found.gradient_checkpointing is True and 0 < found.recomputed_layers < asked.recomputed_layers == 28
+    one_layer = (found.memory_bytes["activations"] - asked.memory_bytes["activations"]) / (28 - found.recomputed_layers)
+    assert (
+        found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes < found.memory_bytes["total"] + 1.02 * one_layer
+    )
+    assert "Leave --gradient_checkpointing out" in asked.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "workers", "shard_size"), [("7B", "8", 8), ("7B", "32", 8), ("70B", "32", 32), ("7B", "16:32", 32)]
+)
+def test_a_model_is_sharded_inside_each_node_if_it_fits_there(plan, model, workers, shard_size):
+    found = plan(model, f"--accelerator H100 --num_workers {workers} --train_type full --global_batch_size 256")
+    assert (found.strategy, found.fsdp_shard_size) == ("fsdp", shard_size)
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "compiled", "warned"),
+    [
+        ("7B", "H100", True, False),
+        ("7B", "H100 --compile auto --max_steps 3", False, False),
+        ("7B", "H100 --compile true --max_steps 3", True, False),
+        ("7B", "H100 --torch_compile false", False, False),
+        ("0.5B", "T4", False, False),
+        ("0.5B", "cpu", False, False),
+        ("0.5B", "cpu --compile", True, False),
+        ("7B", "H100 --compile true --quant_bits 4", False, True),
+        ("7B", "H100 --compile true --strategy zero3", False, True),
+        ("Gemma-2-9B", "H100 --compile true", False, True),
+    ],
+)
+def test_compiling_is_planned_where_it_is_sound_and_pays(plan, model, words, compiled, warned):
+    found = plan(model, f"--accelerator {words}")
+    assert found.compile is compiled
+    assert any("not compiled" in warning for warning in found.warnings) == warned
+
+
+def test_the_estimate_follows_the_data():
+    config = Config(model="7B")
+    shape = check_model(config, shapes.config("7B"), 4096, []).shape
+
+    def plan(*size):
+        return choose_plan(config, shape, Hardware(by_name("H100")), 4096, data=DataSize(*size))
+
+    short, long, shared = plan(1e6, 4e8), plan(1e6, 4e9), plan(1e6, 4e9, 0.75)
+    assert short.estimated_step_seconds < long.estimated_step_seconds / 8
+    assert shared.estimated_step_seconds < long.estimated_step_seconds / 2
+    assert shared.micro_batch_tokens > long.micro_batch_tokens
+    assert long.compile and not plan(100, 4e5).compile
+
+
+def test_the_plan_prints_its_estimate(model_dir, tmp_path, capfd):
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)
+    flags = ["--model", model_dir(), "--dataset", dataset, "--address", "local", "--accelerator", "L4"]
+    assert main(["plan", *flags, "--num_workers", "2"]) == 0
+    assert re.search(r"an estimated [\d.]+ s a step, of which [\d.]+ s are communication", capfd.readouterr().out)
