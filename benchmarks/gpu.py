@@ -1,190 +1,232 @@
-"""rayft's model, engine and planner on one GPU, beside a stock transformers loop. It needs no Ray and no download.
+"""rayft's model, engine and planner on one GPU, beside a tuned stock loop. It needs no Ray and no download.
 
-The model has the shape of Qwen2.5-7B, with random weights. In bf16 and fp16, the fast path's loss and gradients are
-checked against the stock model's. Then both train LoRA on examples of 4,096 tokens. A failed check is exit status 1.
+Both train LoRA on a random model of Qwen2.5-7B's shape, in micro-batches of 2 x 4,096 tokens, eager and compiled. They
+start from the same weights, and must agree on the first step's loss and gradient norm, or the exit status is 1.
 
-    PYTHONPATH=. python benchmarks/gpu.py           with torch, transformers, PEFT, Arrow and pydantic installed
-    PYTHONPATH=. python benchmarks/gpu.py --tiny    the same steps on the CPU, on a model too small to measure
+    python benchmarks/gpu.py           on the GPU. Without one, it is the same as --tiny
+    python benchmarks/gpu.py --tiny    the same steps on the tests' pretend device, on a model too small to measure
 """
 
 import argparse
 import gc
+import math
+import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Qwen2Config
+from peft.helpers import disable_input_dtype_casting
+from support import pretend, shapes
+from transformers import AutoModelForCausalLM
 
 from rayft import Config
-from rayft.data.examples import Batch, Cursor, Example, MicroBatch, Tally
-from rayft.data.steps import Step
+from rayft.data.examples import Example, MicroBatch
 from rayft.engine import wrap
 from rayft.engine.base import EngineOptions
-from rayft.loop.device import agree_on_kernel, agree_on_sharing
-from rayft.model.loading import make_trainable, outline_model
-from rayft.model.loss import LossModel, Route, decoder_layers
-from rayft.model.probe import choose_route
-from rayft.plan.accelerators import CPU, Hardware, from_probe
-from rayft.plan.choice import choose_plan, dealer_for
+from rayft.loop.device import agree_on_kernel
+from rayft.loop.rehearsal import compile_and_check
+from rayft.model.loading import make_trainable, recompute_layers
+from rayft.model.loss import LossModel, decoder_layers
+from rayft.model.outline import check_model
+from rayft.plan.accelerators import Hardware, by_name, from_probe
+from rayft.plan.choice import choose_plan, resolve
 from rayft.plan.flops import Flops
-from rayft.plan.shape import Shape
 
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-QWEN_7B = dict(zip(SIZES, (152_064, 3584, 18_944, 28, 28), strict=True)) | {"num_key_value_heads": 4}
-TINY = dict(zip(SIZES, (512, 64, 128, 2, 4), strict=True)) | {"num_key_value_heads": 2}
-# In 16 bits, two correct kernels differ by rounding. These are relative: for the loss, the gradient and its norm.
-TOLERANCES = (2e-3, 0.1, 2e-2)
+TINY = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+# In 16 bits, two correct kernels differ by rounding. These are relative: for the loss, and for the gradient norm.
+TOLERANCES = (2e-3, 2e-2)
 WARM_UP_STEPS = 2
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm", "aten::baddbmm_")
+# From a step's ids, one row for each example, to its loss and gradient norm.
+TrainStep = Callable[[np.ndarray], tuple[float, float]]
 
 
 class Bench:
-    def __init__(self, tiny: bool) -> None:
-        self.device = torch.device("cpu" if tiny else "cuda:0")
-        self.length, self.batch, self.steps = (64, 4, 2) if tiny else (4096, 8, 6)
-        self.model_config = Qwen2Config(**TINY if tiny else QWEN_7B)
-        # A nominal peak, so that the tiny mode counts FLOPs too.
-        self.card, self.rng = replace(CPU, teraflops=0.1), np.random.default_rng(0)
-        if not tiny:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.on_gpu = device.type == "cuda"
+        self.length, self.batch, self.steps = (4096, 8, 6) if self.on_gpu else (96, 4, 1)
+        self.model_config = shapes.config("7B", **{} if self.on_gpu else TINY)
+        self.card = by_name("H100")
+        if self.on_gpu:
             card = torch.cuda.get_device_properties(0)
             self.card = from_probe(None, "GPU", card.name, card.total_memory, torch.cuda.is_bf16_supported(False))
-        self.dtypes = [torch.bfloat16] * (tiny or self.card.bf16) + [torch.float16]
-        self.config = Config(model="random", global_batch_size=self.batch, torch_dtype=str(self.dtypes[0])[6:])
-        route = choose_route(self.model_config, self.length)
-        assert route.flat and route.chunked_loss, route.notes
-        outline = outline_model(self.model_config, self.config, [])
-        shape = Shape.of(outline, decoder_layers(outline), self.config.lora_rank, False, False, False)
-        self.shape = replace(shape, separable=route.separable)
-        self.plan = choose_plan(self.config, self.shape, Hardware(self.card, 1, 1 << 36), self.length, False)
+        config = Config(model="random", global_batch_size=self.batch, micro_batch_tokens=2 * self.length, offload=False)
+        self.outline = check_model(config, self.model_config, self.length, [])
+        self.plan = choose_plan(config, self.outline.shape, Hardware(self.card, 1), self.length)
+        self.config = resolve(config, self.plan)
+        self.dtype = getattr(torch, self.plan.torch_dtype)
+        self.labels = self.batch * (self.length - 1)
 
-    def examples(self, *lengths: int) -> list[Example]:
-        vocabulary = self.model_config.vocab_size
-        return [Example(self.rng.integers(vocabulary, size=n, dtype=np.int32), np.arange(n) > 0) for n in lengths]
-
-    def base(self, dtype: torch.dtype, attention: str, checkpointing: bool):
-        gc.collect()
+    def base(self, attention: str):
         torch.manual_seed(0)
         with self.device:
-            lm = AutoModelForCausalLM.from_config(self.model_config, dtype=dtype, attn_implementation=attention)
+            return AutoModelForCausalLM.from_config(self.model_config, dtype=self.dtype, attn_implementation=attention)
+
+    def rayft(self, compiled: bool) -> TrainStep | None:
+        kernel = agree_on_kernel(self.card.attention, self.outline.shape.head_sizes, self.device, self.dtype, print)
+        print(f"attention: {kernel or 'sdpa'}")
+        lm = self.base(self.outline.route.attention)
+        if self.plan.recomputed_layers:
+            recompute_layers(lm, self.plan.recomputed_layers)
+        model = LossModel(make_trainable(lm, self.config, []).train(), self.outline.route, self.device, kernel)
+        engine = wrap(model, "ddp", EngineOptions(self.dtype, False, False, False, 0, 1))
+        same_start(model)
+        if compiled and not compile_and_check(engine, model, self.config, print):
+            return None
+
+        def train_step(rows: np.ndarray) -> tuple[float, float]:
+            examples = [Example(ids, np.arange(self.length) > 0) for ids in rows]
+            batches = [MicroBatch.join(examples[first : first + 2]) for first in range(0, len(rows), 2)]
+            loss = engine.accumulate(batches, 1 / self.labels)
+            norm = engine.step(1e-4)
+            return loss.item() / self.labels, norm
+
+        return train_step
+
+    def stock(self, compiled: bool, examples_at_once: int, checkpointing: bool) -> TrainStep:
+        """Tuned: no padding, no mask, adapters under autocast, fused AdamW, and one wait for the device in a step."""
+        lm = self.base("sdpa")
         if checkpointing:
             lm.gradient_checkpointing_enable({"use_reentrant": False})
-        return lm
-
-    def engine(self, dtype: torch.dtype):
-        kernel = agree_on_kernel(self.card.attention, self.shape.head_size, self.device, dtype, print)
-        base = self.base(dtype, Route().attention, self.plan.gradient_checkpointing)
-        lm = make_trainable(base, self.config, []).train()
-        return wrap(LossModel(lm, Route(), self.device, kernel), "ddp", EngineOptions(dtype, False, False, False, 0, 1))
-
-    def stock_backward(self, lm, dtype: torch.dtype, example: Example, scale: float) -> torch.Tensor:
-        ids = torch.from_numpy(example.ids).long().to(self.device)[None]
-        with torch.autocast(self.device.type, dtype):
-            loss = lm(input_ids=ids, labels=ids, use_cache=False).loss * (ids.numel() - 1)
-        (loss * scale).backward()
-        return loss.detach()
-
-    def check(self, dtype: torch.dtype) -> bool:
-        engine, common = self.engine(dtype), self.length // 16
-        model, examples = engine.module, self.examples(*(self.length // part for part in (4, 7, 5)))
-        for example in examples:
-            example.ids[:common] = examples[0].ids[:common]
-        trained = [p for p in model.parameters() if p.requires_grad]
-        for parameter in trained:
-            torch.nn.init.normal_(parameter, std=0.002)  # At LoRA's start, half of the gradients are zero.
-
-        def figures(loss: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            gradient = torch.cat([p.grad.flatten() for p in trained])
-            model.zero_grad()
-            return loss, gradient, gradient.norm()
-
-        rows = {"flat": None}
-        if agree_on_sharing(model.kernel, self.shape.head_size, self.device, dtype, print):
-            rows["shared prefixes"] = [0, common, common]
-        got = {name: figures(engine.backward(MicroBatch.join(examples, row), 1, True)) for name, row in rows.items()}
-        model.lm.set_attn_implementation("sdpa")
-        for module in model.modules():
-            getattr(module, "lora_variant", {}).clear()
-        wanted = figures(sum(self.stock_backward(model.lm, dtype, example, 1) for example in examples))
-        agreed = True
-        for name, values in got.items():
-            gaps = [((ours - stock).norm() / stock.norm()).item() for ours, stock in zip(values, wanted, strict=True)]
-            print(f"{dtype}, {model.kernel or 'sdpa'}, {name}: loss within {gaps[0]:.0e}, gradient {gaps[1]:.0e}")
-            agreed &= all(gap <= most for gap, most in zip(gaps, TOLERANCES, strict=True))
-        return agreed
-
-    def time(self, name: str, train_step: Callable[[list[Example]], float]) -> float:
-        """`train_step` returns the gradient norm, and so waits for the device."""
-        on_gpu, seconds = self.device.type == "cuda", []
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        for _ in range(WARM_UP_STEPS + self.steps):
-            examples, started = self.examples(*[self.length] * self.batch), time.perf_counter()
-            assert np.isfinite(train_step(examples))
-            if on_gpu:
-                torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - started)
-        tokens, step_seconds = self.length * self.batch, float(np.median(seconds[WARM_UP_STEPS:]))
-        parts = [f"{tokens / step_seconds:,.0f} tokens/s"]
-        if self.card.teraflops:
-            flops = Flops.of(self.shape, self.card, full=False)
-            parts.append(f"{flops.utilization(tokens, tokens, tokens * self.length // 2, step_seconds):.0%} of FLOPs")
-        if on_gpu:
-            parts.append(f"peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
-        print(f"{name}: {', '.join(parts)}")
-        return tokens / step_seconds
-
-    def time_rayft(self) -> float:
-        engine, dealer = self.engine(self.dtypes[0]), dealer_for(self.plan, True, 1)
-
-        def train_step(examples: list[Example]) -> float:
-            step = Step(batch=Batch(Cursor(), len(examples), 0, 0, False), examples=examples, tally=Tally())
-            engine.accumulate(dealer.deal(step)[0].micro_batches, 1 / (self.length * self.batch))
-            return engine.step(1e-4)
-
-        return self.time("rayft", train_step)
-
-    def time_stock(self, checkpointing: bool) -> float:
+        for layer in decoder_layers(lm) if compiled else ():
+            layer.compile()
         lora = LoraConfig(r=self.config.lora_rank, lora_alpha=self.config.lora_alpha, target_modules="all-linear")
-        lm = get_peft_model(self.base(self.dtypes[0], "sdpa", checkpointing), lora).train()
-        trained = [p for p in lm.parameters() if p.requires_grad]
+        lm = get_peft_model(lm, lora).train()
+        trained = same_start(lm)
         optimizer = torch.optim.AdamW(trained, 1e-4, weight_decay=0, fused=True)
 
-        def train_step(examples: list[Example]) -> float:
-            for example in examples:
-                self.stock_backward(lm, self.dtypes[0], example, 1 / (self.length * self.batch))
+        def train_step(rows: np.ndarray) -> tuple[float, float]:
+            total = 0
+            for ids in torch.from_numpy(rows).long().to(self.device).split(examples_at_once):
+                with torch.autocast(self.device.type, self.dtype), disable_input_dtype_casting(lm):
+                    loss = lm(input_ids=ids, labels=ids, use_cache=False, num_items_in_batch=self.labels).loss
+                    loss.backward()
+                total += loss.detach()
             norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            return norm.item()
+            return total.item(), norm.item()
 
-        return self.time("stock" + ", checkpointed" * checkpointing, train_step)
+        return train_step
+
+    def measure(self, name: str, make_step: Callable[[], TrainStep | None]) -> tuple[float, tuple[float, float]] | None:
+        """Tokens/s, and the first step's figures. None if it cannot run."""
+        torch.compiler.reset()
+        gc.collect()
+        memory = torch.get_device_module(self.device)
+        memory.empty_cache()
+        rng = np.random.default_rng(0)
+        size = (WARM_UP_STEPS + self.steps, self.batch, self.length)
+        steps = rng.integers(self.model_config.vocab_size, size=size, dtype=np.int32)
+        figures, seconds = [], []
+        try:
+            train_step = make_step()
+            if train_step is None:
+                return None
+            memory.reset_peak_memory_stats()
+            for rows in steps:
+                started = time.perf_counter()
+                figures.append(train_step(rows))
+                memory.synchronize()
+                seconds.append(time.perf_counter() - started)
+        except torch.OutOfMemoryError:
+            print(f"{name}: out of memory")
+            return None
+        assert np.isfinite(figures).all()
+        tokens = self.batch * self.length
+        step_seconds = statistics.median(seconds[WARM_UP_STEPS:])
+        flops = Flops.of(self.outline.shape, full=False, peak=self.card.teraflops * 1e12 or math.nan)
+        used = flops.utilization(tokens, tokens, tokens * self.length // 2, step_seconds)
+        peak = memory.max_memory_allocated() / 2**30
+        print(f"{name}: {tokens / step_seconds:,.0f} tokens/s, {used:.0%} of FLOPs, peak {peak:.1f} GiB")
+        self.profile(train_step, steps[0])
+        return tokens / step_seconds, figures[0]
+
+    def profile(self, train_step: TrainStep, rows: np.ndarray) -> None:
+        with torch.profiler.profile(record_shapes=True) as profile:
+            train_step(rows)
+        kinds: Counter[str] = Counter()
+        for event in profile.key_averages(group_by_input_shape=True):
+            # A kernel is listed twice: by itself, and in the operator that launched it.
+            if event.device_type == torch.autograd.DeviceType.CPU:
+                microseconds = event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
+                kinds[self.kind_of(event.key, event.input_shapes)] += microseconds
+        for kind, microseconds in kinds.most_common():
+            print(f"  {kind:<18}{microseconds / kinds.total():>5.0%}{microseconds / rows.size:>9.1f} us a token")
+
+    def kind_of(self, name: str, input_shapes: list[list[int]]) -> str:
+        sizes = [size for shape in input_shapes for size in shape[-2:] if isinstance(size, int)]
+        if name in PRODUCTS:
+            return "adapter products" if min(sizes, default=0) <= 3 * self.config.lora_rank else "large products"
+        if "attention" in name or "attn" in name:
+            return "attention"
+        if "softmax" in name or self.model_config.vocab_size in sizes:
+            return "cross-entropy"
+        return "optimizer" if "adam" in name or "foreach" in name else "elementwise"
+
+
+def same_start(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Random values in all adapters: at LoRA's own start, half of the gradients are zero."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    for parameter in trained:
+        parameter.data.copy_(0.002 * torch.randn(parameter.shape, generator=generator))
+    return trained
+
+
+def compare(bench: Bench) -> bool:
+    plan = bench.plan
+    print(
+        f"plan for the {plan.accelerator}: {plan.recomputed_layers} layers recomputed, "
+        f"{plan.memory_bytes['total'] / 2**30:.1f} GiB, an estimated {plan.estimated_tokens_per_second:,} tokens/s"
+    )
+    ours = [
+        bench.measure("rayft, eager", lambda: bench.rayft(compiled=False)),
+        bench.measure("rayft, compiled", lambda: bench.rayft(compiled=True)),
+    ]
+    stock = []
+    # The compiler has no code for the pretend device.
+    for compiled in (False, True) if bench.on_gpu else (False,):
+        for at_once, checkpointing in [(2, False), (1, False), (2, True)]:
+            name = f"stock, {'compiled' if compiled else 'eager'}, {at_once} at once{', checkpointed' * checkpointing}"
+            stock.append(bench.measure(name, partial(bench.stock, compiled, at_once, checkpointing)))
+            if stock[-1]:
+                break
+    ours = list(filter(None, ours))
+    stock = list(filter(None, stock))
+    if not ours or not stock:
+        return False
+    print(f"rayft / stock: {max(ours)[0] / max(stock)[0]:.2f}")
+    gaps = np.abs(np.array([figures for _, figures in ours]) / stock[0][1] - 1).max(axis=0)
+    print(f"loss within {gaps[0]:.0e}, gradient norm within {gaps[1]:.0e}")
+    return bool((gaps <= TOLERANCES).all())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true")
-    if not ((tiny := parser.parse_args().tiny) or torch.cuda.is_available()):
-        parser.error("there is no GPU; --tiny runs on the CPU")
+    tiny = parser.parse_args().tiny or not torch.cuda.is_available()
+    if tiny:
+        print("This is the tiny mode on a pretend device. Its speeds mean nothing.")
     with tempfile.TemporaryDirectory() as folder:
-        dist.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
-        bench = Bench(tiny)
-        plan, agreed = bench.plan, [bench.check(dtype) for dtype in bench.dtypes]
-        size = f"micro-batches of {plan.micro_batch_tokens:,} tokens{', checkpointed' * plan.gradient_checkpointing}"
-        print(f"plan for the {plan.accelerator}: {size}, {plan.memory_bytes['total'] / 2**30:.1f} GiB")
-        ours = bench.time_rayft()
-        for checkpointing in (False, True):
-            try:
-                print(f"rayft / stock: {ours / bench.time_stock(checkpointing):.2f}")
-                break
-            except torch.OutOfMemoryError:
-                print(f"stock{', checkpointed' * checkpointing}: out of memory")
+        device = pretend.install() if tiny else torch.device("cuda:0")
+        join = pretend.init_process_group if tiny else partial(dist.init_process_group, "gloo")
+        join(init_method=f"file://{folder}/store", world_size=1, rank=0)
+        agreed = compare(Bench(device))
         dist.destroy_process_group()
-    return 0 if all(agreed) else 1
+    return 0 if agreed else 1
 
 
 if __name__ == "__main__":

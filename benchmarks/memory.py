@@ -28,9 +28,9 @@ from rayft import Config
 from rayft.data.examples import Example, MicroBatch
 from rayft.engine import wrap
 from rayft.engine.base import EngineOptions
-from rayft.launch.preflight import check_model
 from rayft.model.loading import make_trainable
 from rayft.model.loss import LossModel, Route
+from rayft.model.outline import check_model
 from rayft.plan.memory import Setup, estimate
 
 RANKS = 2
