@@ -75,7 +75,7 @@ class Bench:
             return AutoModelForCausalLM.from_config(self.model_config, dtype=self.dtype, attn_implementation=attention)
 
     def rayft(self, compiled: bool) -> TrainStep | None:
-        kernel = agree_on_kernel(self.card.attention, self.outline.shape.head_sizes, self.device, self.dtype, print)
+        kernel = agree_on_kernel(self.card.attention, self.outline.shape.head_sizes, self.device, self.dtype, show)
         print(f"attention: {kernel or 'sdpa'}")
         lm = self.base(self.outline.route.attention)
         if self.plan.recomputed_layers:
@@ -83,7 +83,7 @@ class Bench:
         model = LossModel(make_trainable(lm, self.config, []).train(), self.outline.route, self.device, kernel)
         engine = wrap(model, "ddp", EngineOptions(self.dtype, False, False, False, 0, 1))
         same_start(model)
-        if compiled and not compile_and_check(engine, model, self.config, print):
+        if compiled and not compile_and_check(engine, model, self.config, show):
             return None
 
         def train_step(rows: np.ndarray) -> tuple[float, float]:
@@ -110,8 +110,9 @@ class Bench:
         def train_step(rows: np.ndarray) -> tuple[float, float]:
             total = 0
             for ids in torch.from_numpy(rows).long().to(self.device).split(examples_at_once):
-                with torch.autocast(self.device.type, self.dtype), disable_input_dtype_casting(lm):
-                    loss = lm(input_ids=ids, labels=ids, use_cache=False, num_items_in_batch=self.labels).loss
+                with disable_input_dtype_casting(lm):
+                    with torch.autocast(self.device.type, self.dtype):
+                        loss = lm(input_ids=ids, labels=ids, use_cache=False, num_items_in_batch=self.labels).loss
                     loss.backward()
                 total += loss.detach()
             norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -175,6 +176,10 @@ class Bench:
         if "softmax" in name or self.model_config.vocab_size in sizes:
             return "cross-entropy"
         return "optimizer" if "adam" in name or "foreach" in name else "elementwise"
+
+
+def show(notice) -> None:
+    print(notice.text)
 
 
 def same_start(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -124,7 +124,8 @@ class Compilation:
         try:
             work()
         except Exception as error:  # The compiler passes on the errors of every tool that it calls.
-            self._problem = first_line(error)
+            # Its own first line only names the backend.
+            self._problem = first_line(getattr(error, "inner_exception", error))
 
     def _require_close(self, error: Tensor) -> None:
         if not error <= _TOLERANCES[self._dtype]:

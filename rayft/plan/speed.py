@@ -17,9 +17,9 @@ _FLASH_ATTENTION = 0.33
 _OTHER_ATTENTION = 0.2
 _FP32 = 1 / 8
 _MEMORY = 0.8
-# The bytes that a layer's small operators move, for each byte that the layer keeps.
-_EAGER_TRAFFIC = 12
-_COMPILED_TRAFFIC = 4.5
+# The bytes that a layer's small operators move, for each byte that it keeps. See benchmarks/gpu_estimate.py.
+_EAGER_TRAFFIC = 12.5
+_COMPILED_TRAFFIC = 7
 # What the host needs to launch a layer's kernels, forward and backward.
 _EAGER_LAYER_SECONDS = 3e-3
 _COMPILED_LAYER_SECONDS = 1.2e-3
