@@ -76,6 +76,17 @@ def test_every_engine_that_can_compile(run, model_dir, graphs_only, family, sett
     plain.assert_same_steps(run(model, **settings), wanted(model, settings.get("train_type", "lora"))[0])
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_layers_share_their_graphs(run, model_dir, monkeypatch, graphs_only, family):
+    """With graphs of their own, layers would run into the compiler's limit."""
+    monkeypatch.setattr("rayft.model.cpu_products.onednn_is_faster", lambda: True)
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "initializer_range": 0.05}
+    model = model_dir(family, num_hidden_layers=5, **sizes)
+    with torch._dynamo.config.patch(recompile_limit=4, fail_on_recompile_limit_hit=True):
+        metrics = run(model, num_workers=1)
+    plain.assert_same_steps(metrics, wanted(model)[0])
+
+
 def test_ddp_with_layers_larger_than_its_buckets(run, model_dir, graphs_only):
     """The compiler then cuts each layer into several graphs."""
     model = model_dir(hidden_size=256, intermediate_size=10_000, initializer_range=0.02)

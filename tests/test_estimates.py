@@ -108,6 +108,22 @@ def test_compiling_is_planned_where_it_is_sound_and_pays(plan, model, words, com
     assert any("not compiled" in warning for warning in found.warnings) == warned
 
 
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ("7B", "H100 --num_workers 16 --max_length 16384 --sequence_parallel_size 2"),
+        ("3B", "V100-32G --num_workers 4 --train_type full --max_length 100 --strategy zero3 --offload true"),
+        ("3B", "2080ti --num_workers 4 --strategy zero3"),
+    ],
+)
+def test_a_flag_that_is_called_faster_is_faster(plan, model, words):
+    found = plan(model, f"--accelerator {words}")
+    advised = re.findall(r"(--\w+ \w+) is faster|as long as with (--\w+ \w+)", " ".join(found.warnings))
+    assert advised or "2080ti" not in words
+    for flag in map("".join, advised):
+        assert plan(model, f"--accelerator {words} {flag}").estimated_step_seconds < found.estimated_step_seconds
+
+
 def test_the_estimate_follows_the_data():
     config = Config(model="7B")
     shape = check_model(config, shapes.config("7B"), 4096, []).shape

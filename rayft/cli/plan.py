@@ -27,20 +27,20 @@ def plan(config: Config, as_json: bool) -> None:
         if config.max_length is None:
             max_length = min(max_length, SHORTEST_DEFAULT)
         size = None
+        remarks: list[str] = []
         if config.dataset:
             try:
                 data = open_data(config)
                 max_length, special_ids = data.rules.max_length, data.special_ids
                 size = data.size()
             except InputError as error:
-                # With these settings, only the estimate of the time needs the data.
-                if config.max_length is None or config.train_special_tokens:
-                    problem = first_line(error)
-                    warnings.append(f"The plan is for a max_length of {max_length:,}, without the data: {problem}")
+                remark = f"The plan is for a max_length of {max_length:,}, without the data: {first_line(error)}"
+                # Otherwise, only the estimate of the time needs the data.
+                (warnings if config.max_length is None or config.train_special_tokens else remarks).append(remark)
         outline = check_model(config, model_config, max_length, special_ids)
         with nullcontext() if find_head(config.address) == "local" else connect(config.address) as cluster:
             _, chosen = preflight.plan_for(config, outline, cluster, size)
-        chosen = replace(chosen, warnings=warnings + chosen.warnings)
+        chosen = replace(chosen, reasons=chosen.reasons + remarks, warnings=warnings + chosen.warnings)
         if as_json:
             print(json.dumps(asdict(chosen), indent=2), file=log.terminal)
         else:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -50,7 +51,8 @@ class _CompiledForward:
         self.layer.forward = self
         self.layer.gradient_checkpointing = False
         for name, module in self.layer.named_modules():
-            if name.rpartition(".")[2] == "experts":
+            # PEFT's adapter for a bare weight, as routers have, makes a new class in every call.
+            if name.rpartition(".")[2] == "experts" or isinstance(module, ParamWrapper):
                 module.forward = torch.compiler.disable(module.forward)
 
     def remove(self) -> None:

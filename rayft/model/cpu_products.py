@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -54,10 +53,13 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or x.numel() < _LEAST_ROWS * layer.in_features:
-        return F.linear(x, layer.weight, layer.bias)
-    return _Linear.apply(x, layer.weight, layer.bias)
+class _OnednnLinear(nn.Linear):
+    """A class, since the compiler would make new graphs for each layer that had a `forward` of its own."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or x.numel() < _LEAST_ROWS * self.in_features:
+            return super().forward(x)
+        return _Linear.apply(x, self.weight, self.bias)
 
 
 def use_onednn_if_faster(lm: nn.Module) -> bool:
@@ -67,7 +69,7 @@ def use_onednn_if_faster(lm: nn.Module) -> bool:
     if not wide or not onednn_is_faster():
         return False
     for layer in wide:
-        layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+        layer.__class__ = _OnednnLinear
     return True
 
 

@@ -181,7 +181,7 @@ def _why_compiling_does_not_pay(demand: Demand, steps: int | None) -> str | None
     compiled = demand.fastest()
     eager = replace(demand, compile=False).fastest()
     if not compiled or not eager or (compiled.offload, compiled.split) != (eager.offload, eager.split):
-        return "its larger chunks of logits do not fit"
+        return "memory is too short for its larger chunks of logits"
     saving = demand.time(eager).total - demand.time(compiled).total
     if compiled.compiled and saving <= 0:
         return "it would be no faster"
@@ -207,8 +207,10 @@ def _despite_the_estimate(demand: Demand, warnings: list[str]) -> Setup:
         warnings.append(f"The run needs {need}. That leaves under {1 - USABLE:.0%} to spare, so memory may run out.")
     else:
         remedies = "".join(f"\n  {remedy}" for remedy in demand.remedies()) or " nothing that rayft knows."
+        given = (demand.strategy, demand.offload, demand.checkpointing, demand.tokens, demand.split, demand.shard_size)
+        hint = "" if set(given) == {None} else " Leave the strategy and the other memory settings to the planner."
         raise InputError(
-            f"The model does not fit on {demand.workers} x {card.name}. At best it needs {need}.\n"
+            f"The model does not fit on {demand.workers} x {card.name}. At best it needs {need}.{hint}\n"
             f"What would fit:{remedies}"
         )
     return setup

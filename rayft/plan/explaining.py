@@ -22,7 +22,7 @@ def flags(setup: Setup, other: Setup, demand: Demand) -> str:
         "--gradient_checkpointing true": recomputes and demand.checkpointing is False,
         f"--micro_batch_tokens {setup.tokens}": setup.tokens < other.tokens,
         f"--sequence_parallel_size {setup.split}": setup.split != other.split,
-        f"--fsdp_shard_size {setup.shards}": bool(demand.shard_size) and setup.shards != other.shards,
+        "without --fsdp_shard_size": bool(demand.shard_size),
     }
     return " ".join(flag for flag, changed in changes.items() if changed)
 
@@ -31,6 +31,9 @@ def reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
     """The first is that for the strategy."""
     card = demand.hardware.accelerator
     yield f"{setup.strategy}: {_why_this_strategy(demand, setup)}."
+    if not demand.fits(setup):
+        yield "This is the leanest setup that the settings allow."
+        return
     if setup.shards < setup.workers:
         why = "as asked" if demand.shard_size else "weights are gathered only inside a node"
         yield f"Hybrid sharding, with a copy of the model for each {setup.shards} workers: {why}."
@@ -82,13 +85,18 @@ def advice(demand: Demand, setup: Setup) -> Iterator[str]:
     best = demand.free().fastest()
     if not best:
         return
-    if demand.strategy and setup.strategy != best.strategy and not best.offload:
-        yield from _strategy_advice(demand, setup, best)
-    if demand.split and setup.split > best.split and not best.offload:
-        yield (
-            "Sequence parallelism exchanges activations in every layer, although the model fits with less of it. "
-            f"--sequence_parallel_size {best.split} is faster."
-        )
+    # Each piece of advice changes one setting, and is weighed with the user's others as they are.
+    if demand.strategy and not demand.shard_size:
+        other = replace(demand, strategy=None, offload=setup.offload).fastest()
+        if other and other.strategy != setup.strategy:
+            yield from _strategy_advice(demand, setup, other)
+    if demand.split and setup.split > best.split:
+        other = replace(demand, split=best.split, offload=setup.offload).fastest()
+        if other and demand.time(other).total < demand.time(setup).total:
+            yield (
+                "Sequence parallelism exchanges activations in every layer, although the model fits with less of it. "
+                f"--sequence_parallel_size {best.split} is faster."
+            )
     if setup.offload and not best.offload:
         yield "Offloading is slow, and the model fits without it. Use --offload false."
     elif setup.offload and not demand.offload:
@@ -102,7 +110,7 @@ def advice(demand: Demand, setup: Setup) -> Iterator[str]:
 def _strategy_advice(demand: Demand, setup: Setup, best: Setup) -> Iterator[str]:
     ratio = demand.time(setup).total / demand.time(best).total
     if _SHARDING[setup.strategy] > _SHARDING[best.strategy]:
-        if ratio > _NOTABLY_SLOWER or demand.hardware.accelerator.is_cpu or setup.workers == 1:
+        if ratio > _NOTABLY_SLOWER or best.strategy == "ddp":
             name = {"zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp": "FSDP"}[setup.strategy]
             traffic = "gathers every weight" if setup.strategy in SHARDS_WEIGHTS else "sends every gradient"
             yield (

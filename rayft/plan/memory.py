@@ -153,7 +153,10 @@ def _usual_layer(shape: Shape, setup: Setup) -> float:
     """By formula, for a layer like Llama's."""
     size = setup.value_size
     norms = shape.normed * (4 + (4 if _casts(setup) else size) * setup.full)
-    attention = 2 * _attended(shape, setup.split) * size + shape.eager_heads * setup.longest * (4 + size)
+    attention = 2 * attended_values(shape, setup.split) * size + shape.eager_heads * setup.longest * (4 + size)
+    if setup.split > 1:
+        # The output is kept twice: by heads and by tokens.
+        attention += shape.queries * size
     if not setup.varlen and shape.flat:
         # SDPA gets keys and values for every head, and its outputs are joined.
         attention += (3 * shape.queries - 2 * shape.keys) * size
@@ -161,16 +164,12 @@ def _usual_layer(shape: Shape, setup: Setup) -> float:
     return setup.tokens * (norms + attention + projections + (3 if shape.gated else 2) * shape.intermediate * size)
 
 
-def _attended(shape: Shape, split: int) -> float:
+def attended_values(shape: Shape, split: int) -> float:
     """Values in the queries and keys, for each of a worker's tokens. A split gives it all tokens of some heads."""
-    if split == 1:
-        return shape.queries + shape.keys
-    # The output is kept twice: by heads and by tokens.
-    output = shape.queries / 2
     if shape.keys // shape.head_size % split == 0:
-        return shape.queries + shape.keys + output
+        return shape.queries + shape.keys
     # The fullest worker, which may need a copy of the keys for each of its heads.
-    return 2 * -(-shape.heads // split) * split * shape.head_size + output
+    return 2 * -(-shape.heads // split) * split * shape.head_size
 
 
 def _loss(shape: Shape, setup: Setup) -> float:

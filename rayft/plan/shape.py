@@ -89,6 +89,7 @@ class Shape:
         head_size = getattr(text, "head_dim", None) or hidden // heads
         key_heads = getattr(text, "num_key_value_heads", None) or heads
         dense = getattr(text, "intermediate_size", None) or getattr(text, "n_inner", None) or 4 * hidden
+        dense = max(dense) if isinstance(dense, list) else dense
         expert = getattr(text, "moe_intermediate_size", None) or dense
         active = getattr(text, "num_experts_per_tok", None)
 

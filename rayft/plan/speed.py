@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rayft.data.prefixes import SHARED_MEMORY
 from rayft.plan.accelerators import Accelerator, Hardware
 from rayft.plan.flops import Flops
-from rayft.plan.memory import SHARDS_WEIGHTS, Setup, layer_activations
+from rayft.plan.memory import SHARDS_WEIGHTS, Setup, attended_values, layer_activations
 from rayft.plan.shape import Shape
 
 # Shares of a device's peak: for large products, for attention, for fp32, and of its memory's speed.
@@ -94,7 +94,8 @@ def step_time(shape: Shape, setup: Setup, hardware: Hardware, workload: Workload
     if setup.split > 1:
         link = rates.link if setup.split <= hardware.per_node else min(rates.link, _NETWORK)
         passes = 2 * shape.layers + setup.recomputed_layers
-        each += passes * tokens * 2 * (shape.queries + shape.keys) * setup.value_size / link
+        sent = 2 * attended_values(shape, setup.split) * (setup.split - 1) / setup.split
+        each += passes * tokens * sent * setup.value_size / link
     return StepTime(
         computation=micro_batches * computation + _update(shape, setup, rates),
         communication=micro_batches * each + once,
