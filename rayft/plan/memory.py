@@ -71,6 +71,7 @@ def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
     parts["activations"] = inputs + kept
     # These follow one another, so the largest counts. Each is what it takes beyond the lasting parts.
     parts["working"] = max(
+        _gathering_last_layer(shape, setup, layers),
         _loss(shape, setup),
         _backward(shape, setup, layers),
         _outer_weights(shape, setup) + 2 * stream - parts["activations"],
@@ -170,6 +171,14 @@ def attended_values(shape: Shape, split: int) -> float:
         return shape.queries + shape.keys
     # The fullest worker, which may need a copy of the keys for each of its heads.
     return 2 * -(-shape.heads // split) * split * shape.head_size
+
+
+def _gathering_last_layer(shape: Shape, setup: Setup, layers: list[float]) -> float:
+    """FSDP unpacks a layer from its all-gather buffer while the buffer of the layer before is still alive."""
+    if setup.strategy != "fsdp":
+        return 0
+    not_yet_made = layers[-1] if setup.recomputed_layers < shape.layers else 0
+    return 2 * shape.layer_values * setup.value_size - not_yet_made
 
 
 def _loss(shape: Shape, setup: Setup) -> float:
