@@ -21,27 +21,27 @@ import ray
 from workload import write_rows, write_small_model
 
 from rayft import Config
-from rayft.data.encoder import Encoder
+from rayft.cluster.connection import connect
 from rayft.data.examples import Cursor
-from rayft.data.feed import Feed, FeedOrder, receive, start_feed
+from rayft.data.loader import Coordinator, LoaderSpec, receive, start_coordinator
+from rayft.data.partition import Partitioner
 from rayft.data.placement import PoolSize
-from rayft.data.rejects import Account
-from rayft.data.shares import Dealer
+from rayft.data.rejects import RowStats
 from rayft.data.startup import open_data
-from rayft.launch.cluster import connect
+from rayft.data.tokenization import Encoder
 
 # For each rank: many times the one parcel that has come when the clock starts.
 EXAMPLES = {8: 4096, 64: 1024, 512: 512}
 
 
-class Replay(Feed):
+class Replay(Coordinator):
     def start_tokenizers(self, order):
         encoded = [pickle.dumps(w) for w in Encoder(order.vocabulary, order.rules).map(order.train.windows(0))]
         return lambda windows: (pickle.loads(encoded[w.span.number])._replace(span=w.span) for w in windows)
 
 
-def serve(order: FeedOrder, ranks: int) -> float:
-    feed = start_feed(order, Dealer(ranks, 16_384, share_prefixes=True), Cursor(), Account(), Replay)
+def serve(order: LoaderSpec, ranks: int) -> float:
+    feed = start_coordinator(order, Partitioner(ranks, 16_384, share_prefixes=True), Cursor(), RowStats(), Replay)
 
     def consume(rank: int) -> tuple[float, int]:
         shares = receive(feed, rank)
@@ -63,14 +63,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, connect("local"):
         model, rows = write_small_model(Path(folder, "model")), write_rows(Path(folder, "rows.jsonl"), 16_384)
         data = open_data(config := Config(model=model, dataset=rows, max_length=2048))
-        encoder, started = Encoder(data.vocabulary, data.rules), time.perf_counter()
-        lengths = [len(row.examples[0].ids) for window in encoder.map(data.train.windows(0)) for row in window.rows]
+        encoder, started = Encoder(data.tokenizer_spec, data.rules), time.perf_counter()
+        lengths = [
+            len(row.examples[0].input_ids) for window in encoder.map(data.train.windows(0)) for row in window.rows
+        ]
         print(f"one tokenizer: {sum(lengths) / (time.perf_counter() - started):,.0f} tokens/s", flush=True)
         print(f"examples have {sum(lengths) / len(lengths):.0f} tokens")
         for ranks, total in EXAMPLES.items():
             for examples in options.examples:
                 run = config.model_copy(update={"global_batch_size": ranks * examples, "max_steps": total // examples})
-                order = FeedOrder(run, data.train, None, data.vocabulary, data.rules, PoolSize(1, 1))
+                order = LoaderSpec(run, data.train, None, data.tokenizer_spec, data.rules, PoolSize(1, 1))
                 speeds = [serve(order, ranks) / 1e6 for _ in range(options.rounds)]
                 spread = f"from {min(speeds):.2f} to {max(speeds):.2f}"
                 print(f"{ranks} ranks x {examples} examples: {median(speeds):.2f}M tokens/s, {spread}", flush=True)

@@ -30,17 +30,17 @@ from support import pretend, shapes
 from transformers import AutoModelForCausalLM
 
 from rayft import Config
-from rayft.data.examples import Example, MicroBatch
+from rayft.data.examples import MicroBatch, Sequence
 from rayft.engine import wrap
 from rayft.engine.base import EngineOptions
-from rayft.loop.device import agree_on_kernel
-from rayft.loop.rehearsal import compile_and_check
 from rayft.model.loading import make_trainable, recompute_layers
-from rayft.model.loss import LossModel, decoder_layers
 from rayft.model.outline import check_model
+from rayft.model.packed_model import PackedModel, decoder_layers
 from rayft.plan.accelerators import Hardware, by_name, from_probe
 from rayft.plan.choice import choose_plan, resolve
 from rayft.plan.flops import Flops
+from rayft.trainer.device_checks import agree_on_kernel
+from rayft.trainer.dry_run import compile_and_check
 
 TINY = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -77,17 +77,17 @@ class Bench:
     def rayft(self, compiled: bool) -> TrainStep | None:
         kernel = agree_on_kernel(self.card.attention, self.outline.shape.head_sizes, self.device, self.dtype, show)
         print(f"attention: {kernel or 'sdpa'}")
-        lm = self.base(self.outline.route.attention)
+        lm = self.base(self.outline.capabilities.attention)
         if self.plan.recomputed_layers:
             recompute_layers(lm, self.plan.recomputed_layers)
-        model = LossModel(make_trainable(lm, self.config, []).train(), self.outline.route, self.device, kernel)
+        model = PackedModel(make_trainable(lm, self.config, []).train(), self.outline.capabilities, self.device, kernel)
         engine = wrap(model, "ddp", EngineOptions(self.dtype, False, False, False, 0, 1))
         same_start(model)
         if compiled and not compile_and_check(engine, model, self.config, show):
             return None
 
         def train_step(rows: np.ndarray) -> tuple[float, float]:
-            examples = [Example(ids, np.arange(self.length) > 0) for ids in rows]
+            examples = [Sequence(ids, np.arange(self.length) > 0) for ids in rows]
             batches = [MicroBatch.join(examples[first : first + 2]) for first in range(0, len(rows), 2)]
             loss = engine.accumulate(batches, 1 / self.labels)
             norm = engine.step(1e-4)

@@ -13,8 +13,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import shapes
 from support.dry_run import dry_run
 
-from rayft.model.loss import Route
-from rayft.plan.memory import Setup
+from rayft.model.capabilities import ModelCapabilities
+from rayft.plan.memory import Candidate
 
 TOKENS = 8192
 PRODUCT_FLOPS = 680e12
@@ -29,8 +29,8 @@ def seconds(kind: str, work, fused: bool, attention_flops: float) -> float:
 
 
 def main() -> None:
-    setup = Setup("ddp", workers=1, full=False, half=True, tokens=TOKENS, longest=4096)
-    counter = dry_run(shapes.config("7B"), Route(), setup)
+    setup = Candidate("ddp", workers=1, full=False, half=True, tokens=TOKENS, longest=4096)
+    counter = dry_run(shapes.config("7B"), ModelCapabilities(), setup)
     print(f"{'For each token':<18}{'operators':>10}{'GFLOP':>8}{'MB':>8}{'MB if fused':>13}")
     for kind, work in sorted(counter.work.items()):
         sizes = f"{work.bytes / TOKENS / 1e6:>8.1f}{work.fused_bytes / TOKENS / 1e6:>13.1f}"

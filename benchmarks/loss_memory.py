@@ -12,7 +12,7 @@ import psutil
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from rayft.model.loss import LossHead
+from rayft.model.cross_entropy import LossHead
 
 LABELS, VOCABULARY, HIDDEN = 4096, 152_064, 128
 

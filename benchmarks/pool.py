@@ -10,16 +10,16 @@ import time
 from pathlib import Path
 
 from rayft import Config
-from rayft.data.pipeline import TokenizerPool
+from rayft.cluster.connection import connect
 from rayft.data.placement import PoolSize
+from rayft.data.pool import TokenizerPool
 from rayft.data.startup import open_data
-from rayft.launch.cluster import connect
 
 
 def main(model: str, rows: str, actors: str, result: str) -> None:
     data = open_data(Config(model=model, dataset=rows))
     with connect("local"):
-        pool = TokenizerPool(data.vocabulary, data.rules, PoolSize(int(actors), int(actors)))
+        pool = TokenizerPool(data.tokenizer_spec, data.rules, PoolSize(int(actors), int(actors)))
         windows = pool.map(data.train.windows(0))
         next(windows)
         started = time.perf_counter()

@@ -94,19 +94,19 @@ def wait(model: Path, rows: Path) -> None:
 
 def drain(model: str, rows: str) -> None:
     from rayft import Config
+    from rayft.cluster.connection import connect
     from rayft.data.examples import Cursor
-    from rayft.data.feed import FeedOrder, receive, start_feed
+    from rayft.data.loader import LoaderSpec, receive, start_coordinator
+    from rayft.data.partition import Partitioner
     from rayft.data.placement import PoolSize
-    from rayft.data.rejects import Account
-    from rayft.data.shares import Dealer
+    from rayft.data.rejects import RowStats
     from rayft.data.startup import open_data
-    from rayft.launch.cluster import connect
 
     config = Config(model=model, dataset=rows, global_batch_size=512, max_length=2048)
     data = open_data(config)
     with connect("local"):
-        order = FeedOrder(config, data.train, None, data.vocabulary, data.rules, PoolSize(2, 2))
-        feed = start_feed(order, Dealer(1, 4096), Cursor(), Account())
+        order = LoaderSpec(config, data.train, None, data.tokenizer_spec, data.rules, PoolSize(2, 2))
+        feed = start_coordinator(order, Partitioner(1, 4096), Cursor(), RowStats())
         print("examples:", sum(share.batch.examples for share in receive(feed, 0)))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rayft.config import Config
     from rayft.errors import InputError, TrainingError
-    from rayft.launch.run import Result, train
+    from rayft.run.train import Result, train
 
 __all__ = ["Config", "InputError", "Result", "TrainingError", "train"]
 
@@ -16,8 +16,8 @@ _HOMES = {
     "Config": "rayft.config",
     "InputError": "rayft.errors",
     "TrainingError": "rayft.errors",
-    "Result": "rayft.launch.run",
-    "train": "rayft.launch.run",
+    "Result": "rayft.run.train",
+    "train": "rayft.run.train",
 }
 
 

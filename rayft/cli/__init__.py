@@ -86,10 +86,10 @@ def _dispatch(words: list[str], owns_process: bool) -> None:
     config = build_config(leading, flags)
     if command == "eval" and "dataset" in flags and not flags.keys() & {"val_dataset", "split_dataset_ratio"}:
         # The data that is named is meant, and not a recipe's validation part.
-        config = config.model_copy(update={"val_dataset": [], "split_dataset_ratio": 0.0})
+        config = config.replace(val_dataset=[], split_dataset_ratio=0.0)
     with ExitStack() as stack:
         if owns_process and command in ("train", "eval"):
-            from rayft.launch.warming import head_start
+            from rayft.cluster.warming import head_start
 
             stack.enter_context(head_start(config))
         _use_settings(command, config, options)
@@ -97,7 +97,7 @@ def _dispatch(words: list[str], owns_process: bool) -> None:
 
 def _use_settings(command: str, config: Config, options: dict[str, Any]) -> None:
     if command == "train":
-        from rayft.launch.run import train
+        from rayft.run.train import train
 
         train(config)
     elif command == "plan":

@@ -8,11 +8,12 @@ import textwrap
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
-from rayft.cli.recipe import read_recipe
-from rayft.cli.translation import note, translate
-from rayft.config import PER_DEVICE, Config, check_name
+from rayft.config import PER_DEVICE, Config
+from rayft.config.aliases import ALIASES, TRANSLATED, WITHOUT_EFFECT
+from rayft.config.recipe import read_recipe
+from rayft.config.settings import check_name
+from rayft.config.translation import note, translate
 from rayft.errors import InputError
-from rayft.switching import ALIASES, TRANSLATED, WITHOUT_EFFECT
 
 
 def split_flags(words: list[str]) -> tuple[list[str], dict[str, list[str]]]:

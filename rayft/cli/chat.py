@@ -10,9 +10,9 @@ import torch
 from jinja2 import TemplateError
 from transformers import TextStreamer
 
-from rayft.data.vocabulary import load_tokenizer
+from rayft.checkpoint.locate import find_trained
+from rayft.data.tokenizer_loading import load_tokenizer
 from rayft.errors import InputError, first_line, printable
-from rayft.launch.finding import find_trained
 from rayft.report.logs import Log, captured_output
 
 

@@ -6,9 +6,9 @@ import json
 from contextlib import closing
 
 from rayft.config import Config
-from rayft.launch import evaluation
 from rayft.report.console import Console
 from rayft.report.logs import captured_output
+from rayft.run import evaluate as evaluation
 
 _SHOWN_REJECTS = 5
 

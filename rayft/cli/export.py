@@ -10,13 +10,14 @@ import torch
 from peft import PeftModel
 
 from rayft import storage
+from rayft.checkpoint.locate import find_trained
+from rayft.checkpoint.training_record import write_record
 from rayft.config import Config
-from rayft.data.vocabulary import load_tokenizer
+from rayft.data.tokenizer_loading import load_tokenizer
 from rayft.errors import InputError
-from rayft.launch.finding import find_trained
-from rayft.launch.output import lasting, writing
 from rayft.model.export import Exporter
 from rayft.model.merging import merging
+from rayft.paths import write_path, writing
 from rayft.report.card import write_card
 from rayft.report.console import Console
 from rayft.report.logs import captured_output
@@ -25,7 +26,7 @@ from rayft.report.logs import captured_output
 def export(
     source: str, output_dir: str, merge: bool, torch_dtype: str | None, base_model: str | None, trust_remote_code: bool
 ) -> None:
-    output_dir, asked = lasting(output_dir), Config(model=source, torch_dtype=torch_dtype).torch_dtype
+    output_dir, asked = write_path(output_dir), Config(model=source, torch_dtype=torch_dtype).torch_dtype
     with captured_output() as log, closing(Console(log.terminal)) as console, writing(output_dir):
         console.phase("exporting")
         trained = find_trained(source, base_model, trust_remote_code)
@@ -53,6 +54,7 @@ def export(
             exporter.save(gather, folder, tokenizer, stop_ids=[])
             if trained.record:
                 write_card(str(folder), trained.record)
+                write_record(str(folder), trained.record)
         kind = "adapter" if exporter.is_adapter else "merged model" if is_adapter else "model"
         step = f" of step {trained.record['result']['step']}" if trained.record else ""
         console.say(f"The {kind}{step} is in {output_dir}")

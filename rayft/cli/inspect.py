@@ -13,15 +13,15 @@ from rayft.config import Config
 from rayft.data.examples import Row
 from rayft.data.lines import LineNumbers
 from rayft.data.prepared import labels_of
-from rayft.data.rejects import Account
+from rayft.data.rejects import RowStats
 from rayft.data.startup import Data, open_data
 from rayft.data.survey import Survey
 from rayft.errors import InputError
-from rayft.launch.encoding import encoding
-from rayft.launch.output import lasting, moved_output_notice, with_absolute_paths
+from rayft.paths import moved_output_notice, with_absolute_paths, write_path
 from rayft.report.console import Console
 from rayft.report.inspection import show_inspection
 from rayft.report.logs import captured_output
+from rayft.run.tokenizing import encoding
 
 _SHOWN_ROWS = 2
 
@@ -37,9 +37,9 @@ def inspect(config: Config, as_json: bool, dump: str | None) -> None:
         shown: list[Row] = []
         with encoding(config, data) as encode:
             for row in trained.rows(data.train, encode):
-                console.phase(f"tokenizing, at row {trained.account.rows:,}")
+                console.phase(f"tokenizing, at row {trained.row_stats.rows:,}")
                 if config.strict:
-                    trained.account.check("dataset", 1, strict=True)
+                    trained.row_stats.check("dataset", 1, strict=True)
                 if row.examples and len(shown) < _SHOWN_ROWS:
                     shown.append(row)
                 if dump_file:
@@ -51,7 +51,7 @@ def inspect(config: Config, as_json: bool, dump: str | None) -> None:
             print(json.dumps(report, indent=2), file=log.terminal)
         else:
             show_inspection(log.terminal, report, shown, data.tokenizer)
-    trained.account.check("dataset", max_ratio=1, strict=False)
+    trained.row_stats.check("dataset", max_ratio=1, strict=False)
     if not report["rows"]:
         raise InputError("The data has no rows.")
 
@@ -61,7 +61,7 @@ def _open_dump(path: str, data: Data) -> Any:
         raise InputError(f"--dump would overwrite {path}, which is part of the data. Choose another file.")
     try:
         if moved_output_notice(path):
-            os.makedirs(os.path.dirname(path := lasting(path)), exist_ok=True)
+            os.makedirs(os.path.dirname(path := write_path(path)), exist_ok=True)
         return open(path, "w", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
@@ -73,32 +73,34 @@ def _local_files(data: Data) -> list[str]:
 
 def _dump_lines(row: Row, line: LineNumbers) -> list[str]:
     place = {"source": row.origin.source, "line": line(row.origin)}
-    tokens = ({"input_ids": example.ids.tolist(), "labels": labels_of(example).tolist()} for example in row.examples)
+    tokens = (
+        {"input_ids": example.input_ids.tolist(), "labels": labels_of(example).tolist()} for example in row.examples
+    )
     return [json.dumps(place | example) + "\n" for example in tokens]
 
 
-def _counts(account: Account) -> dict[str, Any]:
+def _counts(row_stats: RowStats) -> dict[str, Any]:
     line = LineNumbers()
     return {
-        "rows": account.rows,
-        "kept": account.kept,
-        "truncated": account.truncated,
-        "rejected": dict(account.reasons.most_common()),
-        "first_rejected": {reason: line.describe(reject) for reason, reject in account.first.items()},
+        "rows": row_stats.rows,
+        "kept": row_stats.kept,
+        "truncated": row_stats.truncated,
+        "rejected": dict(row_stats.reasons.most_common()),
+        "first_rejected": {reason: line.describe(reject) for reason, reject in row_stats.first.items()},
     }
 
 
 def _report(config: Config, data: Data, trained: Survey, held_out: Survey) -> dict[str, Any]:
     """Row counts cover all of `dataset`, and token counts the part of it that is trained on."""
-    account = trained.account + held_out.account if data.train.split else trained.account
+    row_stats = trained.row_stats + held_out.row_stats if data.train.split else trained.row_stats
     warnings = list(data.warnings)
     try:
         data.check(config)
-        account.check("dataset", config.max_rejected_ratio, strict=False)
+        row_stats.check("dataset", config.max_rejected_ratio, strict=False)
     except InputError as error:
-        warnings += [f"Training would stop. {error}"] if account.kept else []
-    report = _counts(account) | {
-        "held_out": account.kept - trained.account.kept,
+        warnings += [f"Training would stop. {error}"] if row_stats.kept else []
+    report = _counts(row_stats) | {
+        "held_out": row_stats.kept - trained.row_stats.kept,
         "formats": dict(trained.formats.most_common()),
         "examples": trained.examples,
         "tokens": trained.tokens,
@@ -108,4 +110,4 @@ def _report(config: Config, data: Data, trained: Survey, held_out: Survey) -> di
         "lengths": dict(sorted(trained.lengths.items())),
         "warnings": warnings,
     }
-    return report | ({"val_dataset": _counts(held_out.account)} if config.val_dataset else {})
+    return report | ({"val_dataset": _counts(held_out.row_stats)} if config.val_dataset else {})

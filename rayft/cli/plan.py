@@ -6,16 +6,17 @@ import json
 from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 
+from rayft.cluster.connection import connect, find_head
+from rayft.cluster.hardware import hardware_of
 from rayft.config import Config
 from rayft.data.startup import SHORTEST_DEFAULT, longest_allowed, open_data
-from rayft.data.vocabulary import load_model_config
+from rayft.data.tokenizer_loading import load_model_config
 from rayft.errors import InputError, first_line
-from rayft.launch import preflight
-from rayft.launch.cluster import connect, find_head
-from rayft.launch.output import with_absolute_paths
 from rayft.model.outline import check_model
+from rayft.paths import with_absolute_paths
 from rayft.report.console import Console
 from rayft.report.logs import captured_output
+from rayft.run import preflight
 
 
 def plan(config: Config, as_json: bool) -> None:
@@ -39,7 +40,8 @@ def plan(config: Config, as_json: bool) -> None:
                 (warnings if config.max_length is None or config.train_special_tokens else remarks).append(remark)
         outline = check_model(config, model_config, max_length, special_ids)
         with nullcontext() if find_head(config.address) == "local" else connect(config.address) as cluster:
-            _, chosen = preflight.plan_for(config, outline, cluster, size)
+            hardware = hardware_of(cluster, config.accelerator)
+        chosen = preflight.plan_for(config, outline, hardware, size)
         chosen = replace(chosen, reasons=chosen.reasons + remarks, warnings=warnings + chosen.warnings)
         if as_json:
             print(json.dumps(asdict(chosen), indent=2), file=log.terminal)

@@ -7,17 +7,17 @@ from contextlib import closing
 
 from rayft import storage
 from rayft.config import Config
-from rayft.data.examples import Example, Row
+from rayft.data.examples import Row, Sequence
 from rayft.data.lines import LineNumbers
 from rayft.data.prepared import MANIFEST, Stamp, write_examples, write_manifest
 from rayft.data.startup import Data, open_data
 from rayft.data.survey import Survey
 from rayft.errors import InputError
-from rayft.launch.encoding import encoding
-from rayft.launch.output import with_absolute_paths, writing
+from rayft.paths import with_absolute_paths, writing
 from rayft.report.console import Console
 from rayft.report.logs import captured_output
-from rayft.report.records import GrowingFile, reject_line
+from rayft.run.growing_file import GrowingFile, reject_line
+from rayft.run.tokenizing import encoding
 
 _OUTPUTS = ("train", "validation", "rejected.jsonl", MANIFEST)
 
@@ -35,12 +35,12 @@ def prepare(config: Config) -> None:
         write_manifest(folder, stamp, complete=False)
         surveys = {"train": Survey(), "validation": Survey()}
 
-        def examples(rows: Iterator[Row], survey: Survey) -> Iterator[tuple[str, int, Example]]:
+        def examples(rows: Iterator[Row], survey: Survey) -> Iterator[tuple[str, int, Sequence]]:
             for row in rows:
-                console.phase(f"tokenizing, at row {survey.account.rows:,}")
+                console.phase(f"tokenizing, at row {survey.row_stats.rows:,}")
                 if row.reject:
                     rejected.append(reject_line(row.reject, line))
-                    survey.account.judge("dataset", config.max_rejected_ratio, config.strict)
+                    survey.row_stats.judge("dataset", config.max_rejected_ratio, config.strict)
                 yield from ((row.origin.source, line(row.origin), example) for example in row.examples)
 
         with closing(GrowingFile(storage.join(folder, "rejected.jsonl"))) as rejected, encoding(config, data) as encode:
@@ -48,7 +48,7 @@ def prepare(config: Config) -> None:
                 if corpus:
                     write_examples(storage.join(folder, name), examples(survey.rows(corpus, encode), survey), stamp)
         write_manifest(folder, stamp, complete=True)
-        console.show_accounts(surveys["train"].account, surveys["validation"].account)
+        console.show_accounts(surveys["train"].row_stats, surveys["validation"].row_stats)
         use = f"--dataset {folder}" + (f" --val_dataset {folder}" if data.validation else "")
         console.say(f"Prepared {sum(survey.tokens for survey in surveys.values()):,} tokens. Train with {use}")
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rayft import storage
 from rayft.errors import InputError, first_line, printable
-from rayft.launch.output import findable, lasting
-from rayft.report.findings import findings
+from rayft.paths import read_path, write_path
+from rayft.report.diagnostics import diagnose
 from rayft.report.history import History
 from rayft.report.page import write_page
 
@@ -13,8 +13,8 @@ from rayft.report.page import write_page
 def report(folders: list[str], output: str | None) -> None:
     if output and not storage.split_query(output)[0].endswith(".html"):
         raise InputError("--output must name an .html file.")
-    runs = [History.read(findable(folder)) for folder in folders]
-    location = lasting(
+    runs = [History.read(read_path(folder)) for folder in folders]
+    location = write_path(
         output or (storage.join(runs[0].location, "report.html") if len(runs) == 1 else "comparison.html")
     )
     try:
@@ -24,6 +24,6 @@ def report(folders: list[str], output: str | None) -> None:
     except (KeyError, TypeError) as error:
         raise InputError(f"The run's metrics.jsonl or plan.json is damaged ({error!r}).") from None
     for folder, run in zip(folders, runs, strict=True):
-        for text in findings(run):
+        for text in diagnose(run):
             print(printable(f"{folder}: {text}"))
     print(printable(f"The report is {location}"))

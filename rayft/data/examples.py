@@ -1,9 +1,10 @@
-"""What flows from the tokenizers to the workers."""
+"""The forms of the data between the tokenizer and the model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ class BadRow(Exception):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
-        self.reason, self.detail = reason, detail[:300]
+        self.reason = reason
+        self.detail = detail[:300]
 
 
 class Reject(NamedTuple):
@@ -31,11 +33,21 @@ class Reject(NamedTuple):
     detail: str
 
 
-class Example(NamedTuple):
+class Sequence(NamedTuple):
     """Token ids, and for each whether it is a label. The first never is, since nothing predicts it."""
 
-    ids: np.ndarray
-    learned: np.ndarray
+    input_ids: np.ndarray
+    loss_mask: np.ndarray
+
+
+class Example:
+    """Sequences that always stay in one micro-batch, in order. A chat is one sequence, and a preference pair two."""
+
+    __slots__ = ("sequences", "tokens")
+
+    def __init__(self, *sequences: Sequence) -> None:
+        self.sequences = sequences
+        self.tokens = sum([len(sequence.input_ids) for sequence in sequences])
 
 
 @dataclass(slots=True)
@@ -43,17 +55,17 @@ class Row:
     """One row of the data: its examples, or why it has none."""
 
     origin: Origin
-    examples: Sequence[Example] = ()
+    examples: list[Sequence] = field(default_factory=list)
     reject: Reject | None = None
     format: str = ""
     truncated: bool = False
     # Columns that were not used, although their names suggest that they matter.
-    overlooked: Sequence[str] = ()
+    overlooked: Iterable[str] = ()
 
 
 @dataclass
-class Tally:
-    """The account of some rows."""
+class RowOutcomes:
+    """What became of some rows."""
 
     kept: int = 0
     truncated: int = 0
@@ -61,11 +73,11 @@ class Tally:
     validation: bool = False
 
     @classmethod
-    def of(cls, rows: Iterable[Row]) -> Tally:
-        tally = cls()
+    def of(cls, rows: Iterable[Row]) -> RowOutcomes:
+        outcomes = cls()
         for row in rows:
-            tally.add(row)
-        return tally
+            outcomes.add(row)
+        return outcomes
 
     def add(self, row: Row) -> None:
         if row.reject:
@@ -75,33 +87,63 @@ class Tally:
             self.truncated += row.truncated
 
 
+_FILLER = Sequence(input_ids=np.zeros(2, np.int32), loss_mask=np.zeros(2, bool))
+
+
 @dataclass(eq=False)
 class MicroBatch:
-    """Examples laid end to end, with no padding. `shared` has how many first tokens each takes from the one before."""
+    """The sequences of some examples, packed end to end with no padding."""
 
-    ids: np.ndarray
-    learned: np.ndarray
+    input_ids: np.ndarray
+    loss_mask: np.ndarray
+    # For each sequence: its length, and how many of its first tokens it shares with the sequence before it.
     lengths: list[int]
-    shared: list[int] | None = None
-    # Those of lane 1 may run at the same time as those of lane 0.
-    lane: int = 0
+    shared: list[int]
+    # For each example: how many sequences it has.
+    example_sizes: list[int]
 
     @classmethod
-    def join(cls, examples: Sequence[Example], shared: list[int] | None = None, lane: int = 0) -> MicroBatch:
+    def pack(cls, examples: list[Example], shared: list[int] | None = None) -> MicroBatch:
         """With no examples this is a filler: it has no labels, but keeps its rank in step with the others."""
-        examples = examples or [Example(np.zeros(2, np.int32), np.zeros(2, bool))]
-        ids, learned = zip(*examples, strict=True)
-        lengths = [len(x) for x in ids]
-        shared = shared if shared and any(shared) else None
-        return cls(np.concatenate(ids), np.concatenate(learned), lengths, shared, lane)
+        sequences = [sequence for example in examples for sequence in example.sequences] or [_FILLER]
+        return cls(
+            input_ids=np.concatenate([sequence.input_ids for sequence in sequences]),
+            loss_mask=np.concatenate([sequence.loss_mask for sequence in sequences]),
+            lengths=[len(sequence.input_ids) for sequence in sequences],
+            shared=shared or [0] * len(sequences),
+            example_sizes=[len(example.sequences) for example in examples],
+        )
+
+    def unpack(self) -> list[Example]:
+        bounds = pairwise(accumulate(self.lengths, initial=0))
+        sequences = (Sequence(self.input_ids[start:end], self.loss_mask[start:end]) for start, end in bounds)
+        return [Example(*islice(sequences, size)) for size in self.example_sizes]
+
+
+class ComputedWork(NamedTuple):
+    """What the model computes, with each shared prefix counted once."""
+
+    tokens: int
+    # Pairs of a query and a key that it attends to.
+    attention_pairs: int
+
+    @classmethod
+    def of(cls, micro_batches: Iterable[MicroBatch]) -> ComputedWork:
+        tokens = 0
+        squares = 0
+        for batch in micro_batches:
+            for length, shared in zip(batch.lengths, batch.shared, strict=True):
+                tokens += length - shared
+                squares += length**2 - shared**2
+        return cls(tokens=tokens, attention_pairs=squares // 2)
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """How far a run has come. It is stored in checkpoints."""
+    """How far a run has come. The names of its fields are keys in checkpoint.json."""
 
     step: int = 0
-    # The epochs done, and the share of the run that they are.
+    # The epochs done, and the fraction of the run that they are.
     epoch: float = 0.0
     progress: float = 0.0
     # The next example: its epoch, its window in that epoch, its row in that window, and its number in that row.
@@ -113,7 +155,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Batch:
+class StepInfo:
     """A step's totals over all ranks, or those of a part of a validation pass. `after` is where it leaves the run."""
 
     after: Cursor
@@ -125,13 +167,20 @@ class Batch:
     lengths: dict[int, int] = field(default_factory=dict)
 
 
-@dataclass
-class Share:
-    """One rank's part of a batch. Rank 0 also gets the account of the rows that are seen for the first time."""
+class Step(NamedTuple):
+    """A global batch, before it is split over the ranks. `outcomes` has the rows that are read for the first time."""
 
-    batch: Batch
+    info: StepInfo
+    examples: list[Example]
+    outcomes: RowOutcomes
+
+
+@dataclass
+class RankBatch:
+    """One rank's part of a step. Only rank 0 gets the step's `outcomes`."""
+
+    info: StepInfo
     micro_batches: list[MicroBatch]
-    tally: Tally
-    # Of the whole batch, with each shared prefix counted once: its tokens, and the pairs of them that attention takes.
-    computed_tokens: int
-    computed_pairs: int
+    outcomes: RowOutcomes
+    # By all ranks together.
+    computed: ComputedWork

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayft.data.examples import BadRow, Example
+from rayft.data.examples import BadRow, Sequence
 from rayft.data.messages import Conversation, as_list, tool_schemas
 from rayft.data.parsing import as_text, is_missing
 
@@ -52,7 +52,7 @@ class Document(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowFormat:
     format: str
     columns: dict[str, str]  # by purpose
     media: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ def purpose_of(name: str) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def detect(columns: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Layout:
+def detect(columns: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> RowFormat:
     renamed = {plain_name(old): purpose_of(new) for old, new in renames}
     chosen = {renamed.get(plain_name(column)) for column in columns} - {None}
     found: dict[str, list[str]] = {}
@@ -110,14 +110,14 @@ def detect(columns: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> La
             raise BadRow("ambiguous columns", f"{' or '.join(candidates)} could be the {purpose}; choose with {cure}")
     used = {purpose: found[purpose][0] for purpose in _USES[kind] if purpose in found}
     unused = (column for column in columns if column not in used.values() and plain_name(column) not in renamed)
-    return Layout(kind, used, tuple(found.get("media", ())), tuple(unused))
+    return RowFormat(kind, used, tuple(found.get("media", ())), tuple(unused))
 
 
 def interpret(
     row: Any, renames: tuple[tuple[str, str], ...], system: str | None
-) -> tuple[Layout, Conversation | Document | Example]:
+) -> tuple[RowFormat, Conversation | Document | Sequence]:
     if isinstance(row, Document):
-        return Layout("text", {"text": "plain file"}), row
+        return RowFormat("text", {"text": "plain file"}), row
     if isinstance(row, list) and row and isinstance(row[0], dict):
         row = {"messages": row}
     if not isinstance(row, dict):
@@ -149,14 +149,14 @@ def _refuse_wrapped_rows(row: dict[str, Any]) -> None:
             raise BadRow("rows inside an object", f"save the list under {key!r} as a JSON array or JSONL of its own")
 
 
-def _detect_filled(row: dict[str, Any], renames: tuple[tuple[str, str], ...]) -> Layout | None:
+def _detect_filled(row: dict[str, Any], renames: tuple[tuple[str, str], ...]) -> RowFormat | None:
     try:
         return detect(tuple(column for column, value in row.items() if not is_missing(value)), renames)
     except BadRow:
         return None
 
 
-def _conversation(layout: Layout, fields: dict[str, Any], default_system: str | None) -> Conversation:
+def _conversation(layout: RowFormat, fields: dict[str, Any], default_system: str | None) -> Conversation:
     def text(purpose: str) -> str:
         return as_text(fields.get(purpose), layout.columns.get(purpose, purpose))
 
@@ -206,7 +206,7 @@ def _is_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _token_ids(fields: dict[str, Any]) -> Example:
+def _token_ids(fields: dict[str, Any]) -> Sequence:
     arrays = {}
     for name, value in fields.items():
         if is_missing(value) and name != "labels":
@@ -222,4 +222,4 @@ def _token_ids(fields: dict[str, Any]) -> Example:
     learned = labels != -100
     if (labels != ids)[learned].any():
         raise BadRow("malformed token ids", "labels must be unshifted: each is its input id, or -100")
-    return Example(ids, learned & (arrays["label_mask"][real] != 0) if "label_mask" in arrays else learned)
+    return Sequence(ids, learned & (arrays["label_mask"][real] != 0) if "label_mask" in arrays else learned)

@@ -1,4 +1,4 @@
-"""Lines up examples so that each takes its first tokens from the one before, and cuts the line into micro-batches."""
+"""Orders examples so that each sequence can reuse the first tokens of the one before it."""
 
 from __future__ import annotations
 
@@ -6,45 +6,73 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from rayft.data.examples import Example
+from rayft.data.examples import Example, MicroBatch, Sequence
 
-# A shared token still needs its keys and values, which are under this share of a computed token's activations.
+# A shared token still needs its keys and values, which are under this fraction of a computed token's activations.
 SHARED_MEMORY = 1 / 8
-# A micro-batch outgrows its preferred size only while computing its prefix again would cost over 1 / this.
+# A micro-batch may outgrow its preferred size until it is this many times as long as the prefix that it saves.
 _PREFIX_TIMES = 8
 
 
-class Lined(NamedTuple):
-    """`shared` has, for each example, how many first tokens it has in common with the one before."""
+class PrefixGroup(NamedTuple):
+    """Examples in the order in which they are packed."""
 
     examples: list[Example]
-    shared: list[int]
+    # For each sequence of each example: how many first tokens it has in common with the sequence before it.
+    shared: list[list[int]]
 
-    def part(self, start: int, end: int) -> Lined:
-        return Lined(self.examples[start:end], [0, *self.shared[start + 1 : end]][: end - start])
+    @classmethod
+    def unshared(cls, examples: list[Example]) -> PrefixGroup:
+        return cls(examples=examples, shared=[[0] * len(example.sequences) for example in examples])
+
+    def part(self, start: int, end: int) -> PrefixGroup:
+        shared = self.shared[start:end]
+        if shared:
+            # The sequence that the first one shared with is no longer there.
+            shared[0] = [0, *shared[0][1:]]
+        return PrefixGroup(examples=self.examples[start:end], shared=shared)
+
+    def shared_by_sequence(self) -> list[int]:
+        return [count for counts in self.shared for count in counts]
+
+    def pack(self) -> MicroBatch:
+        return MicroBatch.pack(self.examples, self.shared_by_sequence())
 
 
-def line_up(examples: Iterable[Example]) -> Lined:
+def sort_by_prefix(examples: Iterable[Example]) -> PrefixGroup:
     """Sorted, each example is next to the one that it has most in common with."""
-    ordered = sorted(examples, key=lambda example: example.ids.tobytes())
-    return Lined(ordered, [0, *(_common(a, b) for a, b in pairwise(ordered))][: len(ordered)])
+    ordered = sorted(examples, key=lambda example: example.sequences[0].input_ids.tobytes())
+    shared = []
+    previous = None
+    for example in ordered:
+        counts = []
+        for sequence in example.sequences:
+            counts.append(0 if previous is None else _common_prefix(previous, sequence))
+            previous = sequence
+        shared.append(counts)
+    return PrefixGroup(examples=ordered, shared=shared)
 
 
-def _common(one: Example, other: Example) -> int:
-    length = min(len(one.ids), len(other.ids))
-    differs = one.ids[:length] != other.ids[:length]
-    return first if differs[first := int(differs.argmax())] else length
+def _common_prefix(one: Sequence, other: Sequence) -> int:
+    """Every input of the model must be compared here. So far the token ids are the only one."""
+    length = min(len(one.input_ids), len(other.input_ids))
+    differs = one.input_ids[:length] != other.input_ids[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length
 
 
-def cut(lined: Lined, limit: int, preferred: int) -> list[Lined]:
+def cut_to_size(group: PrefixGroup, limit: int, preferred: int) -> list[PrefixGroup]:
     """Micro-batches that take no more memory than `limit` tokens would. An example above that runs alone."""
     starts: list[int] = []
-    memory, computed = 0.0, 0
-    for index, (example, shared) in enumerate(zip(*lined, strict=True)):
-        new = len(example.ids) - shared
+    computed = 0
+    total = 0
+    for index, (example, shared) in enumerate(zip(group.examples, group.shared, strict=True)):
+        computed += example.tokens - sum(shared)
+        total += example.tokens
         # With sharing, all keys and values are gathered a second time.
-        memory, computed = memory + new + SHARED_MEMORY * len(example.ids), computed + new
-        if not starts or memory > limit or computed > max(preferred, _PREFIX_TIMES * shared):
+        memory = computed + SHARED_MEMORY * total
+        if not starts or memory > limit or computed > max(preferred, _PREFIX_TIMES * shared[0]):
             starts.append(index)
-            memory, computed = (1 + SHARED_MEMORY) * len(example.ids), len(example.ids)
-    return [lined.part(start, end) for start, end in pairwise([*starts, len(lined.examples)])]
+            computed = example.tokens - sum(shared[1:])
+            total = example.tokens
+    return [group.part(start, end) for start, end in pairwise([*starts, len(group.examples)])]

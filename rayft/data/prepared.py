@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayft import storage
-from rayft.data.examples import Example
+from rayft.data.examples import Sequence
 from rayft.errors import InputError
 
 FORMAT_VERSION = 1
@@ -83,17 +83,17 @@ def prepared_folder(name: str, validation: bool) -> str | None:
     return folder
 
 
-def write_examples(folder: str, examples: Iterable[tuple[str, int, Example]], stamp: Stamp) -> None:
+def write_examples(folder: str, examples: Iterable[tuple[str, int, Sequence]], stamp: Stamp) -> None:
     """Writes each example, with its source and line, to numbered files."""
     schema, examples = _SCHEMA.with_metadata({_KEY: json.dumps(asdict(stamp))}), iter(examples)
     filesystem, path = storage.resolve(folder)
     filesystem.create_dir(path)
 
-    def next_group() -> list[tuple[str, int, Example]]:
+    def next_group() -> list[tuple[str, int, Sequence]]:
         group, tokens = [], 0
         while tokens < _GROUP_TOKENS and (item := next(examples, None)):
             group.append(item)
-            tokens += len(item[2].ids)
+            tokens += len(item[2].input_ids)
         return group
 
     group, number = next_group(), 0
@@ -101,13 +101,13 @@ def write_examples(folder: str, examples: Iterable[tuple[str, int, Example]], st
         with pq.ParquetWriter(f"{path}/{number:06}.parquet", schema, filesystem, compression="zstd") as writer:
             for _ in range(_FILE_TOKENS // _GROUP_TOKENS):
                 sources, lines, rows = zip(*group, strict=True)
-                columns = [[row.ids for row in rows], [labels_of(row) for row in rows], sources, lines]
+                columns = [[row.input_ids for row in rows], [labels_of(row) for row in rows], sources, lines]
                 writer.write_table(pa.table(columns, schema=schema))
                 if not (group := next_group()):
                     break
         number += 1
 
 
-def labels_of(example: Example) -> np.ndarray:
+def labels_of(example: Sequence) -> np.ndarray:
     """As transformers has them: unshifted, and -100 where nothing is learned."""
-    return np.where(example.learned, example.ids, np.int32(-100))
+    return np.where(example.loss_mask, example.input_ids, np.int32(-100))

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
-from rayft.data.examples import Reject, Tally
+from rayft.data.examples import Reject, RowOutcomes
 from rayft.data.lines import LineNumbers
 from rayft.errors import InputError
 
@@ -15,7 +14,7 @@ _CURES = {"too long": "Raise --max_length, or cut long rows with --truncation_st
 
 
 @dataclass
-class Account:
+class RowStats:
     """Counts rows by their fate, in constant memory."""
 
     kept: int = 0
@@ -24,21 +23,14 @@ class Account:
     # For each reason, the first row that this process saw.
     first: dict[str, Reject] = field(default_factory=dict)
 
-    def __add__(self, other: Account) -> Account:
+    def __add__(self, other: RowStats) -> RowStats:
         kept, truncated = self.kept + other.kept, self.truncated + other.truncated
-        return Account(kept, truncated, self.reasons + other.reasons, other.first | self.first)
+        return RowStats(kept, truncated, self.reasons + other.reasons, other.first | self.first)
 
-    def as_json(self) -> dict[str, Any]:
-        return {"kept": self.kept, "truncated": self.truncated, "reasons": dict(self.reasons)}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Account:
-        return cls(fields["kept"], fields["truncated"], Counter(fields["reasons"]))
-
-    def add(self, tally: Tally) -> None:
-        self.kept += tally.kept
-        self.truncated += tally.truncated
-        for reject in tally.rejects:
+    def add(self, outcomes: RowOutcomes) -> None:
+        self.kept += outcomes.kept
+        self.truncated += outcomes.truncated
+        for reject in outcomes.rejects:
             self.reasons[reject.reason] += 1
             self.first.setdefault(reject.reason, reject)
 

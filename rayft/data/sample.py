@@ -27,7 +27,7 @@ class Sample:
 
     @property
     def tokens(self) -> int:
-        return sum(len(example.ids) for row in self.rows for example in row.examples)
+        return sum(len(example.input_ids) for row in self.rows for example in row.examples)
 
 
 def draw(source: Source, seed: int) -> tuple[list[Record], float]:

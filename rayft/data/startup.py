@@ -12,18 +12,18 @@ from typing import Any
 
 from rayft.config import Config
 from rayft.data.chat import pin_date
-from rayft.data.encoder import Encoder, RowRules, Vocabulary, parsed
-from rayft.data.examples import BadRow, Origin, Row, Tally
+from rayft.data.examples import BadRow, Example, Origin, Row, RowOutcomes
 from rayft.data.formats import NAMES, interpret, plain_name, purpose_of
 from rayft.data.messages import Conversation
-from rayft.data.prefixes import line_up
+from rayft.data.prefixes import sort_by_prefix
 from rayft.data.prepared import Stamp
-from rayft.data.rejects import Account
+from rayft.data.rejects import RowStats
 from rayft.data.sample import Sample, digest_records, draw
 from rayft.data.sources import open_source
 from rayft.data.sources.base import Record, Source
 from rayft.data.sources.caller import CallerDataset
-from rayft.data.vocabulary import load_model_config, load_tokenizer, pack_vocabulary
+from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec, parsed
+from rayft.data.tokenizer_loading import load_model_config, load_tokenizer, make_tokenizer_spec
 from rayft.data.windows import Corpus, Split
 from rayft.errors import InputError
 
@@ -49,7 +49,7 @@ class DataSize:
 class Data:
     model_config: Any
     tokenizer: Any
-    vocabulary: Vocabulary
+    tokenizer_spec: TokenizerSpec
     rules: RowRules
     stop_ids: list[int]
     train: Corpus
@@ -64,9 +64,9 @@ class Data:
         for sample in self.samples:
             if not sample.rows and sample.share == 1:
                 raise InputError(f"{sample.source.name} has no rows.")
-            account = Account()
-            account.add(Tally.of(sample.rows))
-            account.check(sample.source.name, config.max_rejected_ratio, config.strict)
+            row_stats = RowStats()
+            row_stats.add(RowOutcomes.of(sample.rows))
+            row_stats.check(sample.source.name, config.max_rejected_ratio, config.strict)
         if self.validation and self.train.split and all(sample.share == 1 for sample in self.samples):
             # The data is small, so a side of the split may be empty.
             for side, corpus in (("training", self.train), ("validation", self.validation)):
@@ -78,7 +78,7 @@ class Data:
         """The examples and tokens in an epoch, going by the sample."""
         share = 1 - self.train.split.ratio if self.train.split else 1
         lengths = [
-            (len(example.ids), share / sample.share)
+            (len(example.input_ids), share / sample.share)
             for sample in self.samples[: len(self.train.sources)]
             for row in sample.rows
             for example in row.examples
@@ -89,14 +89,14 @@ class Data:
     def size(self) -> DataSize:
         rows = [row for sample in self.samples[: len(self.train.sources)] for row in sample.rows]
         examples = [example for row in rows for example in row.examples]
-        step = line_up(examples[:: len(examples) // _USUAL_STEP + 1])
-        tokens = sum(len(example.ids) for example in step.examples)
-        return DataSize(*self.estimate(), shared_part=sum(step.shared) / max(1, tokens))
+        step = sort_by_prefix(map(Example, examples[:: len(examples) // _USUAL_STEP + 1]))
+        tokens = sum(example.tokens for example in step.examples)
+        return DataSize(*self.estimate(), shared_part=sum(step.shared_by_sequence()) / max(1, tokens))
 
     @cached_property
     def special_ids(self) -> list[int]:
         """The tokenizer's added tokens that the sample holds."""
-        ids = {i for sample in self.samples for row in sample.rows for e in row.examples for i in e.ids.tolist()}
+        ids = {i for sample in self.samples for row in sample.rows for e in row.examples for i in e.input_ids.tolist()}
         return sorted(ids & self.tokenizer.added_tokens_decoder.keys())
 
     def formats(self) -> list[str]:
@@ -110,12 +110,12 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
     model_config = load_model_config(config)
     tokenizer, warnings = load_tokenizer(config, chat_template)
     warnings += [note for source in sources for note in source.notes]
-    vocabulary = pack_vocabulary(tokenizer, model_config, date or datetime.now())
+    tokenizer_spec = make_tokenizer_spec(tokenizer, model_config, date or datetime.now())
     config = _fit_prepared(config, sources, tokenizer)
     max_length = longest_allowed(config, model_config.get_text_config(), warnings)
     rules = RowRules(max_length, config.truncation_strategy, config.system, tuple(config.columns.items()))
     try:
-        encoder = Encoder(vocabulary, rules)
+        encoder = Encoder(tokenizer_spec, rules)
     except BadRow as error:
         template = config.chat_template or f"of {config.model}"
         raise InputError(f"The chat template {template} fails on a simple chat: {error.detail}") from None
@@ -123,11 +123,11 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
     records = [draw(source, config.seed) for source in sources]
     samples = _encode(encoder, sources, records)
     if sum(sample.tokens / (sample.share or 1) for sample in samples) > _MANY_TOKENS:
-        vocabulary = replace(vocabulary, quick=_quick_agrees(encoder, records, samples))
+        tokenizer_spec = replace(tokenizer_spec, quick=_quick_agrees(encoder, records, samples))
     if config.max_length is None:
         # Documents are split to fit, so their length says nothing about the limit.
         rows = [row for sample in samples for row in sample.rows if not row.format.startswith("text")]
-        longest = max((len(example.ids) for row in rows for example in row.examples), default=1)
+        longest = max((len(example.input_ids) for row in rows for example in row.examples), default=1)
         if any(row.reject and row.reject.reason == "too long" for row in rows):
             longest = max_length
         encoder.rules = replace(
@@ -142,7 +142,7 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
     stop_ids = [encoder.tokenizer.token_to_id(end)] if end else []
     system = _usual_system([record for drawn, _ in records[: len(train.sources)] for record in drawn[:200]], rules)
     return Data(
-        model_config, tokenizer, vocabulary, encoder.rules, stop_ids, train, validation, samples, warnings, system
+        model_config, tokenizer, tokenizer_spec, encoder.rules, stop_ids, train, validation, samples, warnings, system
     )
 
 
@@ -184,7 +184,7 @@ def _fit_prepared(config: Config, sources: list[Source], tokenizer: Any) -> Conf
     for stamp, name in stamps.items():
         stamp.check(name, Stamp.of(tokenizer, config.model, stamp.max_length))
     if stamps and config.max_length is None and all(source.stamps for source in sources):
-        return config.model_copy(update={"max_length": max(stamp.max_length for stamp in stamps)})
+        return config.replace(max_length=max(stamp.max_length for stamp in stamps))
     return config
 
 
@@ -197,8 +197,8 @@ def _remarks(config: Config, encoder: Encoder, samples: list[Sample]) -> Iterato
         yield "The chat template ends an answer with no special token, so the model may not learn to stop."
     if config.system and not chats:
         yield "--system has no effect on raw text or on prepared data."
-    template = "".join([*encoder.vocabulary.templates.values(), end or ""])
-    learned = {number for example in chats for number in example.ids[example.learned].tolist()}
+    template = "".join([*encoder.tokenizer_spec.templates.values(), end or ""])
+    learned = {number for example in chats for number in example.input_ids[example.loss_mask].tolist()}
     for number, added in encoder.tokenizer.get_added_tokens_decoder().items():
         if number in learned and added.special and (token := added.content) not in template:
             yield f"Some answers hold the special token {token}, which is learned. Remove it if that is not meant."
@@ -234,7 +234,7 @@ def _encode(encoder: Encoder, sources: Sequence[Source], drawn: list[tuple[list[
 
 def _quick_agrees(encoder: Encoder, drawn: list[tuple[list[Record], float]], samples: list[Sample]) -> bool:
     try:
-        quick = Encoder(replace(encoder.vocabulary, quick=True), encoder.rules)
+        quick = Encoder(replace(encoder.tokenizer_spec, quick=True), encoder.rules)
     except (ImportError, ValueError):
         return False
 
@@ -252,7 +252,7 @@ def _check_parity(encoder: Encoder, tokenizer: Any) -> None:
         {"role": "user", "content": _AWKWARD_TEXT},
         {"role": "assistant", "content": "12,351."},
     ]
-    pinned = pin_date(encoder.vocabulary.templates["default"], encoder.vocabulary.date)
+    pinned = pin_date(encoder.tokenizer_spec.templates["default"], encoder.tokenizer_spec.date)
     text = encoder.template.render(chat, None)
     wanted = tokenizer.apply_chat_template(chat, chat_template=pinned, return_dict=False)
     if encoder.tokenizer.encode(text, add_special_tokens=False).ids != wanted:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rayft.data.examples import Row, Tally
-from rayft.data.rejects import Account
-from rayft.data.steps import Encode
+from rayft.data.batching import Encode
+from rayft.data.examples import Row, RowOutcomes
+from rayft.data.rejects import RowStats
 from rayft.data.windows import Corpus
 
 
@@ -16,7 +16,7 @@ class Survey:
     """The figures of the rows that have passed through `rows`."""
 
     def __init__(self) -> None:
-        self.account = Account()
+        self.row_stats = RowStats()
         self.examples = self.tokens = self.label_tokens = self.longest = 0
         self.formats: Counter[str] = Counter()
         # Examples by the power of two that covers their length.
@@ -25,7 +25,7 @@ class Survey:
     def rows(self, corpus: Corpus, encode: Encode) -> Iterator[Row]:
         for window in encode(replace(corpus, shuffle=False).windows(0)):
             for row in window.rows:
-                self.account.add(Tally.of([row]))
+                self.row_stats.add(RowOutcomes.of([row]))
                 if row.examples:
                     self.formats[row.format] += 1
                 for ids, learned in row.examples:

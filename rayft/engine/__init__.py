@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from rayft.engine.base import Engine, EngineOptions
 from rayft.engine.ddp import DdpEngine
 from rayft.engine.fsdp import FsdpEngine
+from rayft.engine.lanes import TwoLaneEngine
 from rayft.engine.zero import ZeroEngine
 from rayft.model.lora import fuse_adapters
-from rayft.model.loss import LossModel
+from rayft.model.packed_model import PackedModel
+
+# By the values of the setting `strategy`.
+ENGINES: dict[str, Callable[[PackedModel, EngineOptions], Engine]] = {
+    "ddp": DdpEngine,
+    "zero1": partial(ZeroEngine, stage=1),
+    "zero2": partial(ZeroEngine, stage=2),
+    "zero3": partial(ZeroEngine, stage=3),
+    "fsdp": FsdpEngine,
+}
 
 
-def wrap(model: LossModel, strategy: str, options: EngineOptions) -> Engine:
+def build_engine(model: PackedModel, strategy: str, options: EngineOptions) -> Engine:
     if strategy != "zero3" and not options.quantized:
         fuse_adapters(model.lm)
-    if strategy == "ddp":
-        return DdpEngine(model, options)
-    if strategy == "fsdp":
-        return FsdpEngine(model, options)
-    return ZeroEngine(model, options, stage=int(strategy.removeprefix("zero")))
+    if options.lanes:
+        return TwoLaneEngine(model, options, options.lanes)
+    return ENGINES[strategy](model, options)

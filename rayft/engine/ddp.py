@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -10,17 +10,20 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from rayft.data.examples import MicroBatch
-from rayft.engine.base import Engine, EngineOptions, adamw, clip_and_update, parameters_of, start_adam
-from rayft.engine.lanes import Lanes
+from rayft.engine.base import Engine, EngineOptions, Sums, as_sums
+from rayft.engine.optimizer import allocate_state, build_adamw, clip_and_update, parameters_of
 from rayft.model.loading import has_separate_experts
-from rayft.model.loss import LossModel
-from rayft.model.placing import placed_pieces
+from rayft.model.materialize import materialize
+from rayft.model.packed_model import PackedModel
 
 
 class DdpEngine(Engine):
-    def __init__(self, model: LossModel, options: EngineOptions) -> None:
-        self.options, model.autocast = options, options.half
-        *_, self.module = placed_pieces(model, options.dtype, torch.float32, options.quantized)
+    def __init__(self, model: PackedModel, options: EngineOptions) -> None:
+        self.options = options
+        model.autocast = options.half_dtype
+        for _ in materialize(model, options.dtype, torch.float32, options.quantized):
+            pass  # There is nothing to shard.
+        self.module = model
         if dist.get_world_size() > 1:
             # Every rank loaded the same weights, so there is nothing to broadcast.
             self.module = DistributedDataParallel(
@@ -30,27 +33,24 @@ class DdpEngine(Engine):
                 gradient_as_bucket_view=True,
                 find_unused_parameters=has_separate_experts(model),
             )
-        self.optimizer = adamw(model, options)
-        start_adam(self.optimizer, parameters_of(self.optimizer))
-        self._lanes = Lanes(model)
+        self.optimizer = build_adamw(model, options)
+        allocate_state(self.optimizer, parameters_of(self.optimizer))
 
-    def accumulate(self, batches: list[MicroBatch], scale: float) -> Tensor:
-        if not any(batch.lane for batch in batches):
-            return super().accumulate(batches, scale)
-        assert dist.get_world_size() == 1, "lanes leave out DDP's reduction"
-        return self._lanes.accumulate(batches, scale * self.loss_scale)
-
-    def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
-        ddp = self.module
-        with ddp.no_sync() if isinstance(ddp, DistributedDataParallel) and not last else nullcontext():
-            loss = ddp(batch)
+    def forward_backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
+        with self._reducing_gradients(is_last):
+            loss, metrics = self.module(batch, self.options.loss_function)
             (loss * (scale * self.loss_scale)).backward()
-        return loss.detach()
+        return as_sums(loss, metrics)
 
-    def step(self, learning_rate: float) -> float:
-        gradients = [p.grad for p in parameters_of(self.optimizer) if p.grad is not None]
+    def _reducing_gradients(self, enabled: bool) -> AbstractContextManager[None]:
+        if isinstance(self.module, DistributedDataParallel) and not enabled:
+            return self.module.no_sync()
+        return nullcontext()
+
+    def optimizer_step(self, learning_rate: float) -> float:
+        gradients = [parameter.grad for parameter in parameters_of(self.optimizer) if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).item()
-        return clip_and_update(self, gradients, norm, learning_rate, self.options.max_grad_norm)
+        return clip_and_update(self, gradients, norm, learning_rate)
 
     def gather(self, parameter: Tensor) -> Tensor:
         return parameter

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 
-from rayft.engine.base import EngineOptions
-from rayft.model.loss import LossModel
-from rayft.model.placing import placed_pieces
+from rayft.data.examples import MicroBatch
+from rayft.engine.base import EngineOptions, Sums, as_sums
+from rayft.engine.fsdp import offload_policy
+from rayft.model.materialize import materialize
+from rayft.model.packed_model import PackedModel
 
 
-def place_frozen(model: LossModel, options: EngineOptions, sharded: bool) -> None:
-    model.autocast = options.half
-    model.requires_grad_(False).eval()
-    offload = CPUOffloadPolicy(pin_memory=model.device.type != "cpu") if options.offload else OffloadPolicy()
-    mesh = init_device_mesh(model.device.type, (dist.get_world_size(),)) if sharded else None
-    for piece in placed_pieces(model, options.dtype, options.dtype, options.quantized):
-        if sharded:
-            fully_shard(piece, mesh=mesh, offload_policy=offload)
+class FrozenModel:
+    def __init__(self, model: PackedModel, options: EngineOptions, sharded: bool) -> None:
+        self._model = model.requires_grad_(False).eval()
+        self._loss_function = options.loss_function
+        model.autocast = options.half_dtype
+        mesh = init_device_mesh(model.device.type, (dist.get_world_size(),)) if sharded else None
+        for module in materialize(model, options.dtype, options.dtype, options.quantized):
+            if sharded:
+                fully_shard(module, mesh=mesh, offload_policy=offload_policy(options, model.device))
+
+    def evaluate(self, batch: MicroBatch) -> Sums:
+        with torch.no_grad():
+            return as_sums(*self._model(batch, self._loss_function))

@@ -1,4 +1,4 @@
-"""Runs the two halves of a step side by side, each on half of the CPU's threads.
+"""The engine of a lone CPU worker. It runs the two halves of a step side by side, each on half of the threads.
 
 Threads that share an operation wait for each other after it, and for Python before the next. Two lanes do neither.
 """
@@ -6,48 +6,83 @@ Threads that share an operation wait for each other after it, and for Python bef
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import Tensor
 
-from rayft.data.examples import MicroBatch
+from rayft.data.examples import ComputedWork, MicroBatch, RankBatch
+from rayft.data.partition import Partitioner
+from rayft.engine.base import EngineOptions, Sums, add_up, as_sums
+from rayft.engine.ddp import DdpEngine
+from rayft.model.packed_model import PackedModel
 from rayft.model.threads import limited_threads
+
+# How much more two lanes get done than one.
+_SPEEDUP = 1.15
+
+_Gradients = dict[Tensor, Tensor]
 
 
 def threads_divide_evenly() -> bool:
     return torch.get_num_threads() % 2 == 0
 
 
-class Lanes:
+def split_into_lanes(micro_batches: list[MicroBatch], partitioner: Partitioner) -> list[list[MicroBatch]] | None:
+    """Two lanes of half the memory each. None if they would be too uneven, or repeat too much of a prefix."""
+    examples = [example for batch in micro_batches for example in batch.unpack()]
+    halves = replace(partitioner, ranks=2, micro_batch_tokens=partitioner.micro_batch_tokens // 2)
+    if max(example.tokens for example in examples) > halves.micro_batch_tokens:
+        return None
+
+    def cost(batches: list[MicroBatch]) -> float:
+        return sum(sum(map(partitioner.cost, batch.lengths, batch.shared)) for batch in batches)
+
+    lanes = halves.micro_batches(examples)
+    slower_lane = max(cost(lane) for lane in lanes)
+    return lanes if 2 * slower_lane < _SPEEDUP * cost(micro_batches) else None
+
+
+class TwoLaneEngine(DdpEngine):
     """Only for a model whose forward pass changes no state and draws no random numbers."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._trained = model, [p for p in model.parameters() if p.requires_grad]
+    def __init__(self, model: PackedModel, options: EngineOptions, partitioner: Partitioner) -> None:
+        assert dist.get_world_size() == 1, "lanes leave out DDP's reduction"
+        super().__init__(model, options)
+        self._partitioner = partitioner
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # The thread lasts, so that it finds the memory of its last step again.
-        self._second = ThreadPoolExecutor(1)
+        self._second_thread = ThreadPoolExecutor(1)
 
-    def accumulate(self, batches: list[MicroBatch], scale: float) -> Tensor:
-        """Each lane keeps a sum of its own, so the result does not depend on which is faster."""
-        first, second = ([batch for batch in batches if batch.lane == lane] for lane in (0, 1))
-        with limited_threads(threads := max(1, torch.get_num_threads() // 2)):
-            beside = self._second.submit(self._run, second, scale, threads)
+    def accumulate(self, batch: RankBatch, scale: float) -> tuple[Sums, ComputedWork]:
+        lanes = split_into_lanes(batch.micro_batches, self._partitioner)
+        if lanes is None:
+            return super().accumulate(batch, scale)
+
+        threads = max(1, torch.get_num_threads() // 2)
+        with limited_threads(threads):
+            second_lane = self._second_thread.submit(self._run_lane, lanes[1], scale, threads)
             try:
-                loss, gradients = self._run(first, scale, threads)
+                first_sums, first_gradients = self._run_lane(lanes[0], scale, threads)
             finally:
-                wait([beside])
-        other_loss, other_gradients = beside.result()
-        for parameter, gradient in [*gradients.items(), *other_gradients.items()]:
-            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
-        return loss + other_loss
+                wait([second_lane])
+        second_sums, second_gradients = second_lane.result()
 
-    def _run(self, batches: list[MicroBatch], scale: float, threads: int) -> tuple[Tensor, dict[nn.Parameter, Tensor]]:
+        # They are added in a fixed order, so the result does not depend on which lane was faster.
+        for parameter, gradient in [*first_gradients.items(), *second_gradients.items()]:
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+        return add_up(first_sums + second_sums), ComputedWork.of(lanes[0] + lanes[1])
+
+    def _run_lane(self, batches: list[MicroBatch], scale: float, threads: int) -> tuple[list[Sums], _Gradients]:
         torch.set_num_threads(threads)  # Each thread has its own setting.
-        total, sums = torch.zeros(()), dict[nn.Parameter, Tensor]()
+        sums = []
+        totals: _Gradients = {}
         for batch in batches:
-            loss = self._model(batch)
-            gradients = torch.autograd.grad(loss * scale, self._trained, allow_unused=True)
-            for parameter, gradient in zip(self._trained, gradients, strict=True):
+            loss, metrics = self.module(batch, self.options.loss_function)
+            gradients = torch.autograd.grad(loss * (scale * self.loss_scale), self._trainable, allow_unused=True)
+            for parameter, gradient in zip(self._trainable, gradients, strict=True):
                 if gradient is not None:
-                    sums[parameter] = sums[parameter] + gradient if parameter in sums else gradient.contiguous()
-            total += loss.detach()
-        return total, sums
+                    totals[parameter] = totals[parameter] + gradient if parameter in totals else gradient.contiguous()
+            sums.append(as_sums(loss, metrics))
+        return sums, totals

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from rayft.data.examples import MicroBatch
-from rayft.engine.base import MOMENTS, Engine, EngineOptions, adamw, parameters_of, set_learning_rate, start_adam
+from rayft.engine.base import MOMENTS, Engine, EngineOptions, Sums, as_sums
+from rayft.engine.optimizer import allocate_state, build_adamw, parameters_of, set_learning_rate
 from rayft.model.groups import COLLECTIVE_TIMEOUT
-from rayft.model.loss import LossModel
-from rayft.model.placing import placed_pieces
+from rayft.model.materialize import materialize
+from rayft.model.packed_model import PackedModel
 from rayft.plan.memory import MAX_BUCKET, gathered_ahead
 
 
@@ -29,128 +31,137 @@ def import_deepspeed(device: torch.device) -> Any:
     if device.type == "cpu":
         # It refuses 16 bits on CPUs that have no instructions for them, where torch computes them all the same.
         cpu = deepspeed.get_accelerator()
-        cpu.is_fp16_supported = cpu.is_bf16_supported = lambda: True
+        cpu.is_fp16_supported = lambda: True
+        cpu.is_bf16_supported = lambda: True
     return deepspeed
 
 
 class ZeroEngine(Engine):
-    def __init__(self, model: LossModel, options: EngineOptions, stage: int) -> None:
-        deepspeed = import_deepspeed(model.device)
-        deepspeed.init_distributed(dist.get_backend())
-        model.autocast = None if options.full else options.half
-        self.fp16 = options.dtype == torch.float16
-        settings = _settings(stage, options, model)
-        trained_dtype = options.dtype if options.full else torch.float32
+    def __init__(self, model: PackedModel, options: EngineOptions, stage: int) -> None:
+        self.options = options
+        self.stage = stage
+        self.deepspeed = import_deepspeed(model.device)
+        self.deepspeed.init_distributed(dist.get_backend())
+        # DeepSpeed's own mixed precision would cast adapters too, so those compute under autocast.
+        model.autocast = None if options.full_finetuning else options.half_dtype
+        trainable_dtype = options.dtype if options.full_finetuning else torch.float32
         # DeepSpeed makes its masters from the 16-bit copy, which has lost the last bits of an fp32 file.
-        precise = {
-            p: p.data for p in model.parameters() if p.requires_grad and p.dtype.itemsize > trained_dtype.itemsize
+        precise_weights = {
+            parameter: parameter.data
+            for parameter in model.parameters()
+            if parameter.requires_grad and parameter.dtype.itemsize > trainable_dtype.itemsize
         }
-        for piece in placed_pieces(model, options.dtype, trained_dtype, options.quantized, copy=stage == 3):
+
+        ds_config = _deepspeed_config(stage, options, model)
+        for module in materialize(model, options.dtype, trainable_dtype, options.quantized, copy=stage == 3):
             if stage == 3:
-                deepspeed.zero.Init(module=piece, config_dict_or_path=settings)
-        self.optimizer = adamw(model, options)
+                self.deepspeed.zero.Init(module=module, config_dict_or_path=ds_config)
+        self.optimizer = build_adamw(model, options)
         # DeepSpeed makes and uses a group with the backend's short timeout, so the slowest loader is waited for here.
         dist.barrier()
-        self.engine = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)[0]
-        self.engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
-        self.module, self.stage, zero = self.engine, stage, self.engine.optimizer
+        self.ds_engine = self.deepspeed.initialize(model=model, optimizer=self.optimizer, config=ds_config)[0]
+        self.ds_engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
+        self.module = self.ds_engine
+
         # Adam works on DeepSpeed's flat partitions. Stages 1 and 2 map each parameter to its place in their state.
-        start_adam(self.optimizer, zero.fp32_partitioned_groups_flat if stage == 3 else parameters_of(self.optimizer))
-        if stage < 3:
-            zero._relink_hp_params_optimizer_state()
-        for parameter, weight in precise.items():
+        if stage == 3:
+            allocate_state(self.optimizer, self.ds_engine.optimizer.fp32_partitioned_groups_flat)
+        else:
+            allocate_state(self.optimizer, parameters_of(self.optimizer))
+            self.ds_engine.optimizer._relink_hp_params_optimizer_state()
+        for parameter, weight in precise_weights.items():
             self._set_weight(parameter, weight.to(model.device))
 
-    def backward(self, batch: MicroBatch, scale: float, last: bool) -> Tensor:
-        if self.fp16:
-            self.engine.optimizer.override_loss_scale(self.loss_scale)
-        loss = self.engine(batch)
-        self.engine.backward(loss * scale, scale_wrt_gas=False)
-        return loss.detach()
+    def forward_backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
+        if self.options.dtype == torch.float16:
+            self.ds_engine.optimizer.override_loss_scale(self.loss_scale)
+        loss, metrics = self.ds_engine(batch, self.options.loss_function)
+        self.ds_engine.backward(loss * scale, scale_wrt_gas=False)
+        return as_sums(loss, metrics)
 
-    def step(self, learning_rate: float) -> float:
+    def optimizer_step(self, learning_rate: float) -> float:
         set_learning_rate(self.optimizer, learning_rate)
-        self.engine.step()
-        norm = self.engine.get_global_grad_norm()
+        self.ds_engine.step()
+        norm = self.ds_engine.get_global_grad_norm()
         # DeepSpeed skips a step whose gradients are not finite, and reports -1 or the step before's norm.
-        return float(norm) if self.engine.was_step_applied() and norm >= 0 else math.nan
+        return float(norm) if self.ds_engine.was_step_applied() and norm >= 0 else math.nan
 
     def gather(self, parameter: Tensor) -> Tensor:
-        import deepspeed
-
         if parameter.requires_grad:
-            return deepspeed.utils.safe_get_full_fp32_param(parameter)
-        with deepspeed.zero.GatheredParameters([parameter]):
+            return self.deepspeed.utils.safe_get_full_fp32_param(parameter)
+        with self.deepspeed.zero.GatheredParameters([parameter]):
             return parameter.clone()
 
-    def state(self, parameter: Tensor) -> dict[str, Tensor]:
-        import deepspeed
+    def get_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        moments = {name: self.deepspeed.utils.safe_get_full_optimizer_state(parameter, name) for name in MOMENTS}
+        # All partitions are at the same step.
+        step = next(iter(self.optimizer.state.values()))["step"]
+        return {"weight": self.gather(parameter), "step": step, **moments}
 
-        whole = {name: deepspeed.utils.safe_get_full_optimizer_state(parameter, name) for name in MOMENTS}
-        return {"weight": self.gather(parameter), "step": next(iter(self.optimizer.state.values()))["step"], **whole}
-
-    def restore(self, parameter: Any, state: dict[str, Tensor]) -> None:
-        from deepspeed import utils
-
+    def set_state(self, parameter: Any, state: dict[str, Tensor]) -> None:
         step = state["step"].item()
-        for moments in self.optimizer.state.values():
-            moments["step"].fill_(step)
+        for adam_state in self.optimizer.state.values():
+            adam_state["step"].fill_(step)
         self._set_weight(parameter, state["weight"])
         for name in MOMENTS:
             if self.stage == 3:
-                utils.safe_set_local_optimizer_state(parameter, _partition(state[name], parameter), name)
+                partition = _own_partition(state[name], parameter)
+                self.deepspeed.utils.safe_set_local_optimizer_state(parameter, partition, name)
             else:
-                utils.safe_set_full_optimizer_state(parameter, state[name], name)
+                self.deepspeed.utils.safe_set_full_optimizer_state(parameter, state[name], name)
 
     def _set_weight(self, parameter: Any, whole: Tensor) -> None:
         """Also the copy that computes, which would otherwise follow its master only after the next step."""
-        from deepspeed import utils
-
         if self.stage == 3:
-            part = _partition(whole, parameter)
-            utils.safe_set_local_fp32_param(parameter, part)
-            parameter.ds_tensor.data.copy_(part)
+            partition = _own_partition(whole, parameter)
+            self.deepspeed.utils.safe_set_local_fp32_param(parameter, partition)
+            parameter.ds_tensor.data.copy_(partition)
         else:
-            utils.safe_set_full_fp32_param(parameter, whole)
+            self.deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
             parameter.data.copy_(whole)
 
 
-def _partition(whole: Tensor, parameter: Any) -> Tensor:
+def _own_partition(whole: Tensor, parameter: Any) -> Tensor:
     """This rank's part under ZeRO-3, whose setters for whole tensors fail on sizes that the ranks do not divide."""
     size = parameter.ds_tensor.numel()
-    part = whole.flatten()[dist.get_rank() * size :][:size]
-    return torch.nn.functional.pad(part, (0, size - len(part)))
+    start = dist.get_rank() * size
+    partition = whole.flatten()[start : start + size]
+    return F.pad(partition, (0, size - len(partition)))
 
 
-def _settings(stage: int, options: EngineOptions, model: LossModel) -> dict[str, Any]:
-    sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
-    gathered = gathered_ahead(sum(size for size, _ in sizes))
-    computing = options.dtype if options.full else None
-    host = {"device": "cpu", "pin_memory": model.device.type != "cpu"}
-    offloaded = ["offload_optimizer", "offload_param"][: 1 + (stage == 3)] if options.offload else []
+def _deepspeed_config(stage: int, options: EngineOptions, model: PackedModel) -> dict[str, Any]:
+    num_params = sum(parameter.numel() for parameter in model.parameters())
+    trainable_params = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    zero: dict[str, Any] = {
+        "stage": stage,
+        "overlap_comm": False,
+        "reduce_bucket_size": min(trainable_params, MAX_BUCKET),
+        "allgather_bucket_size": MAX_BUCKET,
+        # By default it gathers up to a billion values ahead, and keeps them.
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": gathered_ahead(num_params),
+        "stage3_prefetch_bucket_size": gathered_ahead(num_params) // 2,
+        "stage3_param_persistence_threshold": 0,
+    }
+    if options.offload:
+        host = {"device": "cpu", "pin_memory": model.device.type != "cpu"}
+        zero["offload_optimizer"] = host
+        if stage == 3:
+            zero["offload_param"] = host
+
+    compute_dtype = options.dtype if options.full_finetuning else None
     return {
-        # The loop decides when a step ends, and how large it is.
+        # The trainer decides when a step ends, and how large it is.
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": options.max_grad_norm,
-        "bf16": {"enabled": computing == torch.bfloat16},
-        # The loop sets the loss scale.
-        "fp16": {"enabled": computing == torch.float16, "loss_scale": 1.0},
+        "bf16": {"enabled": compute_dtype == torch.bfloat16},
+        # The trainer sets the loss scale.
+        "fp16": {"enabled": compute_dtype == torch.float16, "loss_scale": 1.0},
         "zero_force_ds_cpu_optimizer": False,
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         # Its throughput timer would wait for the device in every micro-batch.
         "timers": {"throughput": {"enabled": False}},
-        "zero_optimization": {
-            "stage": stage,
-            "overlap_comm": False,
-            "reduce_bucket_size": min(sum(size for size, trained in sizes if trained), MAX_BUCKET),
-            "allgather_bucket_size": MAX_BUCKET,
-            # By default it gathers up to a billion values ahead, and keeps them.
-            "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": gathered,
-            "stage3_prefetch_bucket_size": gathered // 2,
-            **dict.fromkeys(offloaded, host),
-            "stage3_param_persistence_threshold": 0,
-        },
+        "zero_optimization": zero,
     }

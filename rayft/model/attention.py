@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from rayft.model.gather import gather_rows
-from rayft.model.kernels import KERNELS, Boundaries, ungroup
+from rayft.model.kernels import KERNELS, VarlenMetadata, ungroup
 from rayft.plan.accelerators import MAX_HEAD_SIZE
 
 FLAT_ATTENTION = "rayft_flat"
@@ -34,7 +34,7 @@ def flat_attention(
     value_1HTD: Tensor,
     attention_mask: Tensor | None,
     *,
-    boundaries: Boundaries,
+    varlen: VarlenMetadata,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -45,16 +45,16 @@ def flat_attention(
             raise NotImplementedError(f"its attention uses {name}")
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query_1HTD, key_1HTD = query_1HTD.to(value_1HTD.dtype), key_1HTD.to(value_1HTD.dtype)
-    q, k, v, heads, exchange = query_1HTD, key_1HTD, value_1HTD, query_1HTD.shape[1], boundaries.exchange
-    if exchange:
-        q, k, v = (exchange.gather_tokens(x, heads) for x in (q, k, v))
-    if boundaries.keys is not None:
-        k, v = (gather_rows(x[0].transpose(0, 1), boundaries.keys).transpose(0, 1)[None] for x in (k, v))
+    q, k, v, heads, sp_group = query_1HTD, key_1HTD, value_1HTD, query_1HTD.shape[1], varlen.sp_group
+    if sp_group:
+        q, k, v = (sp_group.gather_tokens(x, heads) for x in (q, k, v))
+    if varlen.keys is not None:
+        k, v = (gather_rows(x[0].transpose(0, 1), varlen.keys).transpose(0, 1)[None] for x in (k, v))
     value_size = v.shape[-1]
-    output_1THD = _attend(q, k, pad_values(v, k), boundaries, dropout, scaling, sliding_window)
+    output_1THD = _attend(q, k, pad_values(v, k), varlen, dropout, scaling, sliding_window)
     if output_1THD.shape[-1] != value_size:
         output_1THD = output_1THD[..., :value_size].contiguous()
-    return exchange.gather_heads(output_1THD, heads) if exchange else output_1THD, None
+    return sp_group.gather_heads(output_1THD, heads) if sp_group else output_1THD, None
 
 
 def pad_values(values: Tensor, keys: Tensor) -> Tensor:
@@ -64,17 +64,17 @@ def pad_values(values: Tensor, keys: Tensor) -> Tensor:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, dropout: float, scale: float | None, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, dropout: float, scale: float | None, window: int | None
 ) -> Tensor:
-    if boundaries.kernel and not dropout and q.shape[-1] == v.shape[-1] <= MAX_HEAD_SIZE:
+    if varlen.kernel and not dropout and q.shape[-1] == v.shape[-1] <= MAX_HEAD_SIZE:
         q_THD, k_THD, v_THD = (x[0].transpose(0, 1) for x in (q, k, v))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        return KERNELS[boundaries.kernel](q_THD, k_THD, v_THD, boundaries, scale, window)[None]
+        return KERNELS[varlen.kernel](q_THD, k_THD, v_THD, varlen, scale, window)[None]
     if q.device.type != "cpu":
         # Given grouped heads, older GPUs pick SDPA's math kernel, whose memory is quadratic.
         k, v = ungroup(k, q), ungroup(v, q)
     options = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    examples = zip(q.split(boundaries.lengths, 2), *(x.split(boundaries.key_lengths, 2) for x in (k, v)), strict=True)
+    examples = zip(q.split(varlen.lengths, 2), *(x.split(varlen.key_lengths, 2) for x in (k, v)), strict=True)
     blocks_1HTD = [block for q, k, v in examples for block in _one_example(q, k, v, window, options)]
     return torch.cat([block.transpose(1, 2) for block in blocks_1HTD], dim=1)
 
@@ -116,8 +116,8 @@ def varlen_mismatch(
 
     def run(kernel: str | None, device: torch.device, precision: torch.dtype, window: int | None) -> list[Tensor]:
         q, k, v = (x.to(dtype).to(device, precision).requires_grad_() for x in inputs)
-        boundaries = Boundaries(lengths, device, kernel, key_lengths, None if keys is None else keys.to(device))
-        output, _ = flat_attention(None, q, k, v, None, boundaries=boundaries, scaling=0.1, sliding_window=window)
+        varlen = VarlenMetadata(lengths, device, kernel, key_lengths, None if keys is None else keys.to(device))
+        output, _ = flat_attention(None, q, k, v, None, varlen=varlen, scaling=0.1, sliding_window=window)
         gradients = torch.autograd.grad(output, (q, k, v), upstream.transpose(1, 2).to(output))
         return [x.float().cpu() for x in (output, *gradients)]
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from rayft.data.examples import MicroBatch
 from rayft.errors import first_line
 from rayft.model.cross_entropy import LossHead, cross_entropy_in_place, cross_entropy_to_fuse
-from rayft.model.loss import LossModel, decoder_layers
+from rayft.model.packed_model import PackedModel, decoder_layers
 from rayft.plan.memory import FUSED_LOSS_CHUNK
 
 # Relative. In 16 bits, eager mode rounds after every operator, and a fused kernel only once.
@@ -78,7 +78,7 @@ class _CompiledForward:
 class Compilation:
     """Made after the engine has wrapped the model. `check` does the compiling."""
 
-    def __init__(self, model: LossModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: PackedModel, dtype: torch.dtype) -> None:
         self._model = model
         self._dtype = dtype
         self._forwards: list[_CompiledForward] = []
@@ -92,20 +92,20 @@ class Compilation:
         mode, and kernels are tuned for its size. The last must need no compiling.
         """
         self._attempt(self._install)
-        exchange = self._model.exchange
+        sp_group = self._model.sp_group
         # A rank whose compiler fails would leave the others waiting inside a layer.
-        self._model.exchange = None
+        self._model.sp_group = None
         for batch in batches:
             for forward in self._forwards:
                 forward.trial = self._compare if batch is batches[0] else partial(self._run, batch is batches[-1])
             evaluate(batch)
         for forward in self._forwards:
             forward.trial = None
-        self._model.exchange = exchange
+        self._model.sp_group = sp_group
         # The mean, since in 16 bits a single layer with very large activations may round quite differently.
         self._attempt(lambda: self._require_close(torch.stack(self._errors).mean(0).max()))
         if self._model.head:
-            self._attempt(partial(self._fuse_loss, self._model.head, len(batches[0].ids)))
+            self._attempt(partial(self._fuse_loss, self._model.head, len(batches[0].input_ids)))
         return self._problem
 
     def undo(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from rayft.model.cpu_products import onednn_linear, onednn_matmul
 from rayft.plan.memory import FUSED_LOSS_CHUNK, LOSS_CHUNK
@@ -55,7 +56,7 @@ class _Options:
     softcap: float | None
     dtype: torch.dtype
     training: bool
-    scoring: bool
+    count_correct: bool
     fused: CrossEntropy | None
     onednn: bool
 
@@ -87,7 +88,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             hidden_CE = hidden_LE[chunk]
             targets_C = targets_L[chunk]
             logits_CV = linear(hidden_CE, weight_VE, bias_V)
-            if options.scoring:
+            if options.count_correct:
                 correct.add_((logits_CV.argmax(1) == targets_C).sum())
             # A single row would be compiled anew.
             cross_entropy = options.fused if options.fused and len(targets_C) > 1 else cross_entropy_in_place
@@ -108,7 +109,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         with torch.autocast(hidden_LE.device.type, enabled=False):
             for start in range(0, len(targets_L), size):
                 add_chunk(slice(start, start + size))
-        return torch.stack([loss, correct]) if options.scoring else loss
+        return torch.stack([loss, correct]) if options.count_correct else loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
@@ -130,14 +131,30 @@ class LossHead(nn.Module):
         self.fused: CrossEntropy | None = None
         self.onednn = False
 
-    def forward(self, hidden_LE: Tensor, targets_L: Tensor, scoring: bool = False) -> Tensor:
+    def forward(
+        self, hidden_LE: Tensor, targets_L: Tensor, count_correct: bool = False, per_token: bool = False
+    ) -> Tensor:
+        """The summed cross-entropy, or with `per_token` each label's log-probability.
+
+        With `count_correct`, which takes no gradients: the sum, and how many labels are the likeliest token.
+        """
+        if per_token:
+            chunks = zip(hidden_LE.split(LOSS_CHUNK), targets_L.split(LOSS_CHUNK), strict=True)
+            # Each label's gradient is known only after the forward pass, so the logits are made again for it.
+            return torch.cat([checkpoint(self._logprobs, *chunk, use_reentrant=False) for chunk in chunks])
         device = hidden_LE.device.type
         options = _Options(
             softcap=self.softcap,
             dtype=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype,
             training=torch.is_grad_enabled(),
-            scoring=scoring,
+            count_correct=count_correct,
             fused=self.fused,
             onednn=self.onednn,
         )
         return _ChunkedCrossEntropy.apply(hidden_LE, self.weight, self.bias, targets_L, options)
+
+    def _logprobs(self, hidden_CE: Tensor, targets_C: Tensor) -> Tensor:
+        logits_CV = F.linear(hidden_CE.to(self.weight.dtype), self.weight, self.bias).float()
+        if self.softcap:
+            logits_CV = torch.tanh(logits_CV / self.softcap) * self.softcap
+        return -F.cross_entropy(logits_CV, targets_C, reduction="none")

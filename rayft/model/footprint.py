@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 
 from rayft.model.attention import pad_values
-from rayft.model.loss import decoder_layers
+from rayft.model.packed_model import decoder_layers
 from rayft.plan.shape import Footprint, Growth
 
 _MEASURING_ATTENTION = "rayft_measuring"

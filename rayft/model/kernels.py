@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayft.model.exchange import Exchange
+from rayft.model.sequence_parallel import SequenceParallelGroup
 
 _ASCEND_MAX_SEQUENCES = 1024
 
 
-class Boundaries:
+class VarlenMetadata:
     """Where the examples lie in the row. Not a dataclass, because FSDP would copy one in every layer.
 
     With shared prefixes an example has more keys than queries, and `keys` says where in the row all of them are. Its
@@ -30,13 +30,13 @@ class Boundaries:
         kernel: str | None = None,
         key_lengths: list[int] | None = None,
         keys: Tensor | None = None,
-        exchange: Exchange | None = None,
+        sp_group: SequenceParallelGroup | None = None,
     ) -> None:
         self.lengths = lengths
         self.key_lengths = key_lengths or lengths
         self.kernel = kernel
         self.keys = keys
-        self.exchange = exchange
+        self.sp_group = sp_group
         if kernel in ("flash", "flash3"):
             self.offsets = _offsets(self.lengths, device)
             self.key_offsets = _offsets(self.key_lengths, device)
@@ -67,7 +67,7 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float, window: int | None) -> Any:
+def _flash(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: float, window: int | None) -> Any:
     from torch.nn.attention.varlen import varlen_attn
 
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
@@ -75,22 +75,22 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     else:
         k, v = ungroup(k, q), ungroup(v, q)
-    longest = max(boundaries.lengths)
-    longest_keys = max(boundaries.key_lengths)
-    return varlen_attn(q, k, v, boundaries.offsets, boundaries.key_offsets, longest, longest_keys, **options)
+    longest = max(varlen.lengths)
+    longest_keys = max(varlen.key_lengths)
+    return varlen_attn(q, k, v, varlen.offsets, varlen.key_offsets, longest, longest_keys, **options)
 
 
-def _flash3(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float, window: int | None) -> Any:
+def _flash3(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: float, window: int | None) -> Any:
     from flash_attn_interface import flash_attn_varlen_func
 
     return flash_attn_varlen_func(
         q,
         k,
         v,
-        cu_seqlens_q=boundaries.offsets,
-        cu_seqlens_k=boundaries.key_offsets,
-        max_seqlen_q=max(boundaries.lengths),
-        max_seqlen_k=max(boundaries.key_lengths),
+        cu_seqlens_q=varlen.offsets,
+        cu_seqlens_k=varlen.key_offsets,
+        max_seqlen_q=max(varlen.lengths),
+        max_seqlen_k=max(varlen.key_lengths),
         softmax_scale=scale,
         causal=True,
         window_size=(window - 1, 0) if window else (-1, -1),
@@ -103,17 +103,17 @@ def _ascend_mask(device: torch.device) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
-def _ascend(q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, scale: float, window: int | None) -> Any:
+def _ascend(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: float, window: int | None) -> Any:
     from torch_npu import npu_fusion_attention
 
     # Mode 3 is causal and mode 4 a band, both aligned at the last key. The spelling is torch_npu's.
     sparsity = {"sparse_mode": 4, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": 3}
     outputs = []
     start = key_start = 0
-    for first in range(0, len(boundaries.lengths), _ASCEND_MAX_SEQUENCES):
+    for first in range(0, len(varlen.lengths), _ASCEND_MAX_SEQUENCES):
         sequences = slice(first, first + _ASCEND_MAX_SEQUENCES)
-        ends = list(accumulate(boundaries.lengths[sequences]))
-        key_ends = list(accumulate(boundaries.key_lengths[sequences]))
+        ends = list(accumulate(varlen.lengths[sequences]))
+        key_ends = list(accumulate(varlen.key_lengths[sequences]))
         queries = slice(start, start + ends[-1])
         keys = slice(key_start, key_start + key_ends[-1])
         output, *_ = npu_fusion_attention(

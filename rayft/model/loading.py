@@ -18,15 +18,18 @@ from transformers.pytorch_utils import Conv1D
 
 from rayft import storage
 from rayft.errors import InputError, first_line
-from rayft.model.loss import Route, decoder_layers
+from rayft.model.capabilities import ModelCapabilities
+from rayft.model.packed_model import decoder_layers
 from rayft.model.tokens import token_rows
 
 if TYPE_CHECKING:
     from rayft.config import Config
 
 
-def load_model(config: Config, route: Route, special_ids: list[int], recomputed_layers: int | None = None) -> Any:
-    lm = load_base(config, route.attention)
+def load_model(
+    config: Config, capabilities: ModelCapabilities, special_ids: list[int], recomputed_layers: int | None = None
+) -> Any:
+    lm = load_base(config, capabilities.attention)
     if config.gradient_checkpointing:
         recompute_layers(lm, recomputed_layers)
     return make_trainable(lm, config, special_ids).train()
@@ -55,7 +58,7 @@ def load_base(config: Config, attention: str | None) -> Any:
     try:
         lm, found = AutoModelForCausalLM.from_pretrained(
             storage.on_this_node(config.model),
-            revision=config.model_revision,
+            revision=config.model_revision or None,
             dtype="auto",
             attn_implementation=attention,
             trust_remote_code=config.trust_remote_code,

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from rayft.data.examples import Example, MicroBatch
+from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.errors import first_line
 from rayft.model.attention import FLAT_ATTENTION
-from rayft.model.loss import LossModel, Route
+from rayft.model.capabilities import ModelCapabilities
+from rayft.model.packed_model import PackedModel
 from rayft.model.threads import limited_threads
 
 _VOCABULARY = 96
@@ -35,21 +36,23 @@ _LIMITS = {
 }
 
 
-def choose_route(config: Any, max_length: int, trust_remote_code: bool = False) -> Route:
+def probe_capabilities(config: Any, max_length: int, trust_remote_code: bool = False) -> ModelCapabilities:
     """The fastest route that gives the stock model's losses."""
     # On tensors this small, threads would mostly wait for each other.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), limited_threads(1):
         torch.manual_seed(0)
-        examples = [Example(torch.randint(1, _VOCABULARY, (n,)).numpy(), np.arange(n) > 0) for n in _LENGTHS]
+        examples = [Sequence(torch.randint(1, _VOCABULARY, (n,)).numpy(), np.arange(n) > 0) for n in _LENGTHS]
         try:
             lm = _small_copy(config, trust_remote_code)
             wanted = _stock_losses(lm, examples)
         except Exception as error:  # Any model code may fail on a config that its authors never saw.
-            return Route("eager", False, (f"stock model code: a small copy did not run ({first_line(error)})",))
+            return ModelCapabilities(
+                "eager", False, (f"stock model code: a small copy did not run ({first_line(error)})",)
+            )
 
         notes = []
         for attention in (FLAT_ATTENTION, "sdpa", "eager"):
-            problem = _mismatch(lm, Route(attention, chunked_loss=False), examples, wanted)
+            problem = _mismatch(lm, ModelCapabilities(attention, chunked_loss=False), examples, wanted)
             if attention == FLAT_ATTENTION:
                 problem = problem or _length_dependent_rope(config, max_length)
                 if problem:
@@ -63,10 +66,10 @@ def choose_route(config: Any, max_length: int, trust_remote_code: bool = False) 
         lm.set_attn_implementation("eager")
         if (output_layer := lm.get_output_embeddings()) is not None:
             output_layer.weight = torch.nn.Parameter(torch.randn_like(output_layer.weight))
-        problem = _mismatch(lm, Route(attention), examples, _stock_losses(lm, examples))
+        problem = _mismatch(lm, ModelCapabilities(attention), examples, _stock_losses(lm, examples))
         if problem:
             notes.append(f"whole logits from the stock output layer: {problem}")
-        return Route(attention, not problem, tuple(notes), separable, has_dropout)
+        return ModelCapabilities(attention, not problem, tuple(notes), separable, has_dropout)
 
 
 def _small_copy(config: Any, trust_remote_code: bool) -> Any:
@@ -95,50 +98,60 @@ def _small_copy(config: Any, trust_remote_code: bool) -> Any:
     return lm
 
 
-def _stock_losses(lm: Any, examples: list[Example]) -> torch.Tensor:
-    rows = [torch.from_numpy(example.ids).long() for example in examples]
+def _nll(model: PackedModel, sequences: list[Sequence], shared: list[int] | None = None) -> torch.Tensor:
+    batch = MicroBatch.pack([Example(sequence) for sequence in sequences], shared)
+    return model.outputs(batch).nll_sum()
+
+
+def _stock_losses(lm: Any, examples: list[Sequence]) -> torch.Tensor:
+    rows = [torch.from_numpy(example.input_ids).long() for example in examples]
     logits = [lm(input_ids=ids[None], use_cache=False).logits[0] for ids in rows]
     return torch.cat([F.cross_entropy(x[:-1], ids[1:], reduction="none") for x, ids in zip(logits, rows, strict=True)])
 
 
-def _mismatch(lm: Any, route: Route, examples: list[Example], wanted: torch.Tensor) -> str | None:
+def _mismatch(lm: Any, capabilities: ModelCapabilities, examples: list[Sequence], wanted: torch.Tensor) -> str | None:
     """Compares single tokens' losses, since errors of either sign could cancel in a sum."""
     try:
-        lm.set_attn_implementation(route.attention)
-        if lm.config._attn_implementation != route.attention:
+        lm.set_attn_implementation(capabilities.attention)
+        if lm.config._attn_implementation != capabilities.attention:
             return "its attention cannot be replaced"
-        model = LossModel(lm, route, _CPU)
+        model = PackedModel(lm, capabilities, _CPU)
         first_label = 0
         for index, example in enumerate(examples):
             # The last token lies beyond the window, and the second is where an earlier example leaks most.
-            for position in (1, len(example.ids) - 1) if index == 1 else (len(example.ids) - 1,):
-                marked = [Example(e.ids, (np.arange(len(e.ids)) == position) & (e is example)) for e in examples]
-                got = model(MicroBatch.join(marked if route.flat else [marked[index]]))
+            for position in (1, len(example.input_ids) - 1) if index == 1 else (len(example.input_ids) - 1,):
+                marked = [
+                    Sequence(e.input_ids, (np.arange(len(e.input_ids)) == position) & (e is example)) for e in examples
+                ]
+                got = _nll(model, marked if capabilities.padding_free else [marked[index]])
                 if not torch.isclose(got, wanted[first_label + position - 1], rtol=_TOLERANCE / 5, atol=_TOLERANCE):
                     return "the result would differ from the stock model's"
-            first_label += len(example.ids) - 1
+            first_label += len(example.input_ids) - 1
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
         return first_line(error)
     return None
 
 
-def _can_branch(lm: Any, example: Example) -> bool:
+def _can_branch(lm: Any, example: Sequence) -> bool:
     """A model that also mixes neighbouring tokens outside attention would mix the wrong ones after a branch."""
-    trunk = len(example.ids) // 2
-    branch = np.concatenate([example.ids[:trunk], example.ids[:2]])
-    examples = [Example(example.ids, example.learned & False), Example(branch, np.arange(len(branch)) == trunk + 1)]
+    trunk = len(example.input_ids) // 2
+    branch = np.concatenate([example.input_ids[:trunk], example.input_ids[:2]])
+    examples = [
+        Sequence(example.input_ids, example.loss_mask & False),
+        Sequence(branch, np.arange(len(branch)) == trunk + 1),
+    ]
     try:
-        model = LossModel(lm, Route(chunked_loss=False), _CPU)
-        got, wanted = (model(MicroBatch.join(examples, shared)) for shared in ([0, trunk], None))
+        model = PackedModel(lm, ModelCapabilities(chunked_loss=False), _CPU)
+        got, wanted = (_nll(model, examples, shared) for shared in ([0, trunk], None))
     except Exception:  # As above.
         return False
     return bool(torch.isclose(got, wanted, rtol=_TOLERANCE / 5, atol=_TOLERANCE))
 
 
-def _has_dropout(lm: Any, example: Example) -> bool:
+def _has_dropout(lm: Any, example: Sequence) -> bool:
     """Of any kind, under whatever name the config has for it."""
     before = torch.get_rng_state()
-    LossModel(lm.train(), Route(chunked_loss=False), _CPU)(MicroBatch.join([example]))
+    _nll(PackedModel(lm.train(), ModelCapabilities(chunked_loss=False), _CPU), [example])
     lm.eval()
     return not torch.equal(before, torch.get_rng_state())
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from rayft.config import Config
 
 _SPARE_ROWS = 16
-# Trained rows are about as far from each other as from zero.
+# TrainedModel rows are about as far from each other as from zero.
 _ALIKE = 0.1
 
 

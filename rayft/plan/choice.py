@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from rayft.config import Config
-from rayft.data.shares import Dealer
+from rayft.config import PER_DEVICE, Config, ResolvedConfig
+from rayft.data.partition import Partitioner
 from rayft.data.startup import DataSize
 from rayft.errors import InputError
 from rayft.plan.accelerators import CPU, Hardware
 from rayft.plan.explaining import advice, flags, reasons
-from rayft.plan.fitting import CPU_TOKENS, LEAST_FREE, USABLE, Demand, gibibytes
-from rayft.plan.memory import Setup, estimate
+from rayft.plan.fitting import CPU_TOKENS, LEAST_FREE, USABLE, PlanRequest, gibibytes
+from rayft.plan.memory import Candidate, estimate
 from rayft.plan.precision import choose_precision
 from rayft.plan.refusals import refuse_pairings
-from rayft.plan.shape import Shape
+from rayft.plan.shape import ModelShape
 from rayft.plan.speed import Workload
-from rayft.plan.steps import estimate_steps, resolve_steps
+from rayft.plan.step_size import StepSettings, estimate_steps, resolve_steps
 
 # About what compiling takes, with nothing in the compiler's cache.
 _COMPILE_SECONDS = 90
@@ -57,7 +58,7 @@ class Plan:
 
 def choose_plan(
     config: Config,
-    shape: Shape,
+    shape: ModelShape,
     hardware: Hardware,
     max_length: int,
     has_deepspeed: bool = True,
@@ -70,10 +71,10 @@ def choose_plan(
     refuse_pairings(config, shape, card, has_deepspeed, fewest, most)
     precision = choose_precision(config.torch_dtype, card, shape.model_type)
     warnings = [*hardware.warnings, *precision.warnings]
-    stepped = resolve_steps(config, max_length, most)
+    step_settings = resolve_steps(config, max_length, most)
     unshared = _why_unshared(config, shape)
     uncompiled = _why_uncompiled(config, shape, hardware, precision.dtype)
-    demand = Demand(
+    demand = PlanRequest(
         shape=shape,
         hardware=hardware,
         workers=fewest,
@@ -81,7 +82,7 @@ def choose_plan(
         half=precision.dtype != "float32",
         quantized=bool(config.quant_bits),
         max_length=max_length,
-        workload=_workload(stepped, data, sharing=not unshared),
+        workload=_workload(config, step_settings, data, sharing=not unshared),
         has_deepspeed=has_deepspeed,
         elastic=fewest < most,
         most_workers=most,
@@ -99,7 +100,7 @@ def choose_plan(
         # Offloading is no way to make room for a setting that could simply be changed.
         demand = replace(demand, offload=False)
     if demand.compile and config.compile is None:
-        steps = estimate_steps(stepped, data) if data else config.max_steps
+        steps = estimate_steps(config, step_settings, data) if data else config.max_steps
         uncompiled = _why_compiling_does_not_pay(demand, steps)
         demand = replace(demand, compile=not uncompiled)
 
@@ -141,16 +142,15 @@ def choose_plan(
     )
 
 
-def _workload(config: Config, data: DataSize | None, sharing: bool) -> Workload:
-    assert config.global_batch_size and config.max_length
+def _workload(config: Config, steps: StepSettings, data: DataSize | None, sharing: bool) -> Workload:
     if not data or not data.examples:
-        return Workload(config.global_batch_size, config.max_length)
+        return Workload(steps.global_batch_size, steps.max_length)
     length = data.tokens / data.examples
-    examples = config.global_batch_size * (config.max_length / length if config.packing else 1)
+    examples = steps.global_batch_size * (steps.max_length / length if config.packing else 1)
     return Workload(examples, length, shared_length=data.shared_part * length if sharing else 0)
 
 
-def _why_unshared(config: Config, shape: Shape) -> str | None:
+def _why_unshared(config: Config, shape: ModelShape) -> str | None:
     if not config.share_prefixes:
         return "as asked"
     if not shape.separable:
@@ -160,11 +160,11 @@ def _why_unshared(config: Config, shape: Shape) -> str | None:
     return "with dropout, each example needs its own draws" if _has_dropout(config, shape) else None
 
 
-def _has_dropout(config: Config, shape: Shape) -> bool:
+def _has_dropout(config: Config, shape: ModelShape) -> bool:
     return shape.has_dropout or config.lora_dropout > 0
 
 
-def _why_uncompiled(config: Config, shape: Shape, hardware: Hardware, dtype: str) -> str | None:
+def _why_uncompiled(config: Config, shape: ModelShape, hardware: Hardware, dtype: str) -> str | None:
     card = hardware.accelerator
     if config.compile is False:
         return "as asked"
@@ -177,7 +177,7 @@ def _why_uncompiled(config: Config, shape: Shape, hardware: Hardware, dtype: str
     return None
 
 
-def _why_compiling_does_not_pay(demand: Demand, steps: int | None) -> str | None:
+def _why_compiling_does_not_pay(demand: PlanRequest, steps: int | None) -> str | None:
     compiled = demand.fastest()
     eager = replace(demand, compile=False).fastest()
     if not compiled or not eager or (compiled.offload, compiled.split) != (eager.offload, eager.split):
@@ -190,7 +190,7 @@ def _why_compiling_does_not_pay(demand: Demand, steps: int | None) -> str | None
     return None
 
 
-def _despite_the_estimate(demand: Demand, warnings: list[str]) -> Setup:
+def _despite_the_estimate(demand: PlanRequest, warnings: list[str]) -> Candidate:
     """Explicit settings are obeyed as long as some setting could work."""
     setup = demand.leanest()
     card = demand.hardware.accelerator
@@ -216,18 +216,35 @@ def _despite_the_estimate(demand: Demand, warnings: list[str]) -> Setup:
     return setup
 
 
-def resolve(config: Config, plan: Plan) -> Config:
+def resolve(config: Config, plan: Plan) -> ResolvedConfig:
     """The settings with nothing left to choose."""
-    chosen = ("strategy", "offload", "torch_dtype", "gradient_checkpointing", "micro_batch_tokens", "compile")
-    update = {name: getattr(plan, name) for name in chosen} | {"num_workers": config.num_workers or plan.num_workers}
-    # After the steps, which a split that the planner chose must not change.
-    update["sequence_parallel_size"] = plan.sequence_parallel_size
-    return resolve_steps(config, plan.max_length, plan.num_workers).model_copy(update=update)
+    steps = resolve_steps(config, plan.max_length, plan.num_workers)
+    choices: dict[str, Any] = {
+        "max_length": steps.max_length,
+        "global_batch_size": steps.global_batch_size,
+        "learning_rate": steps.learning_rate,
+        # An elastic run keeps its range.
+        "num_workers": config.num_workers or plan.num_workers,
+        "strategy": plan.strategy,
+        "offload": plan.offload,
+        "torch_dtype": plan.torch_dtype,
+        "gradient_checkpointing": plan.gradient_checkpointing,
+        "micro_batch_tokens": plan.micro_batch_tokens,
+        "compile": plan.compile,
+        "sequence_parallel_size": plan.sequence_parallel_size,
+    }
+    # The sizes per device have become global_batch_size.
+    given = config.model_dump(exclude=set(PER_DEVICE), exclude_none=True)
+    return ResolvedConfig(**given | choices)
 
 
-def dealer_for(plan: Plan, flat: bool, workers: int) -> Dealer:
-    """Off the fast path, each example runs alone."""
-    split = plan.sequence_parallel_size
-    preferred = CPU_TOKENS * split if plan.accelerator == CPU.name else None
-    limit = plan.micro_batch_tokens if flat else 1
-    return Dealer(workers, limit, split, plan.share_prefixes, preferred, two_lanes=plan.two_lanes)
+def partitioner_for(plan: Plan, padding_free: bool, workers: int) -> Partitioner:
+    on_cpu = plan.accelerator == CPU.name
+    return Partitioner(
+        ranks=workers,
+        # Off the fast path, each example runs alone.
+        micro_batch_tokens=plan.micro_batch_tokens if padding_free else 1,
+        sequence_parallel_size=plan.sequence_parallel_size,
+        share_prefixes=plan.share_prefixes,
+        preferred_tokens=CPU_TOKENS * plan.sequence_parallel_size if on_cpu else None,
+    )

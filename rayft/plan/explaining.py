@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rayft.plan.fitting import CPU_TOKENS, Demand, gibibytes
-from rayft.plan.memory import SHARDS_WEIGHTS, Setup
+from rayft.plan.fitting import CPU_TOKENS, PlanRequest, gibibytes
+from rayft.plan.memory import SHARDS_WEIGHTS, Candidate
 
 _SHARDING = {"ddp": 0, "zero1": 0, "zero2": 1, "zero3": 2, "fsdp": 2}
 # A smaller gap between two estimates is no reason to change a setting.
 _NOTABLY_SLOWER = 1.1
 
 
-def flags(setup: Setup, other: Setup, demand: Demand) -> str:
+def flags(setup: Candidate, other: Candidate, demand: PlanRequest) -> str:
     """How to get from `other`, which `demand` led to, to `setup`."""
     recomputes = bool(setup.recomputed_layers)
     changes = {
@@ -27,7 +27,7 @@ def flags(setup: Setup, other: Setup, demand: Demand) -> str:
     return " ".join(flag for flag, changed in changes.items() if changed)
 
 
-def reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
+def reasons(demand: PlanRequest, setup: Candidate, tokens: int) -> Iterator[str]:
     """The first is that for the strategy."""
     card = demand.hardware.accelerator
     yield f"{setup.strategy}: {_why_this_strategy(demand, setup)}."
@@ -59,7 +59,7 @@ def reasons(demand: Demand, setup: Setup, tokens: int) -> Iterator[str]:
         yield f"The estimate is for examples of {setup.longest:,} tokens. Longer ones need more."
 
 
-def _why_this_strategy(demand: Demand, setup: Setup) -> str:
+def _why_this_strategy(demand: PlanRequest, setup: Candidate) -> str:
     card = demand.hardware.accelerator
     if demand.strategy or demand.shard_size:
         return "as asked"
@@ -78,7 +78,7 @@ def _why_this_strategy(demand: Demand, setup: Setup) -> str:
     return f"the fastest by the estimate, or as good, at {demand.time(setup).total:,.2f} s a step ({', '.join(others)})"
 
 
-def advice(demand: Demand, setup: Setup) -> Iterator[str]:
+def advice(demand: PlanRequest, setup: Candidate) -> Iterator[str]:
     on_gpus = demand.hardware.accelerator.resource == "GPU"
     if on_gpus and setup.strategy == "fsdp" and not (demand.strategy or demand.has_deepspeed):
         yield "DeepSpeed cannot be loaded, so FSDP takes its place. It shards the weights even if they would fit."
@@ -107,7 +107,7 @@ def advice(demand: Demand, setup: Setup) -> Iterator[str]:
         yield from _checkpointing_advice(demand, setup)
 
 
-def _strategy_advice(demand: Demand, setup: Setup, best: Setup) -> Iterator[str]:
+def _strategy_advice(demand: PlanRequest, setup: Candidate, best: Candidate) -> Iterator[str]:
     ratio = demand.time(setup).total / demand.time(best).total
     if _SHARDING[setup.strategy] > _SHARDING[best.strategy]:
         if ratio > _NOTABLY_SLOWER or best.strategy == "ddp":
@@ -121,7 +121,7 @@ def _strategy_advice(demand: Demand, setup: Setup, best: Setup) -> Iterator[str]
         yield f"By the estimate, a step takes {ratio:.1f} times as long as with --strategy {best.strategy}."
 
 
-def _checkpointing_advice(demand: Demand, setup: Setup) -> Iterator[str]:
+def _checkpointing_advice(demand: PlanRequest, setup: Candidate) -> Iterator[str]:
     same = replace(demand, checkpointing=None, strategy=setup.strategy, offload=setup.offload, split=setup.split)
     if replace(same, checkpointing=False).can_fit():
         yield "Gradient checkpointing computes each layer twice, and is not needed. Use --gradient_checkpointing false."

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from rayft.plan.accelerators import GIB, MAX_HEAD_SIZE, TABLE, Hardware
-from rayft.plan.memory import Setup, estimate
-from rayft.plan.shape import Shape
+from rayft.plan.memory import Candidate, estimate
+from rayft.plan.shape import ModelShape
 from rayft.plan.speed import StepTime, Workload, step_time
 
 USABLE = 0.9
@@ -34,10 +34,10 @@ def gibibytes(size: float) -> str:
 
 
 @dataclass(frozen=True)
-class Demand:
+class PlanRequest:
     """What is to be trained, on what. The last six are the user's own choices, or None."""
 
-    shape: Shape
+    shape: ModelShape
     hardware: Hardware
     workers: int
     full: bool
@@ -74,17 +74,17 @@ class Demand:
         has_kernel = self.hardware.accelerator.attention != "sdpa"
         return has_kernel and self.half and self.shape.flat and min(self.shape.head_sizes) <= MAX_HEAD_SIZE
 
-    def free(self) -> Demand:
+    def free(self) -> PlanRequest:
         return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None, split=None, shard_size=None)
 
-    def time(self, setup: Setup) -> StepTime:
+    def time(self, setup: Candidate) -> StepTime:
         return step_time(self.shape, setup, self.hardware, self.workload)
 
-    def fits(self, setup: Setup) -> bool:
+    def fits(self, setup: Candidate) -> bool:
         sizes = estimate(self.shape, setup)
         return sizes["total"] <= self.usable and sizes.get("host", 0) <= USABLE * self.hardware.host_each
 
-    def fastest(self) -> Setup | None:
+    def fastest(self) -> Candidate | None:
         """Sequences are split, and then state is offloaded, only if nothing else fits."""
         for layouts in self._tiers():
             sized = (replace(layout, tokens=size) for layout in layouts for size in self._sizes(layout))
@@ -98,17 +98,17 @@ class Demand:
     def can_fit(self) -> bool:
         return any(map(self.fits, self._lean_setups()))
 
-    def leanest(self) -> Setup:
+    def leanest(self) -> Candidate:
         """The one that overfills the device least. Of those that the device can hold, the one that fits best."""
 
-        def rank(setup: Setup) -> tuple[float, float, int]:
+        def rank(setup: Candidate) -> tuple[float, float, int]:
             sizes = estimate(self.shape, setup)
             fill = max(sizes["total"] / self.memory, sizes.get("host", 0) / self.hardware.host_each)
             return max(sizes["total"], self.memory), fill, sizes["total"]
 
         return min(self._lean_setups(), key=rank)
 
-    def _lean_setups(self) -> Iterator[Setup]:
+    def _lean_setups(self) -> Iterator[Candidate]:
         recomputed = self._recomputations()[-1]
         return (replace(layout, recomputed_layers=recomputed) for layouts in self._tiers() for layout in layouts)
 
@@ -138,7 +138,7 @@ class Demand:
         workers = math.gcd(self.workers, self.most_workers) if self.elastic else self.workers
         return [size for size in range(1, min(workers, self.shape.heads) + 1) if workers % size == 0]
 
-    def _tiers(self) -> Iterator[list[Setup]]:
+    def _tiers(self) -> Iterator[list[Candidate]]:
         """Each setup has the smallest micro-batch there can be: one example of max_length."""
         card = self.hardware.accelerator
         longest = min(self.max_length, _CPU_LONGEST) if card.is_cpu else self.max_length
@@ -146,7 +146,7 @@ class Demand:
         offloads = [False, True] if self.offload is None and may_offload else [bool(self.offload)]
         for offload, split in product(offloads, self._splits()):
             yield [
-                Setup(
+                Candidate(
                     strategy=strategy,
                     workers=self.workers,
                     full=self.full,
@@ -165,11 +165,11 @@ class Demand:
                 for shard_size in self._shard_sizes(strategy, offload)
             ]
 
-    def _most_useful_tokens(self, setup: Setup) -> int:
+    def _most_useful_tokens(self, setup: Candidate) -> int:
         """One worker's part of a step."""
         return math.ceil(self.workload.examples * setup.split / self.workers) * self.max_length
 
-    def _sizes(self, layout: Setup) -> list[int]:
+    def _sizes(self, layout: Candidate) -> list[int]:
         """Micro-batch sizes, from the smallest, in steps of about a half."""
         if self.tokens or self.hardware.accelerator.is_cpu or not self.shape.flat:
             return [layout.tokens]
@@ -183,19 +183,19 @@ class Demand:
             return [layers if self.checkpointing else 0]
         return list(range(layers + 1)) if self.shape.can_recompute_some else [0, layers]
 
-    def _least_recomputation(self, layout: Setup) -> Setup | None:
+    def _least_recomputation(self, layout: Candidate) -> Candidate | None:
         counts = self._recomputations()
         index = bisect_left(counts, True, key=lambda count: self.fits(replace(layout, recomputed_layers=count)))
         return replace(layout, recomputed_layers=counts[index]) if index < len(counts) else None
 
-    def with_lanes(self, setup: Setup) -> Setup:
+    def with_lanes(self, setup: Candidate) -> Candidate:
         """Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads."""
         plain = not (self.full or self.half or self.quantized or setup.recomputed_layers or setup.compiled)
         repeatable = self.shape.reentrant and not self.dropout  # All threads draw from one generator.
         alone = self.hardware.accelerator.is_cpu and self.most_workers == 1 and setup.strategy == "ddp"
         return replace(setup, two_lanes=plain and repeatable and alone and self.fits(replace(setup, two_lanes=True)))
 
-    def micro_batch_tokens(self, setup: Setup) -> int:
+    def micro_batch_tokens(self, setup: Candidate) -> int:
         """On CPUs this is a limit, which only long prefixes and lanes reach."""
         if self.tokens or not self.hardware.accelerator.is_cpu:
             return self.tokens or setup.tokens

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rayft.plan.shape import Shape
+from rayft.plan.shape import ModelShape
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Flops:
     peak: float
 
     @classmethod
-    def of(cls, shape: Shape, full: bool, peak: float) -> Flops:
+    def of(cls, shape: ModelShape, full: bool, peak: float) -> Flops:
         """A product is two operations. It comes again for the input's gradient, and for a trained weight's."""
         passes = 6 if full else 4
         layer = shape.hidden * (2 * (shape.queries + shape.keys) + (3 if shape.gated else 2) * shape.intermediate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from rayft.plan.shape import Shape
+from rayft.plan.shape import ModelShape
 
 LOSS_CHUNK = 512
 FUSED_LOSS_CHUNK = 2048
@@ -18,7 +18,7 @@ _SMALL_TENSORS = 0.02
 
 
 @dataclass(frozen=True)
-class Setup:
+class Candidate:
     """The choices that bear on memory and time. `tokens` is the largest micro-batch, `longest` its longest example."""
 
     strategy: str
@@ -50,8 +50,8 @@ class Setup:
     def value_size(self) -> int:
         return 2 if self.half else 4
 
-    def trained_values(self, shape: Shape) -> int:
-        return shape.values if self.full else shape.adapter_values
+    def trainable_params(self, shape: ModelShape) -> int:
+        return shape.num_params if self.full else shape.adapter_params
 
 
 def gathered_ahead(values: int) -> int:
@@ -59,7 +59,7 @@ def gathered_ahead(values: int) -> int:
     return min(values // 24, 8 * MAX_BUCKET)
 
 
-def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
+def estimate(shape: ModelShape, setup: Candidate) -> dict[str, int]:
     """Bytes by part, with their `total`, and with `host`, which is what is offloaded and no part of that total."""
     parts, host = _states(shape, setup)
     setup = replace(setup, tokens=-(-setup.tokens // setup.split))
@@ -85,16 +85,16 @@ def estimate(shape: Shape, setup: Setup) -> dict[str, int]:
     return sizes | {"total": sum(sizes.values())} | ({"host": round(host)} if setup.offload else {})
 
 
-def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
+def _states(shape: ModelShape, setup: Candidate) -> tuple[dict[str, float], float]:
     """What lasts through a step: on the device, and on the host."""
     strategy = setup.strategy
     share = 1 / setup.shards
     size = setup.value_size
-    trained = setup.trained_values(shape)
+    trained = setup.trainable_params(shape)
     zero = strategy.startswith("zero")
     # ZeRO computes with a copy of its master weights. DDP and FSDP hold only the masters, and cast as they go.
     copy = size if setup.full and zero else 4
-    frozen = 0 if setup.full else shape.values * size - setup.quantized * shape.linear_values * (size - _NF4_BYTES)
+    frozen = 0 if setup.full else shape.num_params * size - setup.quantized * shape.linear_params * (size - _NF4_BYTES)
     weights = (frozen + trained * copy) * (share if strategy in SHARDS_WEIGHTS else 1)
     gradients = 4 * trained * (1 if strategy in ("ddp", "zero1") else share)
     optimizer = trained * (12 if zero else 8) * (1 if strategy == "ddp" else share)
@@ -112,32 +112,32 @@ def _states(shape: Shape, setup: Setup) -> tuple[dict[str, float], float]:
     return parts, host
 
 
-def _buffers(shape: Shape, setup: Setup) -> float:
+def _buffers(shape: ModelShape, setup: Candidate) -> float:
     """Buckets for reductions, and weights that are gathered, cast or unpacked."""
     size = setup.value_size
-    trained = setup.trained_values(shape)
+    trained = setup.trainable_params(shape)
     buffers = 4.0 * min(trained, MAX_BUCKET) if setup.strategy.startswith("zero") else 0.0
     if setup.strategy == "ddp" and setup.workers > 1:
         buffers += 4 * trained
     if setup.strategy == "fsdp":
-        buffers += (shape.outer_values + shape.layer_values) * size
+        buffers += (shape.outer_params + shape.layer_params) * size
     elif setup.strategy == "zero3":
-        buffers += (shape.largest_values + gathered_ahead(shape.values)) * size
+        buffers += (shape.largest_params + gathered_ahead(shape.num_params)) * size
     elif _casts(setup):
-        buffers += 2 * shape.linear_values
+        buffers += 2 * shape.linear_params
     if setup.half and not setup.full:
         buffers += 2 * trained
     if setup.quantized:
-        buffers += shape.intermediate * shape.hidden * size + shape.linear_values * _NF4_SCALE_BYTES
+        buffers += shape.intermediate * shape.hidden * size + shape.linear_params * _NF4_SCALE_BYTES
     return buffers
 
 
-def _casts(setup: Setup) -> bool:
+def _casts(setup: Candidate) -> bool:
     """Autocast leaves DDP's residual stream in fp32, and casts it for each projection."""
     return setup.strategy == "ddp" and setup.full and setup.half
 
 
-def layer_activations(shape: Shape, setup: Setup) -> list[float]:
+def layer_activations(shape: ModelShape, setup: Candidate) -> list[float]:
     """What each layer keeps for the backward pass, if it is not recomputed. Compiled layers keep less."""
     usual = _usual_layer(shape, setup)
     if not shape.footprints:
@@ -150,7 +150,7 @@ def layer_activations(shape: Shape, setup: Setup) -> list[float]:
     return [growth.at(setup.tokens, setup.longest) + extra for growth in growths]
 
 
-def _usual_layer(shape: Shape, setup: Setup) -> float:
+def _usual_layer(shape: ModelShape, setup: Candidate) -> float:
     """By formula, for a layer like Llama's."""
     size = setup.value_size
     norms = shape.normed * (4 + (4 if _casts(setup) else size) * setup.full)
@@ -165,7 +165,7 @@ def _usual_layer(shape: Shape, setup: Setup) -> float:
     return setup.tokens * (norms + attention + projections + (3 if shape.gated else 2) * shape.intermediate * size)
 
 
-def attended_values(shape: Shape, split: int) -> float:
+def attended_values(shape: ModelShape, split: int) -> float:
     """Values in the queries and keys, for each of a worker's tokens. A split gives it all tokens of some heads."""
     if shape.keys // shape.head_size % split == 0:
         return shape.queries + shape.keys
@@ -173,15 +173,15 @@ def attended_values(shape: Shape, split: int) -> float:
     return 2 * -(-shape.heads // split) * split * shape.head_size
 
 
-def _gathering_last_layer(shape: Shape, setup: Setup, layers: list[float]) -> float:
+def _gathering_last_layer(shape: ModelShape, setup: Candidate, layers: list[float]) -> float:
     """FSDP unpacks a layer from its all-gather buffer while the buffer of the layer before is still alive."""
     if setup.strategy != "fsdp":
         return 0
     not_yet_made = layers[-1] if setup.recomputed_layers < shape.layers else 0
-    return 2 * shape.layer_values * setup.value_size - not_yet_made
+    return 2 * shape.layer_params * setup.value_size - not_yet_made
 
 
-def _loss(shape: Shape, setup: Setup) -> float:
+def _loss(shape: ModelShape, setup: Candidate) -> float:
     size = setup.value_size
     per_logit = 4 + 2 * setup.half + 4 * shape.caps_logits
     rows = 3 * setup.tokens if shape.whole_logits else min(setup.tokens, LOSS_CHUNK)
@@ -195,7 +195,7 @@ def _loss(shape: Shape, setup: Setup) -> float:
     return per_word * shape.vocabulary + setup.tokens * shape.hidden * (8 + 2 * size)
 
 
-def _backward(shape: Shape, setup: Setup, layers: list[float]) -> float:
+def _backward(shape: ModelShape, setup: Candidate, layers: list[float]) -> float:
     """At the worst layer: the last, the one before it, or the last that is recomputed."""
     size = setup.value_size
     recomputed = setup.recomputed_layers
@@ -206,46 +206,46 @@ def _backward(shape: Shape, setup: Setup, layers: list[float]) -> float:
     # Dry runs show two gradients of the widest tensor at once, and one where every layer is recomputed.
     widest *= 1 if recomputed == shape.layers else 2
     passing = max(setup.tokens * max(2 * shape.intermediate * size, widest, scores), merged)
-    prefetched = shape.layer_values * size if setup.strategy == "fsdp" else 0
+    prefetched = shape.layer_params * size if setup.strategy == "fsdp" else 0
     # A layer's gradients are still being reduced while the one before it runs.
-    reducing = 4 * shape.layer_values if setup.full and setup.strategy != "ddp" else 0
+    reducing = 4 * shape.layer_params if setup.full and setup.strategy != "ddp" else 0
     beyond_kept = max(0, reducing - min(layers))
     if recomputed:
         # By then, autocast has dropped its copies of the other layers' weights.
-        dropped = 2 * (shape.linear_values - shape.layer_values) * _casts(setup)
+        dropped = 2 * (shape.linear_params - shape.layer_params) * _casts(setup)
         again = max(layers[:recomputed]) - sum(layers[recomputed:]) + reducing - max(0, dropped)
         beyond_kept = again if recomputed == shape.layers else max(beyond_kept, again)
     return passing + prefetched + beyond_kept + _fresh_gradients(shape, setup)
 
 
-def _fresh_gradients(shape: Shape, setup: Setup) -> float:
+def _fresh_gradients(shape: ModelShape, setup: Candidate) -> float:
     """Of a layer and of the output layer, before they join their sums."""
     if not setup.full:
         return 0
     head = shape.vocabulary * shape.hidden
     if setup.strategy != "ddp":
-        return (shape.layer_values + head) * setup.value_size
+        return (shape.layer_params + head) * setup.value_size
     # Each joins its sum at once, except that a tied weight's waits for the embeddings'.
-    return 4 * (shape.layer_values / 2 + head * (shape.outer_values < 2 * head))
+    return 4 * (shape.layer_params / 2 + head * (shape.outer_params < 2 * head))
 
 
-def _outer_weights(shape: Shape, setup: Setup) -> float:
+def _outer_weights(shape: ModelShape, setup: Candidate) -> float:
     """The embeddings and the output layer are gathered before the layers run, and reduced after them."""
     size = setup.value_size
     head = shape.vocabulary * shape.hidden
     if setup.strategy != "fsdp":
-        return max(shape.outer_values, 2 * head) * (4 + 2 * setup.half) * setup.full
-    gathered = (shape.outer_values + shape.layer_values) * size
+        return max(shape.outer_params, 2 * head) * (4 + 2 * setup.half) * setup.full
+    gathered = (shape.outer_params + shape.layer_params) * size
     if not setup.full:
         # Gathering takes a second copy.
         return gathered
     # Gradients take the place of the gathered weights. A tied weight has two, and then their sum.
-    reduced = shape.outer_values * (4 + max(size, 4 / setup.shards)) - gathered
-    return max(gathered, reduced, 2 * head * size + 4 * shape.layer_values)
+    reduced = shape.outer_params * (4 + max(size, 4 / setup.shards)) - gathered
+    return max(gathered, reduced, 2 * head * size + 4 * shape.layer_params)
 
 
-def _update(shape: Shape, setup: Setup) -> float:
+def _update(shape: ModelShape, setup: Candidate) -> float:
     """ZeRO flattens its gradients, and AdamW without a fused kernel makes a copy of its moments."""
     copies = setup.strategy.startswith("zero") + (not setup.fused_optimizer)
     shards = 1 if setup.strategy == "ddp" else setup.shards
-    return 0 if setup.offload else copies * 4 * setup.trained_values(shape) / shards
+    return 0 if setup.offload else copies * 4 * setup.trainable_params(shape) / shards

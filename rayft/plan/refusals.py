@@ -5,11 +5,11 @@ from __future__ import annotations
 from rayft.config import Config
 from rayft.errors import InputError
 from rayft.plan.accelerators import Accelerator
-from rayft.plan.shape import Shape
+from rayft.plan.shape import ModelShape
 
 
 def refuse_pairings(
-    config: Config, shape: Shape, card: Accelerator, has_deepspeed: bool, fewest: int, most: int
+    config: Config, shape: ModelShape, card: Accelerator, has_deepspeed: bool, fewest: int, most: int
 ) -> None:
     zero, quantized, ascend = config.strategy.startswith("zero"), bool(config.quant_bits), card.resource == "NPU"
     sharded = config.strategy not in ("auto", "ddp") or config.offload or config.fsdp_shard_size

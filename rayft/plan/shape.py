@@ -32,7 +32,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     layers: int
     hidden: int
     # Values per token in the feed-forward block, in the queries, and in the keys.
@@ -44,12 +44,12 @@ class Shape:
     normed: int
     gated: bool
     # Parameters: in all, in the largest layer, outside the layers, in the largest tensor, and in the layers' matrices.
-    values: int
-    layer_values: int
-    outer_values: int
-    largest_values: int
-    linear_values: int
-    adapter_values: int
+    num_params: int
+    layer_params: int
+    outer_params: int
+    largest_params: int
+    linear_params: int
+    adapter_params: int
     # Of the off-path models: heads whose whole attention matrix is kept, and whether all logits are.
     eager_heads: int = 0
     whole_logits: bool = False
@@ -57,7 +57,7 @@ class Shape:
     heads: int = 1
     has_experts: bool = False
     caps_logits: bool = False
-    # As in the model's `Route`.
+    # As in the model's `ModelCapabilities`.
     separable: bool = False
     has_dropout: bool = False
     # Whether a forward pass leaves the modules as they are, so that two can run at once.
@@ -82,7 +82,7 @@ class Shape:
     @classmethod
     def of(
         cls, lm: Any, layers: list[Any], lora_rank: int, eager: bool, whole_logits: bool, separate_experts: bool
-    ) -> Shape:
+    ) -> ModelShape:
         """`lm` is the model without weights, with its adapters if it has any."""
         text = lm.config.get_text_config()
         hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
@@ -114,12 +114,12 @@ class Shape:
             vocabulary=text.vocab_size,
             normed=max(1, norms) * hidden + per_head * (heads + key_heads) * head_size,
             gated=any("gate" in name for name in names),
-            values=size(lm),
-            layer_values=size(largest) if layers else 0,
-            outer_values=size(lm) - sum(map(size, layers)),
-            largest_values=max(p.numel() for p in lm.parameters()),
-            linear_values=sum(p.numel() for p in matrices),
-            adapter_values=adapters or lora_rank * sum(sum(p.shape) for p in matrices),
+            num_params=size(lm),
+            layer_params=size(largest) if layers else 0,
+            outer_params=size(lm) - sum(map(size, layers)),
+            largest_params=max(p.numel() for p in lm.parameters()),
+            linear_params=sum(p.numel() for p in matrices),
+            adapter_params=adapters or lora_rank * sum(sum(p.shape) for p in matrices),
             eager_heads=heads * eager,
             whole_logits=whole_logits,
             separate_experts=separate_experts,

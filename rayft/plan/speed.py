@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from rayft.data.prefixes import SHARED_MEMORY
 from rayft.plan.accelerators import Accelerator, Hardware
 from rayft.plan.flops import Flops
-from rayft.plan.memory import SHARDS_WEIGHTS, Setup, attended_values, layer_activations
-from rayft.plan.shape import Shape
+from rayft.plan.memory import SHARDS_WEIGHTS, Candidate, attended_values, layer_activations
+from rayft.plan.shape import ModelShape
 
 # Shares of a device's peak: for large products, for attention, for fp32, and of its memory's speed.
 _PRODUCTS = 0.69
@@ -74,7 +74,7 @@ class _Rates:
         )
 
 
-def step_time(shape: Shape, setup: Setup, hardware: Hardware, workload: Workload) -> StepTime:
+def step_time(shape: ModelShape, setup: Candidate, hardware: Hardware, workload: Workload) -> StepTime:
     rates = _Rates.of(hardware.accelerator, setup.half)
     shared = workload.shared_length if setup.split == 1 else 0
     new = workload.mean_length - shared
@@ -106,7 +106,7 @@ def _beside(computation: float, transfer: float) -> float:
     return max(0, transfer - computation) + _OVERLAP_COST * min(transfer, computation)
 
 
-def _computation(shape: Shape, setup: Setup, rates: _Rates, tokens: float, keys: float) -> float:
+def _computation(shape: ModelShape, setup: Candidate, rates: _Rates, tokens: float, keys: float) -> float:
     """One micro-batch, whose tokens each attend to `keys` others."""
     flops = Flops.of(shape, setup.full, rates.peak)
     recomputed = setup.recomputed_layers / shape.layers
@@ -121,17 +121,17 @@ def _computation(shape: Shape, setup: Setup, rates: _Rates, tokens: float, keys:
         + traffic / rates.memory
     )
     # However few the tokens, every weight is read and every gradient is added up.
-    fixed = (shape.values * setup.value_size + 10 * setup.trained_values(shape)) / rates.memory
+    fixed = (shape.num_params * setup.value_size + 10 * setup.trainable_params(shape)) / rates.memory
     launching = shape.layers * (_COMPILED_LAYER_SECONDS if setup.compiled else _EAGER_LAYER_SECONDS)
     # ZeRO-3 runs Python hooks around every module.
     launching *= (1 + recomputed / 2) * (3 if setup.strategy == "zero3" else 1)
     return max(tokens * per_token + fixed, launching)
 
 
-def _transfers(shape: Shape, setup: Setup, rates: _Rates, per_node: int) -> tuple[float, float]:
+def _transfers(shape: ModelShape, setup: Candidate, rates: _Rates, per_node: int) -> tuple[float, float]:
     """Seconds for each micro-batch, and once in a step."""
-    gradients = 4 * setup.trained_values(shape)
-    weights = shape.values * setup.value_size / (4 if setup.quantized else 1)
+    gradients = 4 * setup.trainable_params(shape)
+    weights = shape.num_params * setup.value_size / (4 if setup.quantized else 1)
     link = rates.link if setup.shards <= per_node else min(rates.link, _NETWORK)
     # To gather or to scatter one byte around a ring. An all-reduce does both.
     ring = (setup.shards - 1) / setup.shards / link
@@ -150,7 +150,7 @@ def _transfers(shape: Shape, setup: Setup, rates: _Rates, per_node: int) -> tupl
     return (reduction, once) if setup.strategy == "zero2" else (0, reduction + once)
 
 
-def _update(shape: Shape, setup: Setup, rates: _Rates) -> float:
-    values = setup.trained_values(shape) / (1 if setup.strategy == "ddp" else setup.shards)
+def _update(shape: ModelShape, setup: Candidate, rates: _Rates) -> float:
+    values = setup.trainable_params(shape) / (1 if setup.strategy == "ddp" else setup.shards)
     # AdamW reads four values and writes three, and clipping takes three more.
     return values / _HOST_ADAM_VALUES if setup.offload else 40 * values / rates.memory

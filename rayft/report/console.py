@@ -11,14 +11,14 @@ from typing import IO
 import rich.console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from rayft.config import Config
-from rayft.data.rejects import Account
+from rayft.checkpoint.events import Started
+from rayft.config import ResolvedConfig
+from rayft.data.rejects import RowStats
 from rayft.data.startup import Data
 from rayft.errors import printable
-from rayft.loop.events import Began, Event, Metrics, Notice, Phase
+from rayft.events import Event, Metrics, Notice, Phase
 from rayft.plan.choice import Plan
 from rayft.plan.fitting import gibibytes
-from rayft.report.records import Records
 
 _LINE_SECONDS = 10
 _SILENCE_SECONDS = 45
@@ -79,7 +79,9 @@ class Console:
         if not self._recent and self._bar.live.is_started:
             self._bar.update(self._task, description=text)
 
-    def show_plan(self, config: Config, plan: Plan, cluster: str, data: Data, trained_values: int, steps: int) -> None:
+    def show_plan(
+        self, config: ResolvedConfig, plan: Plan, cluster: str, data: Data, trainable_params: int, steps: int
+    ) -> None:
         method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
         method += " on 4-bit weights" if config.quant_bits else ""
         batch = config.global_batch_size or 0
@@ -87,7 +89,7 @@ class Console:
         length = f"{steps:,}" if config.max_steps else f"about {steps:,}"
         names = ", ".join(source.name for source in data.train.sources)
         rows = {
-            "Model": f"{config.model}, {method}, {trained_values:,} trained values",
+            "Model": f"{config.model}, {method}, {trainable_params:,} trained values",
             "Data": f"{names}: {'; '.join(data.formats()[:3])}, up to {config.max_length:,} tokens",
             "Steps": f"{length} of {size}, learning rate {config.learning_rate:g}",
             "Workers": f"{config.num_workers} x {plan.accelerator} on {cluster}, {_method(plan)}",
@@ -125,8 +127,8 @@ class Console:
             (self.warn if event.warning else self.say)(event.text)
         elif isinstance(event, Phase):
             self.phase(event.text)
-        elif isinstance(event, Began) and event.checkpoint:
-            self.say(f"Going on from {event.checkpoint}")
+        elif isinstance(event, Started) and event.checkpoint:
+            self.say(f"Resuming from {event.checkpoint}")
         elif isinstance(event, Metrics) and "eval_loss" in event.values:
             self.say(f"step {event.values['step']}  validation loss {event.values['eval_loss']:.4f}")
         elif isinstance(event, Metrics):
@@ -152,22 +154,32 @@ class Console:
         self._out.print(printable(line), style=style)
         self._spoke = time.monotonic()
 
-    def show_accounts(self, training: Account, validation: Account) -> None:
-        for name, account in (("Training", training), ("Validation", validation)):
-            if account.rows:
-                cut = f" ({account.truncated:,} cut to max_length)" if account.truncated else ""
-                rejected = f"{account.rejected:,} rejected ({account.by_reason()}): see rejected.jsonl"
-                self.say(f"{name} rows: {account.kept:,} used{cut}, {rejected if account.rejected else '0 rejected'}.")
+    def show_accounts(self, training: RowStats, validation: RowStats) -> None:
+        for name, row_stats in (("Training", training), ("Validation", validation)):
+            if row_stats.rows:
+                cut = f" ({row_stats.truncated:,} cut to max_length)" if row_stats.truncated else ""
+                rejected = f"{row_stats.rejected:,} rejected ({row_stats.by_reason()}): see rejected.jsonl"
+                self.say(
+                    f"{name} rows: {row_stats.kept:,} used{cut}, {rejected if row_stats.rejected else '0 rejected'}."
+                )
 
-    def show_result(self, records: Records, model_dir: str, report: str | None) -> None:
+    def show_result(
+        self,
+        training: RowStats,
+        validation: RowStats,
+        steps: int,
+        best_step: int | None,
+        model_dir: str,
+        report: str | None,
+    ) -> None:
         self.close()
-        self.show_accounts(records.training, records.validation)
-        if records.chosen_step:
-            self.say(f"The model is that of step {records.chosen_step}, which had the lowest validation loss.")
+        self.show_accounts(training, validation)
+        if best_step:
+            self.say(f"The model is that of step {best_step}, which had the lowest validation loss.")
         if report:
             self.say(f"The report is {report}")
-        steps = _count(records.latest["step"], "step")
-        self.say(f"Finished {steps} in {_clock(time.monotonic() - self._started)}. The model is in {model_dir}")
+        elapsed = _clock(time.monotonic() - self._started)
+        self.say(f"Finished {_count(steps, 'step')} in {elapsed}. The model is in {model_dir}")
 
     def close(self) -> None:
         self._closed.set()

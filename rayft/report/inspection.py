@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from rich.text import Text
 
-from rayft.data.examples import Example, Row
+from rayft.data.examples import Row, Sequence
 from rayft.data.lines import LineNumbers
 from rayft.errors import printable
 from rayft.report.console import plain_console
@@ -54,9 +54,9 @@ def _rows(title: str, counts: dict[str, Any]) -> list[str]:
     return [f"{title:<11} {', '.join(parts)}", *reasons]
 
 
-def _marked(example: Example, tokenizer: Any, coloured: bool) -> Text:
+def _marked(example: Sequence, tokenizer: Any, coloured: bool) -> Text:
     text = Text()
-    runs = groupby(zip(example.ids.tolist(), example.learned.tolist(), strict=True), key=lambda token: token[1])
+    runs = groupby(zip(example.input_ids.tolist(), example.loss_mask.tolist(), strict=True), key=lambda token: token[1])
     for number, (learned, run) in enumerate(runs):
         if number == _LONGEST_EXAMPLE_RUNS:
             return text.append(" ... (the rest is not shown)", style="italic")

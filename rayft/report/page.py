@@ -13,7 +13,7 @@ import jinja2
 
 from rayft import storage
 from rayft.errors import printable
-from rayft.report.findings import findings
+from rayft.report.diagnostics import diagnose
 from rayft.report.history import History
 from rayft.report.plots import COLOURS, plots
 
@@ -39,7 +39,7 @@ def write_page(runs: list[History], location: str) -> None:
     names = names if len(set(names)) == len(names) else [storage.split_query(run.location)[0] for run in runs]
     coloured = list(zip(runs, cycle(COLOURS)))
     rows: list[dict[str, Any]] = [
-        {"name": name, "colour": colour, "run": run, "figures": _figures(run), "findings": findings(run)}
+        {"name": name, "colour": colour, "run": run, "figures": _figures(run), "findings": diagnose(run)}
         for name, (run, colour) in zip(names, coloured, strict=True)
     ]
     settings = {name: [run.settings.get(name) for run in runs] for each in runs for name in each.settings}

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from rayft import storage
 from rayft.config import Config
 from rayft.errors import InputError, first_line
-from rayft.loop.events import Event, Metrics
+from rayft.events import Event, Metrics
 
 _MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"}
 _CLOSING_SECONDS = 60

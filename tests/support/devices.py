@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from rayft.launch.hardware import describe_device
+from rayft.cluster.hardware import describe_device
 from rayft.plan.accelerators import Hardware, by_name, from_probe
 from support import pretend, ranks
 

@@ -21,12 +21,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from rayft import Config
-from rayft.data.examples import Example, MicroBatch
-from rayft.engine import wrap
+from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions
 from rayft.model.groups import sharding_mesh
 from rayft.model.loading import make_trainable, recompute_layers
-from rayft.model.loss import LossModel
+from rayft.model.packed_model import PackedModel
+from rayft.objectives import Supervised
 
 _CPU = torch.device("cpu")
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_")
@@ -138,17 +139,19 @@ def _give_fake_values(lm):
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
-def dry_run(model_config, route, setup):
+def dry_run(model_config, capabilities, setup):
     """Two micro-batches in bf16, as the planner's `setup` says. Returns the `Counter`, with the second one's work."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=setup.workers)
     mesh = sharding_mesh(_CPU)  # It needs real tensors.
     with torch.device("meta"):
-        lm = AutoModelForCausalLM.from_config(model_config, dtype=torch.bfloat16, attn_implementation=route.attention)
+        lm = AutoModelForCausalLM.from_config(
+            model_config, dtype=torch.bfloat16, attn_implementation=capabilities.attention
+        )
         if setup.recomputed_layers:
             recompute_layers(lm, setup.recomputed_layers)
         lm = make_trainable(lm, Config(model="dry", train_type="full" if setup.full else "lora"), []).train()
-    example = Example(np.zeros(setup.longest, np.int32), np.arange(setup.longest) > 0)
-    batch = MicroBatch.join([example] * (setup.tokens // setup.longest))
+    example = Example(Sequence(np.zeros(setup.longest, np.int32), np.arange(setup.longest) > 0))
+    batch = MicroBatch.pack([example] * (setup.tokens // setup.longest))
     counter = Counter(setup.tokens * setup.longest // 2, model_config.get_text_config().vocab_size)
     resize = torch.UntypedStorage.resize_
 
@@ -165,12 +168,13 @@ def dry_run(model_config, route, setup):
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         _give_fake_values(lm)
-        model = LossModel(lm, route, _CPU, kernel="flash" if setup.varlen else None)
-        engine = wrap(model, setup.strategy, EngineOptions(torch.bfloat16, setup.full, False, False, 0.0, 1.0))
+        model = PackedModel(lm, capabilities, _CPU, kernel="flash" if setup.varlen else None)
+        options = EngineOptions(loss_function=Supervised().loss, dtype=torch.bfloat16, full_finetuning=setup.full)
+        engine = build_engine(model, setup.strategy, options)
         for tensor in [*model.parameters(), *tree_leaves(list(engine.optimizer.state.values()))]:
             counter.note((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
         with counter:
             for _ in range(2):
                 counter.work.clear()
-                engine.backward(batch, 1.0, last=False)
+                engine.forward_backward(batch, 1.0, is_last=False)
     return counter

@@ -15,7 +15,12 @@ import torch.distributed as dist
 from support import pretend
 
 # Seconds of imports, done once and not in every rank.
-_PRELOADED = ["deepspeed.runtime.zero.muon.muon_optimizer", "peft.tuners.lora.bnb", "rayft.loop.worker", "support.work"]
+_PRELOADED = [
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "peft.tuners.lora.bnb",
+    "rayft.trainer.worker",
+    "support.work",
+]
 
 
 def context_for(device):
@@ -56,8 +61,13 @@ def _main(function, device, pipe, options):
     pipe.send_bytes(pickle.dumps(result))
 
 
-def on_ranks(count, function, timeout=120, meanwhile=lambda: None, device="cpu"):
+def on_ranks(count, function, timeout=120, device="cpu"):
     """The results of `function(rank)`. Raises the first error of any rank. Off the CPU, `function` is pickled."""
+    return list(poll_ranks(count, function, timeout, device))[-1]
+
+
+def poll_ranks(count, function, timeout, device):
+    """As `on_ranks`. It yields None while the ranks work, and at last their results."""
     gc.freeze()  # A collection in a rank would copy every page of this process.
     context = context_for(device)
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
@@ -75,11 +85,11 @@ def on_ranks(count, function, timeout=120, meanwhile=lambda: None, device="cpu")
             while waiting:
                 while not (ready := wait(waiting, 0.02)):
                     assert time.monotonic() < deadline, "the ranks hang"
-                    meanwhile()
+                    yield None
                 result = results[waiting.pop(ready[0])] = pickle.loads(ready[0].recv_bytes())
                 if isinstance(result, Exception):
                     raise result
-            return [results[rank] for rank in range(count)]
+            yield [results[rank] for rank in range(count)]
         finally:
             for process in ranks:
                 process.kill()

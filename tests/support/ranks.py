@@ -1,94 +1,129 @@
-"""Runs rayft's workers as forked gloo ranks, without Ray."""
+"""Runs rayft's own driver with forked gloo ranks in place of Ray's workers."""
 
+import io
 import json
-from contextlib import closing
-from dataclasses import replace
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (seconds of imports, done once and not in every rank)
-import torch
 
 from rayft import storage
-from rayft.config import Config
-from rayft.data.examples import Tally
+from rayft.config import PER_DEVICE, Config, ResolvedConfig
 from rayft.data.startup import open_data
-from rayft.launch.evaluation import open_evaluation, summary
-from rayft.launch.resume import describe_run
-from rayft.loop.events import Notice
-from rayft.loop.worker import Job, work
-from rayft.model.outline import check_model
+from rayft.events import Notice
 from rayft.plan.accelerators import CPU, Hardware
-from rayft.plan.choice import choose_plan, dealer_for, resolve
-from rayft.plan.steps import resolve_steps
-from rayft.report.records import Records
-from support.processes import context_for, on_ranks
-from support.work import course, go_on, train_rank
+from rayft.plan.step_size import resolve_steps
+from rayft.report.console import Console
+from rayft.run import evaluate as evaluation
+from rayft.run.train import TrainingDriver
+from support.processes import context_for, poll_ranks
+from support.work import keep_going, run_rank, step_batcher
 
 LARGE_CPU = Hardware(CPU, host_bytes=1 << 44)
 
 
-def planned_job(hardware=LARGE_CPU, **settings):
-    config = Config(**settings)
-    data = open_data(config)
-    outline = check_model(config, data.model_config, data.rules.max_length, data.special_ids)
-    plan = choose_plan(config, outline.shape, hardware, data.rules.max_length)
-    job = Job.of(config, plan, outline.route, outline.shape, hardware.accelerator)
-    return replace(job, tokenizer=data.tokenizer, stop_ids=data.stop_ids, special_ids=data.special_ids), data, plan
+class Stopped(KeyboardInterrupt):
+    """The workers saved and stopped, as they do after Ctrl-C."""
 
 
-def planned(**settings):
-    job, data, plan = planned_job(**settings)
-    return job.config, data, job.route, plan
+class Planned(Exception):
+    """Ends the driver as soon as it has made its job."""
 
 
-def prepare(**settings):
-    config = Config(**settings)
-    data = open_data(config)
-    return resolve_steps(config, data.rules.max_length, config.worker_range()[1]), data
+@dataclass
+class ForkedRanks:
+    """A `Backend` of the driver's."""
 
+    hardware: Hardware = LARGE_CPU
+    device: str = "cpu"
+    timeout: float = 120
+    # Both run in the ranks: a generator function around a rank's batches, and the source of commands.
+    wrap_batches: object = None
+    commands: object = keep_going
+    # Fields of the job and of its plan that only the workers see changed.
+    job_changes: dict = field(default_factory=dict)
+    plan_changes: dict = field(default_factory=dict)
+    # Gets the text of each notice.
+    notices: list = field(default_factory=list)
+    only_plan: bool = False
+    name = "forked ranks"
 
-def steps(**settings):
-    return list(course(*prepare(**settings)))
+    def open(self, address):
+        return nullcontext(self)
 
+    def find_hardware(self, accelerator):
+        return self.hardware
 
-def train(wrap_shares=None, timeout=120, notices=None, orders=go_on, job_changes=(), device="cpu", **settings):
-    """This process stands in for the driver. Returns the lines of metrics.jsonl."""
-    job, data, plan = planned_job(**settings)
-    job = replace(job, **dict(job_changes))
-    config = job.config
-    dealer = dealer_for(plan, job.route.flat, config.num_workers)
-    events = context_for(device).SimpleQueue()
-    run = partial(train_rank, job, data, dealer, events, device, wrap_shares, orders)
+    def check(self, spec):
+        if self.only_plan:
+            raise Planned(spec)
+        return []
 
-    def follow():
+    def run(self, spec):
+        job = replace(spec.job, plan=replace(spec.job.plan, **self.plan_changes), **self.job_changes)
+        events = context_for(self.device).SimpleQueue()
+        work = partial(run_rank, job, spec.data, events, self.device, self.wrap_batches, self.commands)
+        with closing(poll_ranks(job.plan.num_workers, work, self.timeout, self.device)) as polls:
+            try:
+                for results in polls:
+                    yield from self._drain(events)
+                    if results and not results[0]:
+                        raise Stopped
+            except Exception:
+                yield from self._drain(events)
+                raise
+
+    def _drain(self, events):
         while not events.empty():
-            records.add(event := events.get())
-            if isinstance(event, Notice) and notices is not None:
-                notices.append(event.text)
+            event = events.get()
+            if isinstance(event, Notice):
+                self.notices.append(event.text)
+            yield event
 
-    with closing(Records(config, plan, describe_run(config, {}, data), SimpleNamespace(take=bytes))) as records:
-        try:
-            finished = on_ranks(config.num_workers, run, timeout, follow, device)[0]
-        finally:
-            follow()
-        if finished:
-            records.finish()
+
+def _separate(arguments):
+    """Each argument is a field of `ForkedRanks` or a setting."""
+    own = {name: value for name, value in arguments.items() if name in ForkedRanks.__dataclass_fields__}
+    return ForkedRanks(**own), Config(**{name: value for name, value in arguments.items() if name not in own})
+
+
+def train(**arguments):
+    """As `rayft train`, without report.html. Returns the lines of metrics.jsonl."""
+    backend, config = _separate(arguments)
+    with closing(Console(io.StringIO())) as console, suppress(Stopped):
+        TrainingDriver(config, console, SimpleNamespace(take=bytes)).run(None, backend.open)
     return [json.loads(line) for line in storage.read(storage.join(config.output_dir, "metrics.jsonl")).splitlines()]
 
 
-def evaluate(**settings):
+def evaluate(**arguments):
     """As `rayft eval --json`."""
-    trained, config, data = open_evaluation(Config(**settings), None)
-    outline = check_model(config, data.model_config, data.rules.max_length, [])
-    plan = choose_plan(config, outline.shape, LARGE_CPU, data.rules.max_length)
-    job = Job(config := resolve(config, plan), outline.route, None, [], [], evaluated=trained)
-    dealer = dealer_for(plan, outline.route.flat, plan.num_workers)
+    backend, config = _separate(arguments)
+    with closing(Console(io.StringIO())) as console:
+        return evaluation.evaluate(config, None, console, backend.open)
 
-    def run(rank):
-        events, shares = [], (dealer.deal(step)[rank] for step in course(config, data))
-        work(job, lambda *_: shares, torch.device("cpu"), events.append, None)
-        return events
 
-    events = on_ranks(plan.num_workers, run)[0]
-    return summary(events[-1].values, [event for event in events if isinstance(event, Tally)])
+def planned_job(**arguments):
+    """The job that `train` would hand to the workers. Nothing is written."""
+    try:
+        train(only_plan=True, **arguments)
+    except Planned as planned:
+        return planned.args[0].job
+    raise AssertionError("the run had already finished")
+
+
+def prepare(**settings):
+    """The settings and the data as the loader gets them, with no look at the model's weights or the hardware."""
+    config = Config(**settings)
+    data = open_data(config)
+    steps = resolve_steps(config, data.rules.max_length, config.worker_range()[1])
+    hardware = {"strategy": "ddp", "offload": False, "torch_dtype": "float32", "compile": False}
+    hardware |= {"num_workers": 1, "sequence_parallel_size": 1}
+    hardware |= {"gradient_checkpointing": False, "micro_batch_tokens": steps.max_length}
+    given = config.model_dump(exclude={*PER_DEVICE, "strategy"}, exclude_none=True)
+    return ResolvedConfig(**hardware | given | asdict(steps)), data
+
+
+def steps(**settings):
+    return list(step_batcher(*prepare(**settings)))

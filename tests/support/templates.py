@@ -11,10 +11,10 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from rayft.data.encoder import Encoder, RowRules
 from rayft.data.examples import Origin
 from rayft.data.sources.base import Record
-from rayft.data.vocabulary import pack_vocabulary
+from rayft.data.tokenization import Encoder, RowRules
+from rayft.data.tokenizer_loading import make_tokenizer_spec
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 DATE = datetime(2001, 2, 3)
@@ -42,7 +42,7 @@ def tokenizer(name):
 
 
 def encoder_for(tokenizer, max_length=100_000, **rules):
-    return Encoder(pack_vocabulary(tokenizer, _ANY_MODEL, DATE), RowRules(max_length, **rules))
+    return Encoder(make_tokenizer_spec(tokenizer, _ANY_MODEL, DATE), RowRules(max_length, **rules))
 
 
 @cache

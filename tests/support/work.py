@@ -2,23 +2,28 @@
 
 from dataclasses import replace
 
-from rayft.data.encoder import Encoder
-from rayft.data.steps import Course
-from rayft.loop.events import Metrics, Order, Saved
-from rayft.loop.worker import work
+from rayft.checkpoint.events import Saved
+from rayft.data.batching import StepBatcher
+from rayft.data.tokenization import Encoder
+from rayft.events import Command, Metrics
+from rayft.plan.choice import partitioner_for
+from rayft.trainer.job import TrainingJob, WorkerContext
+from rayft.trainer.worker import run_job
 from support import pretend
 from support.processes import own_device
 
 
-def course(config, data, *start):
-    return Course(config, data.train, data.validation, Encoder(data.vocabulary, data.rules).map, *start)
+def step_batcher(config, data, *start):
+    return StepBatcher(config, data.train, data.validation, Encoder(data.tokenizer_spec, data.rules).map, *start)
 
 
-def train_rank(job, data, dealer, events, device, wrap_shares, orders, rank):
-    def open_feed(cursor, account, can_share):
-        deal = replace(dealer, share_prefixes=dealer.share_prefixes and can_share).deal
-        shares = (deal(step)[rank] for step in course(job.config, data, cursor, account))
-        return wrap_shares(shares) if wrap_shares else shares
+def run_rank(job, data, events, device, wrap_batches, commands, rank):
+    def open_loader(cursor, row_stats, can_share_prefixes):
+        partitioner = partitioner_for(job.plan, job.outline.capabilities.padding_free, job.plan.num_workers)
+        partitioner = replace(partitioner, share_prefixes=partitioner.share_prefixes and can_share_prefixes)
+        own_data = data if isinstance(job, TrainingJob) else replace(data, train=None)
+        batches = (partitioner.split(step)[rank] for step in step_batcher(job.config, own_data, cursor, row_stats))
+        return wrap_batches(batches) if wrap_batches else batches
 
     def emit(event):
         if isinstance(event, Metrics) and device == pretend.NAME:
@@ -27,12 +32,13 @@ def train_rank(job, data, dealer, events, device, wrap_shares, orders, rank):
         if rank == 0 or isinstance(event, Saved):
             events.put(event)
 
-    return work(job, open_feed, own_device(device), emit, orders)
+    context = WorkerContext(device=own_device(device), open_loader=open_loader, emit=emit, next_command=commands)
+    return run_job(job, context)
 
 
-def go_on():
-    return Order.GO_ON
+def keep_going():
+    return Command.CONTINUE
 
 
 def stop():
-    return Order.STOP
+    return Command.STOP

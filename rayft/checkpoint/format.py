@@ -1,0 +1,177 @@
+"""The stored form of a run and of its checkpoints. It is JSON and safetensors, so loading it runs no code.
+
+The names of all fields here are keys in run.json and checkpoint.json. A change to them needs a new format version.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from rayft import storage
+from rayft.data.examples import Cursor
+from rayft.data.rejects import RowStats
+from rayft.data.sources.base import CHUNK_BYTES
+from rayft.data.windows import WINDOW_BYTES, WINDOW_CHUNKS
+from rayft.engine.loss_scale import LossScale
+from rayft.errors import InputError
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+INDEX_FILE = "checkpoint.json"
+# What reading a missing, cut or changed file raises.
+DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError)
+
+# A cursor counts in windows, so it means nothing under other sizes.
+_LAYOUT = {"chunk_bytes": CHUNK_BYTES, "window_chunks": WINDOW_CHUNKS, "window_bytes": WINDOW_BYTES}
+
+# Files with their CRC-32. No name can lead out of the checkpoint's folder.
+Checksums = dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")], int]
+
+
+class _Version(BaseModel):
+    format_version: int = FORMAT_VERSION
+    layout: dict[str, int] = _LAYOUT
+
+
+class Run(_Version):
+    """run.json: what makes a run this run, and its result once it has one."""
+
+    file_name: ClassVar[str] = RUN_FILE
+
+    identity: dict[str, Any]
+    per_device: dict[str, int | None]
+    date: datetime
+    # What an export needs to know of the data.
+    chat_template: str | dict[str, str]
+    stop_ids: list[int]
+    special_ids: list[int]
+    resumed_from: str | None = None
+    result: dict[str, Any] | None = None
+    # The system prompt of the training rows, if they have one in common.
+    system: str | None = None
+
+    @classmethod
+    def read(cls, folder: str) -> Self:
+        return _read(cls, storage.join(folder, cls.file_name))
+
+    def write(self, folder: str, **extra_keys: Any) -> None:
+        storage.write_json(storage.join(folder, self.file_name), self.model_dump(mode="json") | extra_keys)
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """Everything but tensors that the trainer needs to resume. Dropout is seeded anew in each step."""
+
+    cursor: Cursor = field(default_factory=Cursor)
+    # The run's progress when warm-up ended.
+    warmed_at: float = 0.0
+    loss_scale: LossScale = field(default_factory=LossScale)
+    skipped_steps: int = 0
+    # The evaluation with the lowest loss, and how many have followed it.
+    best_step: int | None = None
+    best_loss: float | None = None
+    evaluations_since_best: int = 0
+
+
+class Shard(BaseModel):
+    """Some parameters with their shapes, and the files that hold them: first the weights, then the optimizer state."""
+
+    parameters: dict[str, list[int]]
+    files: Checksums
+
+    @property
+    def weights_file(self) -> str:
+        return next(iter(self.files))
+
+    def without_optimizer_state(self) -> Shard:
+        return Shard(parameters=self.parameters, files={self.weights_file: self.files[self.weights_file]})
+
+
+class RowCounts(BaseModel):
+    kept: int
+    truncated: int
+    reasons: dict[str, int]
+
+    @classmethod
+    def of(cls, stats: RowStats) -> RowCounts:
+        return cls(kept=stats.kept, truncated=stats.truncated, reasons=stats.reasons)
+
+    def as_stats(self) -> RowStats:
+        return RowStats(kept=self.kept, truncated=self.truncated, reasons=Counter(self.reasons))
+
+
+class RowsSoFar(BaseModel):
+    training: RowCounts
+    validation: RowCounts
+
+
+class CheckpointIndex(Run):
+    """checkpoint.json. It is written last, so a folder without it is no checkpoint."""
+
+    file_name: ClassVar[str] = INDEX_FILE
+
+    state: TrainerState
+    shards: list[Shard]
+    rows: RowsSoFar
+    # The files that are no shards: the run's records as they were at this step.
+    records: Checksums
+    # Whether save_steps asked for this checkpoint.
+    scheduled: bool
+
+    @property
+    def run(self) -> Run:
+        return Run(**dict(self))
+
+    @property
+    def resumable(self) -> bool:
+        return all(len(shard.files) > 1 for shard in self.shards)
+
+
+_Stored = TypeVar("_Stored", bound=_Version)
+
+
+def _read(kind: type[_Stored], location: str) -> _Stored:
+    content = storage.read(location)
+    try:
+        # First the version alone, since a newer format may not pass the other checks.
+        version = _Version.model_validate_json(content)
+        if version.format_version > FORMAT_VERSION or version.layout != _LAYOUT:
+            raise InputError("This run was saved by a newer rayft. Upgrade to resume it.")
+        return kind.model_validate_json(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
+
+
+def checkpoint_folder(output_dir: str, step: int) -> str:
+    return storage.join(output_dir, f"checkpoints/step-{step:06}")
+
+
+def checkpoint_steps(output_dir: str, complete: bool = True) -> list[int]:
+    """The newest comes last."""
+    names = storage.children(storage.join(output_dir, "checkpoints"))
+    steps = sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{6,}", name))
+    if not complete:
+        return steps
+    return [step for step in steps if storage.exists(storage.join(checkpoint_folder(output_dir, step), INDEX_FILE))]
+
+
+def own_step(output_dir: str, checkpoint: str | None) -> int:
+    """The step of a checkpoint in this output folder, and 0 for any other."""
+    if not checkpoint:
+        return 0
+    for step in checkpoint_steps(output_dir):
+        if storage.same(checkpoint_folder(output_dir, step), checkpoint):
+            return step
+    return 0
+
+
+def tensor_key(parameter: str, part: str) -> str:
+    """The name in a shard's files of a parameter's weight, or of a part of its optimizer state."""
+    return parameter if part == "weight" else f"{parameter}:{part}"

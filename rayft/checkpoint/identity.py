@@ -1,0 +1,152 @@
+"""Decides whether the run in output_dir is the one that these settings describe, so that it may be resumed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow.fs as pafs
+
+from rayft import storage
+from rayft.checkpoint.format import DAMAGE, RUN_FILE, Run, checkpoint_steps, own_step
+from rayft.checkpoint.reading import read_index
+from rayft.config import PER_DEVICE, Config
+from rayft.config.declaration import OnResume
+from rayft.config.settings import old_defaults, settings_with
+from rayft.data.prepared import Stamp
+from rayft.data.startup import Data
+from rayft.errors import InputError
+from rayft.paths import writing
+from rayft.plan.step_size import StepSettings
+
+_WEIGHT_SAMPLES = 64
+_WEIGHT_SAMPLE_BYTES = 1024
+_OTHER_FOLDER = "Choose another --output_dir, or add --overwrite_output_dir."
+
+
+def find_earlier_run(config: Config) -> Run | None:
+    """The run that this one resumes: that of output_dir, or of the checkpoint that the user picked."""
+    found = _run_in_output_dir(config)
+    picked = config.resume_from_checkpoint
+    if not picked or (found and found.resumed_from == picked):
+        return found
+    index = read_index(picked)
+    if not index.resumable:
+        raise InputError(
+            f"{picked} has no optimizer state, because of save_only_model. `rayft export` makes a model of it."
+        )
+    if found:
+        newest = max(checkpoint_steps(config.output_dir), default=-1)
+        if found.result or own_step(config.output_dir, picked) != newest:
+            raise InputError(f"Resuming from {picked} would replace other work in {config.output_dir}. {_OTHER_FOLDER}")
+    run = index.run
+    run.resumed_from = picked
+    return run
+
+
+def _run_in_output_dir(config: Config) -> Run | None:
+    """A run that failed before its first step left nothing of value, and does not count."""
+
+    def has(name: str) -> bool:
+        found = storage.info(storage.join(config.output_dir, name))
+        return found.size > 0 if found.is_file else found.type != pafs.FileType.NotFound
+
+    model_dir = Path(config.output_dir, "model").resolve()
+    if os.path.isdir(config.model) and Path(config.model).resolve().is_relative_to(model_dir):
+        raise InputError(f"The result would replace {config.model}, which it starts from. Choose another --output_dir.")
+    with writing(config.output_dir):
+        has_results = has("model") or has("metrics.jsonl") or has("checkpoints")
+        has_users_recipe = has("config.yaml") and not has(RUN_FILE)
+        if config.overwrite_output_dir or not (has_results or has_users_recipe):
+            return None
+        try:
+            run = Run.read(config.output_dir)
+        except InputError:
+            raise
+        except DAMAGE:
+            raise InputError(f"{config.output_dir} holds files that this run would replace. {_OTHER_FOLDER}") from None
+        if not has("model"):
+            run.result = None
+        return run
+
+
+def keep_first_choices(config: Config, earlier: Run) -> Config:
+    """The hub's revision and a batch size given per device were resolved at the first launch, and stay as they were."""
+    model, _, commit = earlier.identity["model"].partition("@")
+    if model == config.model and not config.model_revision:
+        config = config.replace(model_revision=commit or None)
+    per_device = config.model_dump(include=set(PER_DEVICE))
+    if not any(per_device.values()) or config.global_batch_size:
+        return config
+    size = earlier.identity["global_batch_size"]
+    if per_device != earlier.per_device:
+        raise InputError(
+            f"The run in {config.output_dir} has steps of {size} examples. To resume it, give "
+            f"--global_batch_size {size} and no size per device. Otherwise choose another --output_dir."
+        )
+    return config.replace(global_batch_size=size, per_device_train_batch_size=None, gradient_accumulation_steps=None)
+
+
+def describe_run(config: Config, steps: StepSettings, data: Data) -> Run:
+    return Run(
+        identity=_identity(config, steps, data),
+        per_device=config.model_dump(include=set(PER_DEVICE)),
+        date=data.tokenizer_spec.date,
+        chat_template=data.tokenizer.chat_template,
+        stop_ids=data.stop_ids,
+        special_ids=data.special_ids,
+        system=data.system,
+    )
+
+
+def _identity(config: Config, steps: StepSettings, data: Data) -> dict[str, Any]:
+    """Files are known by their content, not their path, so a run can move to another machine."""
+    stamp = Stamp.of(data.tokenizer, config.model, data.rules.max_length)
+    sources = []
+    for sample in data.samples:
+        size = sum(file.size for file in sample.source.files)
+        sources.append(f"{size:,} bytes, sample {sample.digest}")
+    training_sources = len(data.train.sources)
+    return {
+        **config.model_dump(include=settings_with(OnResume.FIXED)),
+        **asdict(steps),
+        "model": model_digest(config.model, config.model_revision),
+        "tokenizer": stamp.tokenizer[:16],
+        "chat_template": stamp.chat_template[:16],
+        "dataset": sources[:training_sources],
+        "val_dataset": sources[training_sources:],
+    }
+
+
+def check_same_run(earlier: Run, now: Run) -> None:
+    """A setting that did not yet exist when `earlier` was stored counts with its old default."""
+    stored = old_defaults(settings_with(OnResume.FIXED)) | earlier.identity
+    changes = [
+        f"  {name} was {json.dumps(stored[name])}, and is now {json.dumps(value)}"
+        for name, value in now.identity.items()
+        if stored[name] != value
+    ]
+    if not changes:
+        return
+    cure = "Undo that to resume it, choose another --output_dir, or add --overwrite_output_dir."
+    if earlier.resumed_from:
+        cure = "Undo that to resume it. To train its weights in a new way, see `rayft export`."
+    raise InputError("\n".join(["The earlier run differs from this one:", *changes, cure]))
+
+
+def model_digest(model: str, revision: str | None) -> str:
+    """A hub model's name and commit, or a hash of a folder's config and of samples of its weights."""
+    folder = Path(model)
+    if not os.path.isfile(folder / "config.json"):
+        return f"{model}@{revision or ''}"
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_WEIGHT_SAMPLES):
+                digest.update(os.pread(file.fileno(), _WEIGHT_SAMPLE_BYTES, size * sample // _WEIGHT_SAMPLES))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,109 @@
+"""Finds what a folder or an id holds: a run, a checkpoint, an adapter or a model."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import yaml
+
+from rayft import storage
+from rayft.checkpoint.format import DAMAGE, INDEX_FILE, RUN_FILE, checkpoint_folder, checkpoint_steps
+from rayft.checkpoint.identity import model_digest
+from rayft.checkpoint.reading import read_index
+from rayft.checkpoint.trained import TrainedModel, local_folder
+from rayft.checkpoint.training_record import RECORD_FILE, describe_training, read_record
+from rayft.config import Config
+from rayft.config.declaration import OnResume
+from rayft.config.settings import old_defaults, settings_with
+from rayft.data.tokenizer_loading import load_tokenizer
+from rayft.errors import InputError, first_line
+from rayft.paths import read_path, with_absolute_paths
+
+
+def find_trained(name: str, base: str | None, trust_remote_code: bool) -> TrainedModel:
+    """`base` is the model that it was trained from, if that has moved."""
+    location = read_path(name)
+    try:
+        if storage.is_uri(location) or os.path.exists(location):
+            return _in_folder(location, base, trust_remote_code)
+    except InputError:
+        raise
+    except (OSError, yaml.YAMLError, *DAMAGE) as error:
+        raise InputError(f"Cannot read {location}: {first_line(error)}") from None
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"There is no folder {location}.")
+    return TrainedModel(kind="model", location=name, config=Config(model=name, trust_remote_code=trust_remote_code))
+
+
+def _has(folder: str, name: str) -> bool:
+    return storage.exists(storage.join(folder, name))
+
+
+def _in_folder(location: str, base: str | None, trust_remote_code: bool) -> TrainedModel:
+    settings: dict[str, Any] = {}
+    if _has(location, RUN_FILE) or _has(location, INDEX_FILE):
+        settings = yaml.safe_load(storage.read(storage.join(location, "config.yaml")))
+    if _has(location, RUN_FILE):
+        location = _newest_result(location)
+    record = read_record(location) if _has(location, RECORD_FILE) else {}
+    settings = record.get("settings", {}) | settings
+    if settings:
+        settings = old_defaults(settings_with(OnResume.FIXED)) | settings
+    # What is stored cannot allow code to run.
+    settings |= {"chat_template": None, "trust_remote_code": trust_remote_code}
+
+    if _has(location, INDEX_FILE):
+        return _checkpoint(location, _config(settings, model=base or settings["model"]))
+    if _has(location, "adapter_config.json"):
+        adapter = json.loads(storage.read(storage.join(location, "adapter_config.json")))
+        return _adapter(location, _config(settings, model=base or adapter["base_model_name_or_path"]), record)
+    if _has(location, "config.json"):
+        config = _config(settings, model=location, model_revision=None, quant_bits=None)
+        return TrainedModel(kind="model", location=location, config=config, record=record)
+    raise InputError(f"{location} holds no run, checkpoint, adapter or model.")
+
+
+def _newest_result(output_dir: str) -> str:
+    if _has(output_dir, "model"):
+        return storage.join(output_dir, "model")
+    steps = checkpoint_steps(output_dir)
+    if not steps:
+        raise InputError(f"The run in {output_dir} has neither a model nor a checkpoint yet.")
+    return checkpoint_folder(output_dir, steps[-1])
+
+
+def _config(settings: dict[str, Any], **changes: Any) -> Config:
+    return with_absolute_paths(Config(**settings | changes))
+
+
+def _checkpoint(location: str, config: Config) -> TrainedModel:
+    index = read_index(location)
+    metrics = storage.read(storage.join(location, "metrics.jsonl"))
+    record = describe_training(config, index.run, index.rows.training, metrics, index.state.cursor.step)
+    _check_base_model(location, config, record)
+    return TrainedModel(
+        kind="checkpoint", location=location, config=config, record=record, chat_template=index.chat_template
+    )
+
+
+def _adapter(location: str, config: Config, record: dict[str, Any]) -> TrainedModel:
+    chat_template = None
+    if _has(location, "tokenizer_config.json"):
+        own_files = Config(model=local_folder(location), trust_remote_code=config.trust_remote_code)
+        chat_template = load_tokenizer(own_files)[0].chat_template
+    _check_base_model(location, config, record)
+    return TrainedModel(kind="adapter", location=location, config=config, record=record, chat_template=chat_template)
+
+
+def _check_base_model(location: str, config: Config, record: dict[str, Any]) -> None:
+    digest = record.get("base_digest")
+    is_folder = os.path.isdir(config.model)
+    has_moved = config.model.startswith(("/", ".")) and not is_folder
+    # A hub model is known by its name and commit, which say nothing about a local copy of it.
+    comparable = digest and not ("@" in digest and is_folder)
+    if has_moved or (comparable and model_digest(config.model, config.model_revision) != digest):
+        raise InputError(
+            f"{config.model} is not the model that {location} was trained from. Give that as --base_model."
+        )

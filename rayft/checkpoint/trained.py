@@ -1,0 +1,92 @@
+"""Loads the result of training again, from a model's folder, an adapter or a checkpoint."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from peft import PeftModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import GenerationConfig
+
+from rayft import storage
+from rayft.checkpoint.format import CheckpointIndex
+from rayft.checkpoint.reading import verified_file
+from rayft.config import Config
+from rayft.errors import InputError, first_line
+from rayft.model.export import with_stop_ids
+from rayft.model.loading import load_base, make_trainable
+
+
+@cache
+def _scratch(location: str) -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process, whose tensors are mapped from its files."""
+    return tempfile.TemporaryDirectory(prefix="rayft-")
+
+
+@cache
+def local_folder(location: str) -> str:
+    if not storage.is_uri(location):
+        return storage.on_this_node(location)
+    storage.copy(location, _scratch(location).name)
+    return _scratch(location).name
+
+
+def checkpoint_weights(location: str, index: CheckpointIndex) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    scratch = Path(_scratch(location).name)
+    for shard in index.shards:
+        path = verified_file(location, shard.weights_file, shard.files[shard.weights_file], scratch)
+        with safe_open(path, "pt") as file:
+            weights |= {name: file.get_tensor(name) for name in shard.parameters}
+    return weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedModel:
+    kind: Literal["model", "adapter", "checkpoint"]
+    location: str
+    # The settings that it was trained with, as far as they are known. Their `model` is what loads first.
+    config: Config
+    # The content of training.json, if there is any.
+    record: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | dict[str, str] | None = None
+
+    @property
+    def base(self) -> Config:
+        """`config`, with a model that this process can open."""
+        if not storage.is_uri(self.config.model):
+            return self.config
+        return self.config.replace(model=local_folder(self.config.model))
+
+    def load(self, attention: str | None) -> Any:
+        """With no `attention`, transformers chooses."""
+        lm = load_base(self.base, attention)
+        if self.kind == "adapter":
+            lm = self._with_adapter(lm)
+        elif self.kind == "checkpoint":
+            lm = self._with_checkpoint(lm)
+        return lm.eval()
+
+    def _with_adapter(self, lm: Any) -> Any:
+        folder = local_folder(self.location)
+        if Path(folder, "generation_config.json").exists():
+            lm.generation_config = GenerationConfig.from_pretrained(folder)
+        try:
+            return PeftModel.from_pretrained(lm, folder, torch_device="cpu")
+        except (OSError, RuntimeError, SafetensorError, ValueError) as error:
+            problem = f"The adapter {self.location} does not load on {self.config.model}: {first_line(error)}"
+            raise InputError(problem) from error
+
+    def _with_checkpoint(self, lm: Any) -> Any:
+        location = storage.on_this_node(self.location)
+        index = CheckpointIndex.read(location)
+        lm = make_trainable(lm, self.config, index.special_ids)
+        for name, weight in checkpoint_weights(location, index).items():
+            lm.get_parameter(name).data = weight
+        lm.generation_config.eos_token_id = with_stop_ids(lm.generation_config, index.stop_ids)
+        return lm

@@ -1,0 +1,129 @@
+"""Saves the engine's state by parameter name. Each rank writes only its part of the files."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from rayft import storage
+from rayft.checkpoint.events import Saved, Saving
+from rayft.checkpoint.format import Shard, TrainerState, checkpoint_folder, tensor_key
+from rayft.checkpoint.reading import crc32
+from rayft.engine.base import Engine
+from rayft.errors import TrainingError, first_line
+from rayft.events import Emit
+
+_SHARD_PARAMS = 100_000_000
+
+
+class CheckpointWriter:
+    def __init__(
+        self, engine: Engine, lm: nn.Module, shapes: dict[str, list[int]], output_dir: str, emit: Emit
+    ) -> None:
+        """`shapes` are those of the trainable parameters, before they were sharded."""
+        self._engine = engine
+        self._lm = lm
+        self._shapes = shapes
+        self._output_dir = output_dir
+        self._emit = emit
+        self._shard_parameters = _assign_to_shards(shapes)
+        self._uploader = ThreadPoolExecutor(1)
+        self._upload: Future[None] | None = None
+
+    def save(self, state: TrainerState) -> None:
+        """Returns once this rank's files are written locally. A thread then checksums and uploads them."""
+        self.wait()
+        world_size = dist.get_world_size()
+        self._emit(Saving(state=state, ranks=world_size))
+        location = checkpoint_folder(self._output_dir, state.cursor.step)
+        folder = Path(tempfile.mkdtemp(prefix="rayft-") if storage.is_uri(location) else location)
+
+        # In each round every rank takes one shard. All are gathered first, so no rank waits while another writes.
+        numbers = range(len(self._shard_parameters))
+        for first in numbers[::world_size]:
+            files: dict[str, dict[str, Tensor]] = {}
+            for number in numbers[first : first + world_size]:
+                files |= self._gather_shard(number, keep=number == first + dist.get_rank())
+            with storing(location):
+                for name in files:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    save_file(files[name], folder / name)
+        own_numbers = numbers[dist.get_rank() :: world_size]
+        self._upload = self._uploader.submit(self._store, state.cursor.step, own_numbers, folder, location)
+
+    def wait(self, block: bool = True) -> None:
+        """Raises the error of the last upload, if it had one."""
+        if self._upload and (block or self._upload.done()):
+            self._upload.result()
+
+    def _gather_shard(self, number: int, keep: bool) -> dict[str, dict[str, Tensor]]:
+        """Every rank takes part. The one that keeps the shard gets its tensors, by file."""
+        weights: dict[str, Tensor] = {}
+        optimizer_state: dict[str, Tensor] = {}
+        for name in self._shard_parameters[number]:
+            state = self._engine.get_state(self._lm.get_parameter(name))
+            if not keep:
+                continue
+            for part, tensor in state.items():
+                target = weights if part == "weight" else optimizer_state
+                target[tensor_key(name, part)] = tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+        return dict(zip(_file_names(number), [weights, optimizer_state], strict=True)) if keep else {}
+
+    def _store(self, step: int, numbers: range, folder: Path, location: str) -> None:
+        shards = []
+        with storing(location):
+            for number in numbers:
+                paths = [folder / name for name in _file_names(number)]
+                for path in paths:
+                    # safetensors makes its files private, whatever the umask. The folder's mode has the umask in it.
+                    path.chmod(folder.stat().st_mode & 0o666)
+                    with path.open("rb") as file:
+                        os.fsync(file.fileno())
+                parameters = {name: self._shapes[name] for name in self._shard_parameters[number]}
+                shards.append(Shard(parameters=parameters, files={path.name: crc32(path) for path in paths}))
+            if storage.is_uri(location):
+                try:
+                    storage.copy(str(folder), location)
+                finally:
+                    shutil.rmtree(folder)
+        self._emit(Saved(step=step, shards=shards))
+
+
+def _file_names(number: int) -> list[str]:
+    return [f"weights-{number:05}.safetensors", f"optimizer-{number:05}.safetensors"]
+
+
+def _assign_to_shards(shapes: dict[str, list[int]]) -> list[list[str]]:
+    """The parameters of each shard. A small model is still spread over all ranks."""
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    limit = min(_SHARD_PARAMS, sum(sizes.values()) / dist.get_world_size())
+    shards: list[list[str]] = []
+    filled = limit
+    for name, size in sizes.items():
+        if filled >= limit:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+    return shards
+
+
+@contextmanager
+def storing(location: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cure = "Check that the storage can be reached and has room. Earlier checkpoints are whole."
+        raise TrainingError(f"Cannot write {location}: {first_line(error)}\n{cure}") from error

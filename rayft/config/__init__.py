@@ -1,0 +1,6 @@
+"""The settings of a run: as the user gave them (`Config`), and with every choice made (`ResolvedConfig`)."""
+
+from rayft.config.resolved import ResolvedConfig
+from rayft.config.settings import PER_DEVICE, Config
+
+__all__ = ["PER_DEVICE", "Config", "ResolvedConfig"]

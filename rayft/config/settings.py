@@ -1,0 +1,416 @@
+"""The settings: one flat set of names, each a YAML key, a flag and a field of `Config`."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from rayft.config.aliases import ALIASES, TRANSLATED, WITHOUT_EFFECT
+from rayft.config.declaration import REQUIRED, Declaration, Group, OnEval, OnResume, setting
+from rayft.errors import InputError
+
+PER_DEVICE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Config(BaseModel):
+    """The settings of a run. A setting left at `None` is chosen at launch; the run's config.yaml has the choice."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: Location = setting(REQUIRED, "Hugging Face model id, or a folder", Group.MODEL, OnResume.SAME_CONTENT)
+    model_revision: Location | None = setting(
+        None,
+        "branch, tag or commit of a model on the hub",
+        Group.MODEL,
+        OnResume.SAME_CONTENT,
+        on_eval=OnEval.INHERITED,
+    )
+    dataset: Locations = setting(
+        [],
+        "training data: files, folders, patterns or hub ids; NAME#N takes N rows",
+        Group.DATA,
+        OnResume.SAME_CONTENT,
+        on_eval=OnEval.INHERITED_WITH_DATA,
+    )
+    val_dataset: Locations = setting(
+        [], "validation data", Group.DATA, OnResume.SAME_CONTENT, on_eval=OnEval.INHERITED_WITH_DATA
+    )
+    split_dataset_ratio: float = setting(
+        0.0,
+        "fraction of the rows to hold out for validation",
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED_WITH_DATA,
+        ge=0,
+        lt=1,
+    )
+    output_dir: Location = setting(
+        "output", "where the model and the records go", Group.OUTPUT, OnResume.MAY_CHANGE, also_for=("prepare",)
+    )
+    overwrite_output_dir: bool = setting(
+        False, "replace an earlier run in output_dir", Group.OUTPUT, OnResume.NOT_STORED, also_for=("prepare",)
+    )
+    trust_remote_code: bool = setting(
+        False, "run the Python code that comes with the model", Group.MODEL, OnResume.MAY_CHANGE
+    )
+    train_type: Literal["lora", "full"] = setting(
+        "lora", "train an adapter, or every weight", Group.ADAPTER, OnResume.FIXED
+    )
+    lora_rank: Count = setting(8, "rank of the adapter", Group.ADAPTER, OnResume.FIXED)
+    lora_alpha: Count = setting(32, "the adapter is scaled by lora_alpha / lora_rank", Group.ADAPTER, OnResume.FIXED)
+    lora_dropout: float = setting(0.0, "dropout on the adapter's input", Group.ADAPTER, OnResume.FIXED, ge=0, lt=1)
+    target_modules: Locations = setting(
+        ["all-linear"], "names of the layers to adapt", Group.ADAPTER, OnResume.FIXED, min_length=1
+    )
+    train_special_tokens: bool = setting(
+        False, "with lora, also train the embeddings of the chat's special tokens", Group.ADAPTER, OnResume.FIXED
+    )
+    quant_bits: int | None = setting(
+        None,
+        "4 keeps the frozen weights in four bits (QLoRA)",
+        Group.ADAPTER,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
+        also_for=("eval",),
+        ge=4,
+        le=4,
+    )
+
+    max_length: int | None = setting(
+        None,
+        "most tokens in an example (default: covers a sample of the data)",
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
+        ge=2,
+    )
+    truncation_strategy: Literal["delete", "left", "right"] = setting(
+        "delete",
+        "reject a longer example, or cut tokens from its left or right",
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
+    )
+    shuffle: bool = setting(True, "shuffle the rows in every epoch", Group.DATA, OnResume.FIXED)
+    seed: int = setting(
+        42,
+        "fixes the order of the rows, the validation split and the adapter's initialization",
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED_WITH_DATA,
+        ge=0,
+        lt=2**32,
+    )
+    columns: dict[str, str] = setting(
+        {},
+        'renames columns, as in {"dialogue": "prompt", "summary": "response"}',
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
+    )
+    system: str | None = setting(
+        None, "system prompt for the rows that have none", Group.DATA, OnResume.FIXED, on_eval=OnEval.INHERITED
+    )
+    chat_template: Location | None = setting(
+        None, "Jinja file to use instead of the model's chat template", Group.DATA, OnResume.SAME_CONTENT
+    )
+    max_rejected_ratio: float = setting(
+        0.2, "stop if a larger fraction of the rows is rejected", Group.DATA, OnResume.MAY_CHANGE, ge=0, le=1
+    )
+    strict: bool = setting(False, "stop at the first rejected row", Group.DATA, OnResume.MAY_CHANGE)
+    dataset_num_proc: Count | None = setting(
+        None, "tokenizer actors (default: a pool that grows as needed)", Group.DATA, OnResume.MAY_CHANGE
+    )
+
+    global_batch_size: Count | None = setting(
+        None, "examples in a step, over all workers (default: 32)", Group.BATCH, OnResume.FIXED
+    )
+    per_device_train_batch_size: Count | None = setting(
+        None,
+        "global batch = this x gradient_accumulation_steps x data-parallel workers",
+        Group.BATCH,
+        OnResume.MAY_CHANGE,
+    )
+    gradient_accumulation_steps: Count | None = setting(
+        None,
+        "global batch = this x per_device_train_batch_size x data-parallel workers",
+        Group.BATCH,
+        OnResume.MAY_CHANGE,
+    )
+    packing: bool = setting(
+        False, "fill each step to global_batch_size x max_length tokens", Group.BATCH, OnResume.FIXED
+    )
+    micro_batch_tokens: Count | None = setting(
+        None,
+        "tokens in one forward pass; bounds memory, not the result",
+        Group.BATCH,
+        OnResume.MAY_CHANGE,
+        also_for=("eval",),
+    )
+    share_prefixes: bool = setting(
+        True,
+        "compute a prefix that examples have in common only once, where that is exact",
+        Group.BATCH,
+        OnResume.MAY_CHANGE,
+        also_for=("eval",),
+    )
+
+    learning_rate: float | None = setting(
+        None, "peak learning rate (default: 1e-4 for lora, 1e-5 for full)", Group.OPTIMIZER, OnResume.FIXED, gt=0
+    )
+    weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", Group.OPTIMIZER, OnResume.FIXED, ge=0)
+    max_grad_norm: float = setting(
+        1.0, "clip gradients to this norm; 0 turns clipping off", Group.OPTIMIZER, OnResume.FIXED, ge=0
+    )
+    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup"] = setting(
+        "cosine", "learning rate schedule", Group.OPTIMIZER, OnResume.FIXED
+    )
+    warmup_ratio: float = setting(
+        0.03, "fraction of the run spent warming up", Group.OPTIMIZER, OnResume.FIXED, ge=0, lt=1
+    )
+    warmup_steps: int = setting(
+        0, "steps of warm-up; if above 0, replaces warmup_ratio", Group.OPTIMIZER, OnResume.FIXED, ge=0
+    )
+    num_train_epochs: float = setting(
+        1.0, "passes over the data; may be fractional", Group.OPTIMIZER, OnResume.FIXED, also_for=("plan",), gt=0
+    )
+    max_steps: Count | None = setting(
+        None,
+        "run exactly this many steps; replaces num_train_epochs",
+        Group.OPTIMIZER,
+        OnResume.FIXED,
+        also_for=("plan",),
+    )
+
+    num_workers: int | str | None = setting(
+        None,
+        "workers, or MIN:MAX to be elastic (default: one per device; 1 on CPU)",
+        Group.HARDWARE,
+        OnResume.MAY_CHANGE,
+    )
+    accelerator: Location | None = setting(
+        None, "device to plan for and to run on (default: the cluster's)", Group.HARDWARE, OnResume.MAY_CHANGE
+    )
+    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = setting(
+        "auto", "how workers share the work", Group.HARDWARE, OnResume.MAY_CHANGE
+    )
+    fsdp_shard_size: Count | None = setting(
+        None,
+        "workers that share one copy of the model under fsdp (default: a node's or all, whichever is faster)",
+        Group.HARDWARE,
+        OnResume.MAY_CHANGE,
+    )
+    offload: bool | None = setting(
+        None, "keep what is sharded in host memory (default: if nothing else fits)", Group.HARDWARE, OnResume.MAY_CHANGE
+    )
+    torch_dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
+        None,
+        "precision of the computation (default: the device's best; float32 on CPU)",
+        Group.HARDWARE,
+        OnResume.MAY_CHANGE,
+    )
+    gradient_checkpointing: bool | None = setting(
+        None, "recompute activations to save memory (default: if needed)", Group.HARDWARE, OnResume.MAY_CHANGE
+    )
+    compile: bool | None = setting(
+        None,
+        "auto | true | false: compile each layer (default: auto, where it pays)",
+        Group.HARDWARE,
+        OnResume.MAY_CHANGE,
+    )
+    sequence_parallel_size: Count | None = setting(
+        None, "workers that split each micro-batch (default: if needed)", Group.HARDWARE, OnResume.MAY_CHANGE
+    )
+    address: Location | None = setting(
+        None,
+        "Ray cluster to join, or `local` for a private one",
+        Group.CLUSTER,
+        OnResume.NOT_STORED,
+        also_for=("plan", "inspect", "prepare"),
+    )
+    wait_minutes: float = setting(
+        30.0, "give up if the cluster has no room for the run after this long", Group.CLUSTER, OnResume.MAY_CHANGE, gt=0
+    )
+
+    logging_steps: Count | None = setting(
+        None,
+        "steps between progress lines, when not on a terminal (default: a line every 10 seconds)",
+        Group.OUTPUT,
+        OnResume.MAY_CHANGE,
+    )
+    eval_steps: Count | None = setting(
+        None, "steps between evaluations (default: after each epoch)", Group.EVALUATION, OnResume.MAY_CHANGE
+    )
+    save_steps: Count | None = setting(None, "steps between checkpoints", Group.CHECKPOINTS, OnResume.MAY_CHANGE)
+    save_minutes: float = setting(
+        15.0, "most minutes between checkpoints", Group.CHECKPOINTS, OnResume.MAY_CHANGE, gt=0
+    )
+    save_total_limit: Count | None = setting(
+        None, "checkpoints to keep (default: all of save_steps, or else 2)", Group.CHECKPOINTS, OnResume.MAY_CHANGE
+    )
+    save_only_model: bool = setting(
+        False,
+        "keep optimizer state only in the newest checkpoint, until the run ends",
+        Group.CHECKPOINTS,
+        OnResume.MAY_CHANGE,
+    )
+    resume_from_checkpoint: Location | None = setting(
+        None, "checkpoint to resume from (default: the run's newest)", Group.CHECKPOINTS, OnResume.NOT_STORED
+    )
+    max_failures: int = setting(
+        3, "restarts after a worker, a tokenizer or a node has died", Group.CLUSTER, OnResume.MAY_CHANGE, ge=0
+    )
+    stall_minutes: float = setting(
+        30.0, "a step that takes longer counts as a failure", Group.CLUSTER, OnResume.MAY_CHANGE, gt=0
+    )
+    eval_on_start: bool = setting(False, "also evaluate before the first step", Group.EVALUATION, OnResume.MAY_CHANGE)
+    load_best_model_at_end: bool = setting(
+        False, "keep the checkpoint of the lowest validation loss, as the result", Group.EVALUATION, OnResume.MAY_CHANGE
+    )
+    early_stopping_patience: Count | None = setting(
+        None, "stop after this many evaluations without a lower loss", Group.EVALUATION, OnResume.MAY_CHANGE
+    )
+    report_to: list[Literal["tensorboard", "wandb", "mlflow"]] = setting(
+        [], "trackers that get the metrics", Group.OUTPUT, OnResume.MAY_CHANGE
+    )
+
+    def __init__(self, /, **settings: Any) -> None:
+        settings = {name.replace("-", "_"): value for name, value in settings.items()}
+        for name in settings:
+            check_name(name)
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError("\n".join(map(_describe, error.errors()))) from None
+
+    @field_validator("torch_dtype", mode="before")
+    @classmethod
+    def _short_dtype_names(cls, value: Any) -> Any:
+        return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if str(value).lower() == "auto" else value
+
+    @field_validator("num_workers", mode="before")
+    @classmethod
+    def _number_or_range(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        found = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", str(value).strip())
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise ValueError("must be a number above 0, or a range such as 2:8")
+        is_range = found[2] is not None and found[2] != found[1]
+        return found[0] if is_range else int(found[1])
+
+    @field_validator("resume_from_checkpoint", mode="before")
+    @classmethod
+    def _true_is_the_newest(cls, value: Any) -> Any:
+        return None if str(value).lower() == "true" else value
+
+    @field_validator("max_steps", mode="before")
+    @classmethod
+    def _minus_one_is_unset(cls, value: Any) -> Any:
+        return None if value in (-1, "-1") else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _none_is_no_tracker(cls, value: Any) -> Any:
+        value = _as_list(value)
+        return [name for name in value if name != "none"] if isinstance(value, list) else value
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _columns_from_json(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError("""must be JSON, as in '{"dialogue": "prompt", "summary": "response"}'""") from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Config:
+        if self.val_dataset and self.split_dataset_ratio:
+            raise ValueError("val_dataset and split_dataset_ratio both give validation data: keep one.")
+        if self.num_workers and any(count % (self.sequence_parallel_size or 1) for count in self.worker_range()):
+            size = self.sequence_parallel_size
+            raise ValueError(f"num_workers, {self.num_workers}, must be a multiple of sequence_parallel_size, {size}.")
+        locations = [self.model, self.output_dir, self.resume_from_checkpoint or "", *self.dataset, *self.val_dataset]
+        for location in locations:
+            # Locations are printed and saved, so they must not hold secrets.
+            if re.match(r"\w+://[^/?]*:.*@", location):
+                raise ValueError("A URI holds credentials. Remove them, and put them in the environment instead.")
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. Unlike `model_copy`, it is validated."""
+        return type(self)(**self.model_dump(exclude_unset=True) | changes)
+
+    def worker_range(self, default: int = 1) -> tuple[int, int]:
+        """The fewest and the most workers. They differ only in an elastic run."""
+        fewest, _, most = str(self.num_workers or default).partition(":")
+        return int(fewest), int(most or fewest)
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.val_dataset or self.split_dataset_ratio)
+
+
+def declaration_of(name: str) -> Declaration:
+    return next(item for item in Config.model_fields[name].metadata if isinstance(item, Declaration))
+
+
+def settings_with(rule: OnResume | OnEval) -> set[str]:
+    """The names of the settings that are declared with this rule."""
+    declarations = {name: declaration_of(name) for name in Config.model_fields}
+    return {name for name, declared in declarations.items() if rule in (declared.on_resume, declared.on_eval)}
+
+
+def old_defaults(names: set[str]) -> dict[str, Any]:
+    """The values that these settings stand for in a run that was stored before they existed."""
+    return {name: declaration_of(name).old_default for name in names}
+
+
+def check_name(name: str) -> None:
+    """Refuses a name that is no setting, with the nearest one that is."""
+    if name in Config.model_fields:
+        return
+    ours = (ALIASES | TRANSLATED).get(name)
+    if ours:
+        raise InputError(f"Outside the command line and recipes, give {ours} in place of {name}.")
+    if name in WITHOUT_EFFECT:
+        raise InputError(f"Leave {name} out: {WITHOUT_EFFECT[name]}.")
+    nearest = difflib.get_close_matches(name, Config.model_fields, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`rayft train --help` lists the settings."
+    raise InputError(f"Unknown setting {name!r}. {hint}")
+
+
+def _describe(error: Any) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        return message
+    name = error["loc"][0]
+    if error["type"] == "missing":
+        return f"{name} is required: give --{name}, or `{name}:` in a recipe."
+    return f"{name}: {message} (got {error['input']!r})."

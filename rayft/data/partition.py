@@ -1,0 +1,146 @@
+"""Splits a step's examples over the ranks, and each rank's into micro-batches."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from rayft.data.examples import ComputedWork, Example, MicroBatch, RankBatch, RowOutcomes, Step
+from rayft.data.prefixes import PrefixGroup, cut_to_size, sort_by_prefix
+
+# The fraction of the work that prefix sharing must save, to be worth its gathering.
+_LEAST_GAIN = 0.05
+
+# For each data-parallel rank, its micro-batches.
+_Assignment = list[list[PrefixGroup]]
+
+
+@dataclass(frozen=True)
+class Partitioner:
+    ranks: int
+    micro_batch_tokens: int
+    # This many consecutive ranks get the same micro-batches, and each computes a slice of them.
+    sequence_parallel_size: int = 1
+    share_prefixes: bool = False
+    # A smaller size than the limit, if that is faster.
+    preferred_tokens: int | None = None
+    # The length at which a sequence's attention costs as much as the rest of the model.
+    attention_parity: int = 8192
+
+    @property
+    def _dp_size(self) -> int:
+        return self.ranks // self.sequence_parallel_size
+
+    @property
+    def _target_tokens(self) -> int:
+        return min(self.micro_batch_tokens, self.preferred_tokens or self.micro_batch_tokens)
+
+    def split(self, step: Step) -> list[RankBatch]:
+        """Every rank gets the same number of micro-batches, since sharded engines communicate in each."""
+        by_dp_rank = self.micro_batches(step.examples)
+        computed = ComputedWork.of(batch for batches in by_dp_rank for batch in batches)
+        most = max(len(batches) for batches in by_dp_rank)
+        for batches in by_dp_rank:
+            batches.extend(MicroBatch.pack([]) for _ in range(most - len(batches)))
+        return [
+            RankBatch(
+                info=step.info,
+                micro_batches=by_dp_rank[rank // self.sequence_parallel_size],
+                outcomes=step.outcomes if rank == 0 else RowOutcomes(),
+                computed=computed,
+            )
+            for rank in range(self.ranks)
+        ]
+
+    def micro_batches(self, examples: list[Example]) -> list[list[MicroBatch]]:
+        """For each data-parallel rank, micro-batches that take about as long as the other ranks'."""
+        longest_first = sorted(examples, key=lambda example: -example.tokens)
+        balanced = self._balance(longest_first)
+        assignment = self._with_shared_prefixes(longest_first, balanced) if self.share_prefixes else None
+        if assignment is None:
+            assignment = [self._pack_evenly(own) for own in balanced]
+        return [[group.pack() for group in groups] for groups in assignment]
+
+    def cost(self, length: int, shared: int = 0) -> float:
+        """A sequence's time, in tokens: new tokens x (1 + (length + shared) / attention_parity)."""
+        return (length - shared) * (1 + (length + shared) / self.attention_parity)
+
+    def _example_costs(self, group: PrefixGroup) -> list[float]:
+        costs = []
+        for example, shared in zip(group.examples, group.shared, strict=True):
+            cost = 0.0
+            for sequence, count in zip(example.sequences, shared, strict=True):
+                cost += self.cost(len(sequence.input_ids), count)
+            costs.append(cost)
+        return costs
+
+    def _slowest_rank_cost(self, assignment: _Assignment) -> float:
+        return max(sum(sum(self._example_costs(group)) for group in groups) for groups in assignment)
+
+    def _balance(self, longest_first: list[Example], common_prefix: int = 0) -> list[list[Example]]:
+        """Each example goes to the rank that has the least work so far."""
+        by_rank: list[list[Example]] = [[] for _ in range(self._dp_size)]
+        loads = [(0.0, rank) for rank in range(self._dp_size)]
+        for example in longest_first:
+            load, rank = loads[0]
+            by_rank[rank].append(example)
+            for sequence in example.sequences:
+                load += self.cost(len(sequence.input_ids), common_prefix)
+            heapq.heapreplace(loads, (load, rank))
+        return by_rank
+
+    def _pack_evenly(self, longest_first: list[Example]) -> list[PrefixGroup]:
+        """Each example joins the emptiest micro-batch, so they come out even. One above the limit runs alone."""
+        limit = self._target_tokens
+        needed = math.ceil(sum(min(example.tokens, limit) for example in longest_first) / limit)
+        batches: list[list[Example]] = [[] for _ in range(needed)]
+        loads = [(0, index) for index in range(needed)]
+        for example in longest_first:
+            load, index = loads[0]
+            if load and load + example.tokens > limit:
+                heapq.heappush(loads, (example.tokens, len(batches)))
+                batches.append([example])
+            else:
+                heapq.heapreplace(loads, (load + example.tokens, index))
+                batches[index].append(example)
+        return [PrefixGroup.unshared(examples) for examples in batches]
+
+    def _with_shared_prefixes(self, longest_first: list[Example], balanced: list[list[Example]]) -> _Assignment | None:
+        """The way to share whose slowest rank is done soonest, if that is sooner than without sharing."""
+        ordered = sort_by_prefix(longest_first)
+        worthwhile = _LEAST_GAIN * sum(example.tokens for example in longest_first)
+        if sum(ordered.shared_by_sequence()) <= worthwhile:
+            return None
+        best = None
+        best_cost = (1 - _LEAST_GAIN) * self._slowest_rank_cost([[PrefixGroup.unshared(own)] for own in balanced])
+        for by_rank in self._ways_to_share(ordered, longest_first, worthwhile):
+            assignment = [cut_to_size(group, self.micro_batch_tokens, self._target_tokens) for group in by_rank]
+            cost = self._slowest_rank_cost(assignment)
+            if cost < best_cost:
+                best = assignment
+                best_cost = cost
+        return best
+
+    def _ways_to_share(
+        self, ordered: PrefixGroup, longest_first: list[Example], worthwhile: float
+    ) -> Iterator[list[PrefixGroup]]:
+        """Each way has one group for each data-parallel rank."""
+        if self._dp_size == 1:
+            yield [ordered]
+            return
+        # What all sequences have in common can be shared on any rank, so the examples are spread evenly.
+        shared = ordered.shared_by_sequence()[1:]
+        common_prefix = min(shared)
+        yield [sort_by_prefix(own) for own in self._balance(longest_first, common_prefix)]
+
+        # What only some have in common needs those on one rank, so the sorted examples are cut into equal runs.
+        if sum(shared) - common_prefix * len(shared) > worthwhile:
+            costs = np.array(self._example_costs(ordered))
+            middles = costs.cumsum() - costs / 2
+            starts = middles.searchsorted(np.linspace(0, costs.sum(), self._dp_size + 1)[:-1]).tolist()
+            yield [ordered.part(start, end) for start, end in pairwise([*starts, len(costs)])]

@@ -1,0 +1,108 @@
+"""Loads the model's config and tokenizer on the driver, and packs what the tokenizer actors need."""
+
+from __future__ import annotations
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig, AutoTokenizer
+
+from rayft.config import Config
+from rayft.data.tokenization import TokenizerSpec
+from rayft.errors import InputError, first_line
+
+# For base models. It is saved with the result, so inference uses it too.
+PLAIN_TEMPLATE = """\
+{%- if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- message.role | capitalize + ':' }}
+    {%- if message.reasoning_content %}{{ ' <think>' + message.reasoning_content + '</think>' }}{% endif %}
+    {%- if message.content %}{{ ' ' + message.content }}{% endif %}
+    {%- for call in message.tool_calls or [] %}{{ '\\nCall: ' + call.function | tojson }}{% endfor %}
+    {%- if message.role == 'assistant' %}{{ eos_token }}{% endif %}
+    {{- '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}"""
+
+
+def _from_pretrained(loader: Any, what: str, config: Config) -> Any:
+    try:
+        return loader.from_pretrained(
+            config.model, revision=config.model_revision, trust_remote_code=config.trust_remote_code
+        )
+    except Exception as error:  # Damaged files surface as many kinds of error.
+        if "trust_remote_code" in str(error):
+            cure = "Read it, and add --trust_remote_code if you trust it."
+            raise InputError(f"{config.model} comes with Python code of its own. {cure}") from error
+        cure = "Give a folder that holds a model, or an id on the Hugging Face hub (a gated one needs HF_TOKEN)."
+        raise InputError(f"Cannot load the {what} of {config.model}: {first_line(error)}\n{cure}") from error
+
+
+def load_model_config(config: Config) -> Any:
+    if os.path.exists(os.path.join(config.model, "adapter_config.json")):
+        raise InputError(f"{config.model} is an adapter. Give the result of `rayft export --merge` as --model.")
+    if config.model.startswith(("/", ".")) and not os.path.isfile(os.path.join(config.model, "config.json")):
+        raise InputError(f"There is no config.json in {config.model}. Give a folder that holds a model.")
+    model_config = _from_pretrained(AutoConfig, "config", config)
+    if getattr(model_config, "quantization_config", None):
+        raise InputError(f"{config.model} is stored quantized. Give the original model, and --quant_bits 4 for QLoRA.")
+    return model_config
+
+
+def hub_commit(config: Config) -> str | None:
+    """The commit that a model from the hub stands at. Its config is in the cache by now."""
+    if os.path.isdir(config.model):
+        return None
+    cached = try_to_load_from_cache(config.model, "config.json", revision=config.model_revision)
+    return Path(cached).parent.name if isinstance(cached, str) else config.model_revision
+
+
+def load_tokenizer(config: Config, trained_template: Any = None) -> tuple[Any, list[str]]:
+    """The tokenizer with the run's chat template, and what the user should know about it."""
+    tokenizer = _from_pretrained(AutoTokenizer, "tokenizer", config)
+    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("text", add_special_tokens=False).input_ids:
+        raise InputError(
+            f"{config.model} has no tokenizer.json, which rayft needs to find the answers among the tokens."
+        )
+    if config.chat_template:
+        try:
+            tokenizer.chat_template = Path(config.chat_template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"chat_template must be a Jinja file in UTF-8: {first_line(error)}") from error
+    elif trained_template:
+        tokenizer.chat_template = trained_template
+    elif not tokenizer.chat_template:
+        if tokenizer.eos_token is None:
+            raise InputError(f"{config.model} has neither a chat template nor an end token. Give --chat_template.")
+        tokenizer.chat_template = ("{{- bos_token }}" if _begin_ids(tokenizer) else "") + PLAIN_TEMPLATE
+        example = f"User: ...\\n\\nAssistant: ...{tokenizer.eos_token}"
+        return tokenizer, [f'The model has no chat template, so chats get a plain one, saved with it: "{example}".']
+    return tokenizer, []
+
+
+def _begin_ids(tokenizer: Any) -> list[int]:
+    return [token for token in tokenizer("text").input_ids[:1] if token == tokenizer.bos_token_id]
+
+
+def make_tokenizer_spec(tokenizer: Any, model_config: Any, date: datetime) -> TokenizerSpec:
+    templates = tokenizer.chat_template
+    templates = templates if isinstance(templates, dict) else {"default": templates}
+    if "default" not in templates:
+        raise InputError(
+            f"The model has the chat templates {', '.join(templates)} but no default. Give --chat_template."
+        )
+    sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
+    return TokenizerSpec(
+        # A tokenizer class may override parts of tokenizer.json, so the file itself will not do.
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        templates=templates,
+        variables=dict(tokenizer.special_tokens_map),
+        begin_ids=_begin_ids(tokenizer),
+        end_ids=[] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],
+        sanitized=[token.content for token in tokenizer.added_tokens_decoder.values() if sanitizes and token.special],
+        embedding_rows=model_config.get_text_config().vocab_size,
+        date=date,
+    )

@@ -1,0 +1,81 @@
+"""What rank 0 tells the driver, and what the driver tells it. Checkpoints' events are in `checkpoint/events.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from rayft.data.examples import RowOutcomes
+
+
+class Command(IntEnum):
+    """What all ranks do after a step. Each includes those before it, so stopping includes saving."""
+
+    CONTINUE = 0
+    SAVE = 1
+    STOP = 2
+
+
+class Event:
+    """The base of all that a worker sends."""
+
+
+Emit = Callable[[Event], None]
+
+
+@dataclass
+class Metrics(Event):
+    """One line of metrics.jsonl, the fraction of the run that is done, and how much of that this step added."""
+
+    values: dict[str, Any]
+    progress: float
+    gain: float = 0.0
+
+
+@dataclass
+class RowsRead(Event):
+    """Rows that the run has read for the first time."""
+
+    outcomes: RowOutcomes
+
+
+@dataclass
+class Notice(Event):
+    text: str
+    warning: bool = True
+
+
+@dataclass
+class Phase(Event):
+    """What the run is busy with, for when it takes long."""
+
+    text: str
+    # Whether stall_minutes applies. Loading, compiling and saving take as long as they take.
+    can_stall: bool = False
+
+
+@dataclass
+class Running(Event):
+    """What the workers run, now that they have tried the plan on their devices."""
+
+    strategy: str
+    attention: str
+    compile: bool
+    onednn: bool
+    can_share_prefixes: bool
+    two_lanes: bool
+
+
+@dataclass
+class Failure(Event):
+    text: str
+    kind: type[Exception]
+
+
+@dataclass
+class Ended(Event):
+    """The workers are done: with the run, or with saving it after a command to stop."""
+
+    finished: bool

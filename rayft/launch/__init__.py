@@ -1,1 +1,0 @@
-"""The driver: checks the input, gets a cluster and starts the workers."""

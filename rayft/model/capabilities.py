@@ -1,0 +1,33 @@
+"""Which parts of the fast path a model can take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from rayft.model.attention import FLAT_ATTENTION
+
+
+@dataclass(frozen=True)
+class ModelCapabilities:
+    attention: str = FLAT_ATTENTION
+    chunked_loss: bool = True
+    # Why the model leaves the fast path, if it does.
+    notes: tuple[str, ...] = ()
+    # Whether tokens meet only in attention, which prefix sharing and sequence parallelism need.
+    separable: bool = False
+    has_dropout: bool = False
+
+    @property
+    def padding_free(self) -> bool:
+        """Whether several sequences can be packed into one forward pass."""
+        return self.attention == FLAT_ATTENTION
+
+    def with_adapters_of(self, lm: Any) -> ModelCapabilities:
+        """The chunked loss reads the output layer's weight, and so would miss an adapter on that layer."""
+        if not self.chunked_loss or type(lm.get_output_embeddings()) is nn.Linear:
+            return self
+        note = "whole logits from the output layer: it has an adapter"
+        return replace(self, chunked_loss=False, notes=(*self.notes, note))

@@ -1,0 +1,86 @@
+"""Lays a micro-batch out as one row of the tokens that this rank computes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rayft.data.examples import MicroBatch
+
+
+class PackedInputs(NamedTuple):
+    input_ids: np.ndarray
+    position_ids: np.ndarray
+    # For each sequence: how many tokens it adds to the whole row, and how many it attends to.
+    query_lengths: list[int]
+    key_lengths: list[int]
+    # With shared prefixes, the index in the row of every token of every sequence.
+    key_indices: np.ndarray | None
+    # For each label: the index of the token that predicts it, and its id.
+    predictor_indices: np.ndarray
+    targets: np.ndarray
+    # Under sequence parallelism, how many of the micro-batch's labels are on earlier ranks.
+    labels_before: int = 0
+
+    @classmethod
+    def of(cls, batch: MicroBatch) -> PackedInputs:
+        labels = np.flatnonzero(batch.loss_mask)
+        inputs = cls(
+            input_ids=batch.input_ids,
+            position_ids=np.concatenate([np.arange(length) for length in batch.lengths]),
+            query_lengths=batch.lengths,
+            key_lengths=batch.lengths,
+            key_indices=None,
+            predictor_indices=labels - 1,
+            targets=batch.input_ids[labels],
+        )
+        return inputs._without_repeats(batch.shared) if any(batch.shared) else inputs
+
+    def _without_repeats(self, shared: list[int]) -> PackedInputs:
+        """Drops the tokens that each sequence shares with the one before it."""
+        # For each sequence, the index of each of its tokens in the shorter row.
+        indices_by_sequence = []
+        query_lengths = []
+        key_indices = []
+        indices = np.zeros(0, np.int64)
+        row_length = 0
+        for length, shared_tokens in zip(self.key_lengths, shared, strict=True):
+            new_tokens = length - shared_tokens
+            indices = np.concatenate([indices[:shared_tokens], np.arange(row_length, row_length + new_tokens)])
+            indices_by_sequence.append(indices)
+            row_length += new_tokens
+            # A sequence that is all shared asks nothing of attention, and may still have labels.
+            if new_tokens:
+                query_lengths.append(new_tokens)
+                key_indices.append(indices)
+
+        is_new = self.position_ids >= np.repeat(shared, self.key_lengths)
+        return PackedInputs(
+            input_ids=self.input_ids[is_new],
+            position_ids=self.position_ids[is_new],
+            query_lengths=query_lengths,
+            key_lengths=[len(indices) for indices in key_indices],
+            key_indices=np.concatenate(key_indices),
+            predictor_indices=np.concatenate(indices_by_sequence)[self.predictor_indices],
+            targets=self.targets,
+        )
+
+    def sliced(self, sp_rank: int, sp_size: int) -> PackedInputs:
+        """One of `sp_size` equal slices. A last sequence of fewer than `sp_size` tokens makes the row divisible."""
+        assert self.key_indices is None, "prefixes are not shared under sequence parallelism"
+        padding = np.arange(-len(self.input_ids) % sp_size)
+        lengths = [*self.query_lengths, len(padding)] if len(padding) else self.query_lengths
+        size = (len(self.input_ids) + len(padding)) // sp_size
+        start = sp_rank * size
+        is_own_label = self.predictor_indices // size == sp_rank
+        return PackedInputs(
+            input_ids=np.append(self.input_ids, padding)[start : start + size],
+            position_ids=np.append(self.position_ids, padding)[start : start + size],
+            query_lengths=lengths,
+            key_lengths=lengths,
+            key_indices=None,
+            predictor_indices=self.predictor_indices[is_own_label] - start,
+            targets=self.targets[is_own_label],
+            labels_before=int(np.count_nonzero(self.predictor_indices < start)),
+        )

@@ -1,0 +1,109 @@
+"""Runs a language model on a packed micro-batch, and keeps only what the labels need.
+
+Tensor names end in their shape: T tokens, L labels, E hidden size.
+"""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rayft.data.examples import MicroBatch
+from rayft.model.capabilities import ModelCapabilities
+from rayft.model.cpu_products import use_onednn_if_faster
+from rayft.model.cross_entropy import LossHead
+from rayft.model.gather import gather_rows
+from rayft.model.kernels import VarlenMetadata, to_device
+from rayft.model.outputs import LossFunction, Outputs, PackedOutputs
+from rayft.model.packed_inputs import PackedInputs
+from rayft.model.sequence_parallel import SequenceParallelGroup
+
+
+class PackedModel(nn.Module):
+    """The module that engines wrap. Every rank runs the same submodules once per micro-batch, labels or none."""
+
+    def __init__(
+        self,
+        lm: Any,
+        capabilities: ModelCapabilities,
+        device: torch.device,
+        kernel: str | None = None,
+        sp_group: SequenceParallelGroup | None = None,
+    ) -> None:
+        super().__init__()
+        self.lm = lm
+        self.capabilities = capabilities
+        self.device = device
+        self.kernel = kernel
+        self.sp_group = sp_group
+        # Set by an engine whose trained weights stay in fp32 while the run computes in 16 bits.
+        self.autocast: torch.dtype | None = None
+        self.onednn = False
+        softcap = getattr(lm.config.get_text_config(), "final_logit_softcapping", None)
+        self.head = LossHead(lm.get_output_embeddings(), softcap) if capabilities.chunked_loss else None
+
+    def choose_cpu_products(self) -> None:
+        self.onednn = use_onednn_if_faster(self.lm)
+        if self.head:
+            self.head.onednn = self.onednn
+
+    def forward(self, batch: MicroBatch, loss_function: LossFunction) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss is taken in here, since a sharded engine gathers the output layer only for this call."""
+        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+            return loss_function(self.outputs(batch), batch)
+
+    def outputs(self, batch: MicroBatch) -> Outputs:
+        inputs = PackedInputs.of(batch)
+        if self.sp_group:
+            inputs = inputs.sliced(self.sp_group.index, self.sp_group.size)
+        arguments: dict[str, Any] = {"input_ids": self._tensor(inputs.input_ids)[None], "use_cache": False}
+        if self.capabilities.padding_free:
+            arguments["position_ids"] = self._tensor(inputs.position_ids)[None]
+            arguments["varlen"] = self._varlen_metadata(inputs)
+        else:
+            assert len(batch.lengths) == 1, "stock attention would let the sequences see each other"
+
+        # Indices come from the host: with a boolean mask, the host would wait for the device.
+        predictors_L = self._tensor(inputs.predictor_indices)
+        targets_L = self._tensor(inputs.targets)
+        if self.head:
+            hidden_TE = self.lm.get_decoder()(**arguments)[0][0]
+            at_labels = gather_rows(hidden_TE, predictors_L)
+        else:
+            at_labels = self.lm(**arguments).logits[0, predictors_L]
+        return PackedOutputs(
+            batch=batch,
+            at_labels=at_labels,
+            head=self.head,
+            targets_L=targets_L,
+            sp_group=self.sp_group,
+            labels_before=inputs.labels_before,
+        )
+
+    def _varlen_metadata(self, inputs: PackedInputs) -> VarlenMetadata:
+        return VarlenMetadata(
+            lengths=inputs.query_lengths,
+            device=self.device,
+            kernel=self.kernel,
+            key_lengths=inputs.key_lengths,
+            keys=None if inputs.key_indices is None else self._tensor(inputs.key_indices),
+            sp_group=self.sp_group,
+        )
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(values.astype(np.int64)), self.device)
+
+
+def decoder_layers(lm: Any) -> list[Any]:
+    """The repeated blocks, which are sharded one by one."""
+    class_names = set(lm._no_split_modules or ())
+    layers = []
+    for module in lm.get_decoder().modules():
+        if isinstance(module, nn.ModuleList):
+            # FSDP gives a layer a subclass of its own, so its base classes count too.
+            layers += [layer for layer in module if any(kind.__name__ in class_names for kind in type(layer).__mro__)]
+    return layers

@@ -1,0 +1,217 @@
+"""`rayft train`: a run from end to end, as the driver sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rayft import storage
+from rayft.checkpoint.format import Run, checkpoint_steps
+from rayft.checkpoint.identity import check_same_run, describe_run, find_earlier_run, keep_first_choices
+from rayft.checkpoint.lease import Lease
+from rayft.checkpoint.reading import verify_checkpoint
+from rayft.cluster.launcher import LaunchSpec
+from rayft.config import Config, ResolvedConfig
+from rayft.data.startup import Data, open_data
+from rayft.data.tokenizer_loading import hub_commit
+from rayft.errors import InputError, TrainingError, first_line
+from rayft.model.outline import ModelOutline, check_model
+from rayft.objectives import Supervised
+from rayft.paths import moved_output_notice, with_absolute_paths, writing
+from rayft.plan.choice import resolve
+from rayft.plan.step_size import estimate_steps, resolve_steps
+from rayft.report.console import Console
+from rayft.report.diagnostics import diagnose
+from rayft.report.history import History
+from rayft.report.logs import Log, captured_output
+from rayft.report.trackers import Trackers, check_trackers
+from rayft.run import preflight
+from rayft.run.backend import Backend, OpenBackend, open_ray_backend
+from rayft.run.records import Records
+from rayft.trainer.job import TrainingJob
+
+_FEW_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. `loss` is the last step's, and `eval_loss` the saved model's, if there is validation data."""
+
+    output_dir: str
+    model_dir: str
+    steps: int
+    loss: float
+    eval_loss: float | None
+
+
+def train(config: Config, dataset: Any = None) -> Result:
+    """Fine-tunes a model, on `config.dataset` and on `dataset`, a `ray.data.Dataset`, if there is one.
+
+    Raises `InputError` for a mistake in the input, and `TrainingError` if the run fails.
+    """
+    with captured_output() as log, closing(Console(log.terminal, config.logging_steps)) as console:
+        driver = TrainingDriver(config, console, log)
+        result = driver.run(dataset, open_ray_backend)
+        if driver.records:
+            report = _write_report(result.output_dir, console)
+            console.show_result(
+                training=driver.records.training_rows,
+                validation=driver.records.validation_rows,
+                steps=result.steps,
+                best_step=driver.records.best_step,
+                model_dir=result.model_dir,
+                report=report,
+            )
+    return result
+
+
+class TrainingDriver:
+    def __init__(self, config: Config, console: Console, log: Log) -> None:
+        self._config = with_absolute_paths(config)
+        self._path_warnings = moved_output_notice(config.output_dir)
+        self._console = console
+        self._log = log
+        # It stays None if the run had already finished.
+        self.records: Records | None = None
+
+    def run(self, dataset: Any, open_backend: OpenBackend) -> Result:
+        """Everything that can be refused without a cluster is checked before connecting to one."""
+        config = self._config
+        _check_validation_settings(config)
+        check_trackers(config)
+        earlier = find_earlier_run(config)
+        if earlier:
+            config = keep_first_choices(config, earlier)
+
+        data = open_data(config, earlier.date if earlier else None, dataset)
+        data.check(config)
+        config = config.replace(model_revision=hub_commit(config))
+        if earlier:
+            step_settings = resolve_steps(config, data.rules.max_length, workers=1)
+            check_same_run(earlier, describe_run(config, step_settings, data))
+        if earlier and earlier.result:
+            result = self._result(earlier.result)
+            self._console.say(f"This run has already finished. The model is in {result.model_dir}")
+            return result
+
+        if config.resume_from_checkpoint and config.overwrite_output_dir:
+            verify_checkpoint(config.resume_from_checkpoint)
+        preflight.check_installed(config)
+        special_ids = earlier.special_ids if earlier else data.special_ids
+        outline = check_model(config, data.model_config, data.rules.max_length, special_ids)
+
+        self._console.phase("connecting to Ray")
+        with open_backend(config.address) as backend:
+            spec = _plan_job(config, data, outline, special_ids, backend)
+            # The tasks of a caller's Dataset need a CPU.
+            spec = replace(spec, reserved_cpus=0 if dataset is None else 1)
+            return self._launch(config, spec, earlier, backend)
+
+    def _launch(self, asked: Config, spec: LaunchSpec, earlier: Run | None, backend: Backend) -> Result:
+        job = spec.job
+        config = job.config
+        step_settings = resolve_steps(asked, config.max_length, job.plan.num_workers)
+        steps = estimate_steps(asked, step_settings, spec.data.size())
+        warnings = [*spec.data.warnings, *job.plan.warnings, *backend.check(spec)]
+        warnings += [*_probable_mistakes(config, steps), *self._path_warnings]
+        plan = replace(job.plan, warnings=warnings)
+
+        with ExitStack() as stack:
+            with writing(config.output_dir):
+                lease = stack.enter_context(closing(Lease(config.output_dir, self._console.say)))
+                if find_earlier_run(self._config) != earlier:
+                    raise InputError(f"Another run has just written to {config.output_dir}. Run the command again.")
+                run = earlier or describe_run(asked, step_settings, spec.data)
+                records = Records(config, plan, run, self._log)
+                trackers = stack.enter_context(closing(Trackers(config.as_config(), bool(earlier), self._console.warn)))
+            self.records = records
+            self._console.show_plan(config, plan, backend.name, spec.data, job.outline.trainable_params, steps)
+
+            stack.enter_context(_explaining_how_to_resume(config, records, lease))
+            stack.enter_context(writing(config.output_dir, TrainingError))
+            stack.enter_context(closing(records))
+            with closing(backend.run(spec)) as events:
+                for event in events:
+                    lease.check()
+                    records.add(event)
+                    trackers.add(event)
+                    self._console.show(event)
+            result = records.finish()
+            trackers.finished = True
+        return self._result(result)
+
+    def _result(self, values: dict[str, Any]) -> Result:
+        output_dir = self._config.output_dir
+        return Result(output_dir=output_dir, model_dir=storage.join(output_dir, "model"), **values)
+
+
+def _plan_job(
+    config: Config, data: Data, outline: ModelOutline, special_ids: list[int], backend: Backend
+) -> LaunchSpec:
+    hardware = backend.find_hardware(config.accelerator)
+    plan = preflight.plan_for(config, outline, hardware, data.size())
+    job = TrainingJob(
+        config=resolve(config, plan),
+        plan=plan,
+        outline=outline,
+        accelerator=hardware.accelerator,
+        objective=Supervised(),
+        tokenizer=data.tokenizer,
+        stop_ids=data.stop_ids,
+        special_ids=special_ids,
+        may_fall_back=config.strategy == "auto",
+    )
+    return LaunchSpec(job=job, data=data, hardware=hardware)
+
+
+def _check_validation_settings(config: Config) -> None:
+    for name in ("eval_on_start", "load_best_model_at_end", "early_stopping_patience"):
+        if getattr(config, name) and not config.validates:
+            cure = "Give --val_dataset or --split_dataset_ratio."
+            raise InputError(f"There is nothing to evaluate on for {name}. {cure}")
+
+
+def _probable_mistakes(config: ResolvedConfig, steps: int) -> Iterator[str]:
+    if steps < _FEW_STEPS:
+        count = "1 step" if steps == 1 else f"{steps} steps"
+        yield f"The run has only {count}. For more, lower --global_batch_size or add epochs."
+    if config.warmup_steps >= steps:
+        yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
+    if config.eval_steps and not config.validates:
+        yield "eval_steps has no effect without --val_dataset or --split_dataset_ratio."
+
+
+@contextmanager
+def _explaining_how_to_resume(config: ResolvedConfig, records: Records, lease: Lease) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, TrainingError, KeyboardInterrupt) as error:
+        if isinstance(error, Exception) and not lease.lost:
+            records.note_failure(error)
+        with suppress(OSError):
+            steps = checkpoint_steps(config.output_dir)
+            command = "the same command"
+            if config.overwrite_output_dir:
+                command += " without --overwrite_output_dir"
+            if steps:
+                error.args = (f"{error}\nThe work up to step {steps[-1]} is saved. Run {command} to resume.",)
+            elif isinstance(error, KeyboardInterrupt):
+                error.args = (" Nothing was saved yet, so the same command starts again.",)
+        raise
+
+
+def _write_report(output_dir: str, console: Console) -> str | None:
+    location = storage.join(output_dir, "report.html")
+    try:
+        from rayft.report.page import write_page
+
+        history = History.read(output_dir)
+        write_page([history], location)
+    except Exception as error:  # The model is saved, and that is what counts.
+        console.warn(f"report.html was not written ({first_line(error)}). Try `rayft report`.")
+        return None
+    for text in diagnose(history):
+        console.warn(text)
+    return location

@@ -1,0 +1,1 @@
+"""What a worker runs: the step loop and evaluation."""

@@ -1,0 +1,72 @@
+"""Adds up the objective over one pass of validation data."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rayft.data.examples import MicroBatch, RankBatch, RowOutcomes
+from rayft.engine.base import Sums
+from rayft.engine.collectives import from_all_ranks
+from rayft.errors import TrainingError
+from rayft.events import Emit, Metrics, Phase, RowsRead
+from rayft.objectives.base import normalizer
+from rayft.trainer.job import Job
+
+
+class Evaluator:
+    def __init__(self, job: Job, evaluate: Callable[[MicroBatch], Sums], emit: Emit) -> None:
+        self._job = job
+        self._evaluate = evaluate
+        self._emit = emit
+        self._started = time.perf_counter()
+        # Of this rank.
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._outcomes: list[RowOutcomes] = []
+        # Of all ranks.
+        self._count = 0
+        self._examples = 0
+        self._label_tokens = 0
+
+    def add(self, batch: RankBatch) -> None:
+        # For each batch, since a long pass is no stall.
+        self._emit(Phase("evaluating", can_stall=True))
+        parts = [self._evaluate(micro_batch) for micro_batch in batch.micro_batches]
+        # In one tensor, so that the host waits for the device only once.
+        table = torch.stack([torch.stack(list(sums.values())) for sums in parts])
+        for row in table.tolist():
+            for name, value in zip(parts[0], row, strict=True):
+                self._sums[name] += value
+        self._outcomes.append(batch.outcomes)
+        self._count += normalizer(self._job.objective, batch.info)
+        self._examples += batch.info.examples
+        self._label_tokens += batch.info.label_tokens
+
+    def finish(self, step: int, progress: float) -> float:
+        """Every rank calls this, and gets the loss."""
+        by_rank = from_all_ranks(dict(self._sums))
+        # Each rank of a sequence-parallel group holds the sums of the whole group.
+        divisor = self._count * self._job.config.sequence_parallel_size
+        means = {name: sum(sums[name] for sums in by_rank) / divisor for name in self._sums}
+        if not math.isfinite(means["loss"]):
+            cure = "Lower --learning_rate." if step else "Use --torch_dtype float32."
+            raise TrainingError(f"The validation loss after step {step} is {means['loss']}. {cure}")
+
+        # Only now, since a pass that is interrupted is taken again from its beginning.
+        for outcomes in self._outcomes:
+            self._emit(RowsRead(outcomes))
+        values: dict[str, Any] = {
+            "step": step,
+            **{f"eval_{name}": mean for name, mean in means.items()},
+            "eval_examples": self._examples,
+            "eval_label_tokens": self._label_tokens,
+            "eval_seconds": time.perf_counter() - self._started,
+            "time": time.time(),
+        }
+        self._emit(Metrics(values, progress))
+        return means["loss"]

@@ -1,0 +1,58 @@
+"""Saves the model at the end of a run: the last step's, or the best one's."""
+
+from __future__ import annotations
+
+import time
+from contextlib import nullcontext
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from rayft import storage
+from rayft.checkpoint.events import BestStepChosen
+from rayft.checkpoint.format import INDEX_FILE, CheckpointIndex, TrainerState, checkpoint_folder, checkpoint_steps
+from rayft.checkpoint.trained import checkpoint_weights
+from rayft.checkpoint.writing import storing
+from rayft.engine.base import Engine
+from rayft.events import Emit, Notice, Phase
+from rayft.model.export import Exporter
+from rayft.trainer.job import TrainingJob
+
+# How long the driver may take to commit a checkpoint whose files are all in place.
+_COMMIT_SECONDS = 120
+
+
+def save_final_model(
+    job: TrainingJob, engine: Engine, exporter: Exporter, lm: nn.Module, state: TrainerState, emit: Emit
+) -> None:
+    emit(Phase("saving the model"))
+    writes = dist.get_rank() == 0
+    best_weights = {}
+    if job.config.load_best_model_at_end and writes:
+        best_weights = _best_weights(job.config.output_dir, state, lm, emit)
+
+    def final_weight(parameter: Tensor) -> Tensor:
+        # Gathering needs every rank, so rank 0 takes part even where it has a better value.
+        last_weight = engine.gather(parameter)
+        return best_weights.get(parameter, last_weight)
+
+    location = storage.join(job.config.output_dir, "model")
+    with storing(location), storage.staged_folder(location) if writes else nullcontext() as folder:
+        exporter.save(final_weight, folder, job.tokenizer, job.stop_ids)
+
+
+def _best_weights(output_dir: str, state: TrainerState, lm: nn.Module, emit: Emit) -> dict[Tensor, Tensor]:
+    """By parameter. There are none if the last step is the best."""
+    if state.best_step is None or state.best_step == state.cursor.step:
+        return {}
+    if state.best_step not in checkpoint_steps(output_dir, complete=False):
+        emit(Notice(f"The best step, {state.best_step}, has no checkpoint here, so the result is the last step's."))
+        return {}
+    location = checkpoint_folder(output_dir, state.best_step)
+    deadline = time.monotonic() + _COMMIT_SECONDS
+    while not storage.exists(storage.join(location, INDEX_FILE)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    with storing(location):
+        weights = checkpoint_weights(location, CheckpointIndex.read(location))
+    emit(BestStepChosen(step=state.best_step))
+    return {lm.get_parameter(name): weight for name, weight in weights.items()}

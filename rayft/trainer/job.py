@@ -1,0 +1,60 @@
+"""What the driver hands to the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rayft.checkpoint.trained import TrainedModel
+from rayft.config import ResolvedConfig
+from rayft.data.examples import Cursor, RankBatch
+from rayft.data.rejects import RowStats
+from rayft.events import Command, Emit
+from rayft.model.outline import ModelOutline
+from rayft.objectives import Objective
+from rayft.plan.accelerators import Accelerator
+from rayft.plan.choice import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: ResolvedConfig
+    plan: Plan
+    outline: ModelOutline
+    accelerator: Accelerator
+    objective: Objective
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.torch_dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingJob(Job):
+    tokenizer: Any
+    stop_ids: list[int]
+    # The special tokens in the data.
+    special_ids: list[int]
+    # Whether the planner chose the strategy, so that another may take its place.
+    may_fall_back: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationJob(Job):
+    """One pass over the data. It writes nothing."""
+
+    model: TrainedModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerContext:
+    """A worker's device, and its connections to the data and to the driver."""
+
+    device: torch.device
+    # From where to start, the rows read before that, and whether the devices can share prefixes.
+    open_loader: Callable[[Cursor, RowStats, bool], Iterator[RankBatch]]
+    emit: Emit
+    next_command: Callable[[], Command]

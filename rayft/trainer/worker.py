@@ -1,0 +1,157 @@
+"""One rank's whole job, from loading to export. It needs a process group, and no Ray."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rayft import storage
+from rayft.checkpoint.format import TrainerState
+from rayft.checkpoint.reading import fetch_newest_checkpoint
+from rayft.checkpoint.writing import CheckpointWriter
+from rayft.data.examples import Cursor
+from rayft.data.rejects import RowStats
+from rayft.engine import build_engine
+from rayft.engine.base import EngineOptions
+from rayft.engine.frozen import FrozenModel
+from rayft.engine.lanes import threads_divide_evenly
+from rayft.events import Emit, Notice, Phase, Running
+from rayft.model.export import Exporter
+from rayft.model.loading import load_model
+from rayft.model.packed_model import PackedModel
+from rayft.model.sequence_parallel import SequenceParallelGroup
+from rayft.model.tokens import unknown_stop_warning, untrained_token_warning
+from rayft.plan.choice import partitioner_for
+from rayft.plan.memory import SHARDS_WEIGHTS
+from rayft.trainer.device_checks import (
+    Attention,
+    agree_on_attention,
+    agree_on_strategy,
+    check_precision,
+    tune_allocator,
+)
+from rayft.trainer.dry_run import advising_on_memory, compile_and_check, memory_dry_run
+from rayft.trainer.evaluator import Evaluator
+from rayft.trainer.final_model import save_final_model
+from rayft.trainer.job import EvaluationJob, Job, TrainingJob, WorkerContext
+from rayft.trainer.trainer import Trainer
+
+
+def run_job(job: Job, context: WorkerContext) -> bool:
+    """Returns whether the job is finished, as opposed to stopped by a command."""
+    check_precision(context.device, job.dtype)
+    tune_allocator(keep_freed_memory=context.device.type == "cpu" and job.config.strategy not in SHARDS_WEIGHTS)
+    attention = agree_on_attention(job, context.device, context.emit)
+    with advising_on_memory(job):
+        if isinstance(job, TrainingJob):
+            return _train(job, context, attention)
+        assert isinstance(job, EvaluationJob)
+        _evaluate(job, context, attention)
+        return True
+
+
+def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bool:
+    config = job.config
+    emit = context.emit
+    first_checkpoint = storage.on_this_node(config.resume_from_checkpoint)
+    with fetch_newest_checkpoint(config.output_dir, first_checkpoint, emit) as checkpoint:
+        state = checkpoint.index.state if checkpoint else TrainerState()
+        rows_read = checkpoint.index.rows.training.as_stats() if checkpoint else RowStats()
+        # First, so that the tokenizers start while the model loads.
+        batches = context.open_loader(state.cursor, rows_read, attention.can_share_prefixes)
+
+        emit(Phase("loading the model"))
+        lm = _load_trainable_model(job, emit)
+        # Both need the parameters as they are before sharding.
+        exporter = Exporter(lm, job.dtype, must_change=dist.get_rank() == 0)
+        shapes = {name: list(weight.shape) for name, weight in lm.named_parameters() if weight.requires_grad}
+
+        strategy = agree_on_strategy(config.strategy, job.may_fall_back, context.device, emit)
+        model = _packed_model(job, lm, attention, context.device)
+        engine = build_engine(model, strategy, _engine_options(job, attention))
+        if checkpoint:
+            checkpoint.restore(engine, lm, shapes, context.device)
+
+    compiled = config.compile and compile_and_check(engine, model, config, emit)
+    emit(
+        Running(
+            strategy=strategy,
+            attention=attention.name,
+            compile=compiled,
+            onednn=model.onednn,
+            can_share_prefixes=attention.can_share_prefixes,
+            two_lanes=engine.options.lanes is not None,
+        )
+    )
+    if not job.accelerator.is_cpu:
+        memory_dry_run(engine, model, config, emit)
+
+    writer = CheckpointWriter(engine, lm, shapes, config.output_dir, emit)
+    trainer = Trainer(job, context, engine, writer, state)
+    finished = trainer.train(batches)
+    if finished:
+        save_final_model(job, engine, exporter, lm, trainer.state, emit)
+    return finished
+
+
+def _evaluate(job: EvaluationJob, context: WorkerContext, attention: Attention) -> None:
+    batches = context.open_loader(Cursor(), RowStats(), attention.can_share_prefixes)
+    context.emit(Phase("loading the model"))
+    lm = job.model.load(job.outline.capabilities.attention)
+    model = FrozenModel(
+        _packed_model(job, lm, attention, context.device),
+        _engine_options(job, attention),
+        sharded=job.config.strategy in SHARDS_WEIGHTS,
+    )
+    evaluator = Evaluator(job, model.evaluate, context.emit)
+    for batch in batches:
+        evaluator.add(batch)
+    evaluator.finish(step=0, progress=1.0)
+
+
+def _load_trainable_model(job: TrainingJob, emit: Emit) -> Any:
+    lm = load_model(job.config, job.outline.capabilities, job.special_ids, job.plan.recomputed_layers)
+    if dist.get_rank() == 0:
+        for check in (unknown_stop_warning, untrained_token_warning):
+            warning = check(lm, job.config, job.tokenizer, job.stop_ids)
+            if warning:
+                emit(Notice(warning))
+    return lm
+
+
+def _packed_model(job: Job, lm: Any, attention: Attention, device: torch.device) -> PackedModel:
+    sp_size = job.config.sequence_parallel_size
+    model = PackedModel(
+        lm,
+        capabilities=job.outline.capabilities.with_adapters_of(lm),
+        device=device,
+        kernel=attention.kernel,
+        sp_group=SequenceParallelGroup(sp_size) if sp_size > 1 else None,
+    )
+    if device.type == "cpu" and job.dtype == torch.float32 and not job.config.quant_bits:
+        model.choose_cpu_products()
+    return model
+
+
+def _engine_options(job: Job, attention: Attention) -> EngineOptions:
+    config = job.config
+    plan = job.plan
+    lanes = None
+    if plan.two_lanes and threads_divide_evenly():
+        partitioner = partitioner_for(plan, job.outline.capabilities.padding_free, workers=1)
+        lanes = replace(partitioner, share_prefixes=plan.share_prefixes and attention.can_share_prefixes)
+    return EngineOptions(
+        loss_function=job.objective.loss,
+        dtype=job.dtype,
+        full_finetuning=config.train_type == "full",
+        quantized=bool(config.quant_bits),
+        offload=config.offload,
+        weight_decay=config.weight_decay,
+        max_grad_norm=config.max_grad_norm,
+        # An elastic run may have fewer workers than the plan, and then still shards over all of them.
+        shard_size=None if plan.fsdp_shard_size == plan.num_workers else plan.fsdp_shard_size,
+        lanes=lanes,
+    )

@@ -1,0 +1,102 @@
+"""The trackers, each with its real client."""
+
+import json
+import os
+import re
+import sys
+
+from support import clusters
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from rayft import Config, storage
+from rayft.cli import main
+from rayft.report.trackers import Trackers
+
+# In a process of its own, since the clients start threads, and the other tests fork.
+TRACK = """
+import sys
+from rayft import Config
+from rayft.events import Metrics
+from rayft.report.trackers import Trackers
+
+config = Config(model="m", output_dir=sys.argv[1], report_to=sys.argv[2:])
+for launch, steps in enumerate([(1, 2, 3), (3, 4)]):
+    trackers = Trackers(config, bool(launch), print)
+    for step in steps:
+        line = {"step": step, "epoch": 0.1, "loss": step + launch / 2, "grad_norm": None, "lengths": {8: 1}}
+        trackers.add(Metrics(line | {"tokens": 8, "step_seconds": 2, "time": 1.7e9 + step + launch}, 0))
+    trackers.add(Metrics({"step": step, "eval_loss": 7.0, "time": 1.7e9 + 9}, 0))
+    trackers.finished = bool(launch)
+    trackers.close()
+"""
+READ = """
+import json, sys
+from mlflow import MlflowClient
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+client = MlflowClient(f"sqlite:///{sys.argv[1]}/mlflow.db")
+[run] = client.search_runs([client.get_experiment_by_name("rayft").experiment_id])
+history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "train/loss"))
+board = EventAccumulator(f"{sys.argv[1]}/tensorboard").Reload()
+scalars = [(event.step, event.value) for event in board.Scalars("train/loss")]
+print(json.dumps([run.info.status, run.data.metrics["eval/loss"], run.data.params["lora_rank"], history, scalars]))
+"""
+
+
+def python(code, *words, **variables):
+    done = clusters.run([sys.executable, "-c", code, *map(str, words)], os.environ | variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_resumed_run_goes_on_in_each_tracker(tmp_path):
+    assert "failed" not in python(TRACK, tmp_path, "tensorboard", "wandb", "mlflow")
+    status, eval_loss, rank, history, scalars = json.loads(python(READ, tmp_path).splitlines()[-1])
+    assert (status, eval_loss, rank) == ("FINISHED", 7, "8")
+    assert history == [[1, 1], [2, 2], [3, 3], [3, 3.5], [4, 4.5]]
+    assert scalars == [[1, 1], [2, 2], [3, 3.5], [4, 4.5]]
+    logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {log.name for log in logs} == {
+        f"run-{json.loads((tmp_path / 'trackers/wandb.json').read_text())['id']}.wandb"
+    }
+    assert re.search(rb"train/loss.{1,4}4\.5", b"".join(log.read_bytes() for log in logs), re.S)
+
+
+def test_a_resume_that_begins_with_an_evaluation_replaces_the_later_steps(tmp_path):
+    code = TRACK.replace(
+        "    for step in steps:",
+        """    if launch:
+        trackers.add(Metrics({"step": 2, "eval_loss": 7.0, "time": 1.7e9}, 0))
+    for step in steps:""",
+    )
+    python(code, tmp_path, "tensorboard")
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("train/loss")] == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
+
+
+def test_a_new_run_removes_only_its_own_trackers_files(tmp_path):
+    own = [tmp_path / "trackers/tensorboard.json", tmp_path / "tensorboard/events.out.tfevents.1"]
+    others = [tmp_path / "trackers/notes.txt", tmp_path / "tensorboard/notes.txt"]
+    for path in own + others:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{}")
+    Trackers(Config(model="m", output_dir=tmp_path), False, print)
+    assert [path.exists() for path in own + others] == [False, False, True, True]
+    own[1].write_text("of another tool")
+    Trackers(Config(model="m", output_dir=tmp_path), False, print)
+    assert own[1].exists()
+
+
+def test_a_tracker_that_fails_is_dropped_and_the_others_go_on(s3, tmp_path):
+    told = python(
+        TRACK, "s3://bucket/tracked", "mlflow", "tensorboard", MLFLOW_TRACKING_URI="none://", HOME=str(tmp_path)
+    )
+    assert told.count("mlflow failed") == 2
+    assert len(storage.children("s3://bucket/tracked/tensorboard")) == 2
+
+
+def test_a_missing_tracker_is_told_before_anything_else(monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert main(["train", "--model", "./absent", "--report_to", "wandb"]) == 2
+    assert "pip install '.[wandb]'" in capfd.readouterr().err
+    assert Config(model="m", report_to="none").report_to == []

@@ -1,0 +1,198 @@
+"""`inspect`, `prepare`, and what a run does about bad data."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from peft import PeftModel
+from support import clusters, files, plain, ranks, tiny
+from transformers import AutoTokenizer, GenerationConfig
+
+from rayft import InputError, storage
+from rayft.cli import main
+
+ROWS = [*tiny.UNEQUAL[:3], "", "{broken", *tiny.UNEQUAL[3:], {"question": "[red]q\x1b[2J", "answer": ""}]
+
+
+@pytest.fixture
+def settings(model_dir, tmp_path):
+    return {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)}
+
+
+@pytest.fixture
+def command(capfd):
+    def command(*words, status=0, **settings):
+        capfd.readouterr()
+        assert main([*words, *clusters.flags(settings)]) == status
+        output = capfd.readouterr()
+        return output.err if status else output.out
+
+    return command
+
+
+def test_inspect_counts_and_dumps_without_weights(command, settings, tmp_path):
+    model = shutil.copytree(settings["model"], tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    report = json.loads(command("inspect", "--json", **settings | {"model": model}, dump=tmp_path / "dump.jsonl"))
+    wanted = [plain.encode(AutoTokenizer.from_pretrained(model), row) for row in tiny.UNEQUAL]
+    assert (report["rows"], report["kept"], report["rejected"]) == (14, 12, {"broken JSON": 1, "no answer": 1})
+    assert report["tokens"] == sum(ids.numel() for ids, _ in wanted)
+    assert report["label_tokens"] == sum((labels != -100).sum() for _, labels in wanted)
+    assert tiny.read_jsonl(tmp_path / "dump.jsonl") == [
+        {"source": settings["dataset"], "line": line, "input_ids": ids[0].tolist(), "labels": labels[0].tolist()}
+        for line, (ids, labels) in zip([1, 2, 3, *range(6, 15)], wanted, strict=True)
+    ]
+    assert "part of the data" in command("inspect", **settings, dump=settings["dataset"], status=2)
+
+
+def test_inspect_shows_what_is_learned_and_keeps_text_as_text(command, settings, tmp_path):
+    tiny.write_jsonl(tmp_path / "rows.jsonl", [{"question": "[red]q\x1b[2J", "answer": "a"}, *ROWS])
+    text = command("inspect", **settings, max_length=100, split_dataset_ratio=0.01)
+    assert "[red]q\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[a<|im_end|>]]" in text
+    assert "15 read, 9 kept, 6 rejected" in text
+    assert "rows.jsonl, line 6: broken JSON" in text
+    assert "Training would stop" in text
+
+
+@pytest.mark.parametrize(
+    ("rows", "more", "message"),
+    [
+        ([{"dialogue": "q", "summary": "a"}], {}, "dialogue, summary; name them with --columns"),
+        (tiny.UNEQUAL, {"max_length": 8, "truncation_strategy": "right"}, "12 too long"),
+        ([*tiny.UNEQUAL, *["{"] * 4], {}, "raise --max_rejected_ratio (now 0.2)"),
+        (ROWS, {"strict": True}, "line 5: broken JSON"),
+        ([""], {}, "has no rows"),
+        (ROWS, {"columns": '{"a": "promt"}'}, "Choose from: messages, prompt"),
+        (ROWS, {"chat_template": "absent.jinja"}, "must be a Jinja file"),
+    ],
+)
+def test_bad_data_stops_a_run_before_it_asks_for_workers(command, settings, tmp_path, rows, more, message):
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    nowhere = {"address": f"127.0.0.1:{clusters.free_port()}", "output_dir": tmp_path / "out"}
+    assert message in command("train", **settings | more | nowhere, status=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_small_bad_data_set_does_not_hide_behind_a_large_one(command, settings, tmp_path):
+    small = tiny.write_jsonl(tmp_path / "small.jsonl", [{"foo": "bar"}])
+    assert "small.jsonl" in command("train", **settings | {"dataset": [settings["dataset"], small]}, status=2)
+
+
+@pytest.mark.parametrize(("longest", "max_length"), [(10, 2048), (2100, 4096), (5000, 4096)])
+def test_the_default_max_length_covers_the_sample_within_the_context(settings, tmp_path, longest, max_length):
+    tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.pairs([(5, 5), (5, longest)]), {"text": "x" * 9000}])
+    assert ranks.prepare(**settings)[0].max_length == max_length
+
+
+@pytest.mark.parametrize(("family", "used"), [("llama", 120_000), ("gpt2", 4096)])
+def test_a_max_length_beyond_the_context_gets_a_warning(settings, model_dir, family, used):
+    config, data = ranks.prepare(**settings | {"model": model_dir(family)}, max_length=120_000)
+    assert config.max_length == used
+    assert "beyond the model's context" in data.warnings[0]
+
+
+def test_a_repeated_row_is_never_on_both_sides_of_the_split(settings, tmp_path):
+    path = files.write(tmp_path / "rows.parquet", files.parquet(tiny.numbered(100)))
+    steps = ranks.steps(**settings | {"dataset": f"{path}#250"}, split_dataset_ratio=0.2)
+    trained, held = (
+        {e.input_ids.tobytes() for s in steps if s.info.validation == side for e in s.examples} for side in (0, 1)
+    )
+    assert (len(trained & held), len(trained | held)) == (0, 100)
+    assert len(held) == pytest.approx(20, abs=2)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_prepared_data_gives_the_raw_data_s_steps(command, settings, tmp_path, packing):
+    tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.numbered(900, padding=30), "{broken", {"text": "x" * 300}])
+    folder, data = tmp_path / "prepared", {"max_length": 128, "split_dataset_ratio": 0.1}
+    assert "1 rejected" in command("prepare", **settings, **data, output_dir=folder)
+    assert tiny.read_jsonl(folder / "rejected.jsonl")[0]["line"] == 901
+    assert pq.read_table(folder / "train").column_names == ["input_ids", "labels", "source", "line"]
+    raw, prepared = (
+        [step.examples for step in ranks.steps(**settings | more, shuffle=False, packing=packing)]
+        for more in (data, {"dataset": folder, "val_dataset": folder})
+    )
+    np.testing.assert_equal(prepared, raw)
+    assert "--overwrite_output_dir" in command("prepare", **settings, output_dir=folder, status=2)
+
+
+def test_prepared_data_refuses_another_template_or_tokenizer_and_a_broken_off_run(command, settings, tmp_path):
+    folder = tmp_path / "prepared"
+    command("prepare", **settings, output_dir=folder)
+    settings |= {"dataset": folder / "train/*.parquet"}
+    (tmp_path / "other.jinja").write_text(tiny.CHATML + " ")
+    assert "another chat template" in command("inspect", **settings, chat_template=tmp_path / "other.jinja", status=2)
+    other = tiny.tokenizer()
+    other.add_tokens("new")
+    other.save_pretrained(model := shutil.copytree(settings["model"], tmp_path / "model"))
+    assert "another tokenizer" in command("inspect", **settings | {"model": model}, status=2)
+    (folder / "prepared.json").write_text('{"complete": false}')
+    assert "did not finish" in command("inspect", **settings | {"dataset": folder}, status=2)
+
+
+def test_a_run_that_meets_bad_rows_late_keeps_its_work_and_can_go_on(settings, tmp_path):
+    tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.numbered(90), *["{"] * 1000, *tiny.numbered(10)])
+    settings |= {"shuffle": False, "num_workers": 2, "strategy": "zero2"}
+    with pytest.raises(InputError, match="1,000 broken JSON"):
+        ranks.train(**settings, output_dir=tmp_path)
+    before = tiny.read_jsonl(tmp_path / "metrics.jsonl")
+    metrics = ranks.train(**settings, output_dir=tmp_path, max_rejected_ratio=0.95)
+    assert metrics[:2] == before
+    plain.assert_same_steps(metrics, ranks.train(**settings, output_dir=tmp_path / "whole", max_rejected_ratio=1))
+    assert [row["line"] for row in tiny.read_jsonl(tmp_path / "rejected.jsonl")] == list(range(91, 1091))
+
+
+@pytest.mark.parametrize(("tied", "strategy"), [(False, "ddp"), (True, "ddp"), (True, "zero3"), (True, "fsdp")])
+def test_an_end_token_that_the_base_model_never_learned_is_noticed_and_can_be_trained(tmp_path, tied, strategy):
+    folder = tiny.save_model(tmp_path / "base", "llama", tie_word_embeddings=tied)
+    base = plain.load(folder)
+    for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+        layer.weight.data[256:] = layer.weight.data[256].clone()
+    base.save_pretrained(folder)
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"question": q, "answer": q * 2} for q in "abcd"])
+    settings, notices = {"model": folder, "dataset": dataset, "output_dir": tmp_path, "learning_rate": 1e-2}, []
+    ranks.train(**settings, notices=notices)
+    assert "Add --train_special_tokens" in notices.pop()
+    assert "does not stop at <|im_end|>" in notices.pop()
+
+    settings |= {"strategy": strategy, "num_workers": 2, "max_steps": 40}
+    ranks.train(**settings, train_special_tokens=True, notices=notices)
+    assert len(notices) == 1
+    tokenizer, model = tiny.tokenizer(), PeftModel.from_pretrained(plain.load(folder), tmp_path / "model")
+    ids, labels = plain.encode(tokenizer, {"question": "c", "answer": "cc"})
+    prompt = ids[:, : int((labels != -100).int().argmax())]
+    generation = GenerationConfig.from_pretrained(tmp_path / "model")
+    answer = model.generate(input_ids=prompt, generation_config=generation, max_new_tokens=9)[0, prompt.shape[1] :]
+    assert tokenizer.decode(answer) == "cc<|im_end|>"
+
+
+@pytest.mark.ray
+def test_prepare_through_the_pool_from_s3_to_s3(head, s3, settings, tmp_path):
+    rows = [row | {"unused": "x" * 9000} for row in tiny.numbered(300)]
+    storage.write("s3://bucket/raw/rows.jsonl", files.jsonl(rows))
+    there = {"dataset": "s3://bucket/raw", "output_dir": "s3://bucket/prepared", "dataset_num_proc": 2}
+    done = clusters.rayft("prepare", environment=head | s3, **settings | there)
+    assert done.returncode == 0, done.stderr
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    raw, prepared = (ranks.steps(**settings | more, shuffle=False) for more in ({}, {"dataset": there["output_dir"]}))
+    np.testing.assert_equal([step.examples for step in prepared], [step.examples for step in raw])
+
+
+@pytest.mark.ray
+def test_a_caller_s_dataset(head, model_dir, tmp_path):
+    settings = {"model": model_dir(), "output_dir": str(tmp_path), "global_batch_size": 5, "shuffle": False}
+    settings |= {"lr_scheduler_type": "constant", "learning_rate": 1e-3, "num_train_epochs": 2}
+    code = f"""if True:
+        import ray, rayft
+        rows = {tiny.UNEQUAL}
+        dataset = ray.data.range(12, override_num_blocks=4).map(lambda row: rows[row["id"]])
+        print(rayft.train(rayft.Config(**{settings}), dataset).steps, dataset.context.execution_options.preserve_order)
+    """
+    done = clusters.run([sys.executable, "-c", code], head)
+    assert done.returncode == 0, done.stderr
+    assert "A Dataset is read in order" in done.stdout
+    assert done.stdout.endswith("6 False\n")
+    wanted, _ = plain.train(model_dir(), tiny.UNEQUAL, "lora", 5, [1e-3] * 6)
+    plain.assert_same_steps(tiny.read_jsonl(tmp_path / "metrics.jsonl"), wanted)

@@ -1,0 +1,61 @@
+"""fp16's loss scale."""
+
+import pytest
+import torch
+from support import plain, ranks, tiny
+
+from rayft import TrainingError
+from rayft.engine.loss_scale import LossScale
+from rayft.model.packed_model import PackedModel
+
+every_strategy = pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
+both_types = pytest.mark.parametrize("train_type", ["lora", "full"])
+
+
+@pytest.fixture
+def settings(model_dir, tmp_path):
+    settings = {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)}
+    settings |= {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 1e-3, "global_batch_size": 5}
+    return settings | {"output_dir": tmp_path, "num_workers": 2, "micro_batch_tokens": 150}
+
+
+def on_forward(monkeypatch, change):
+    """Stands in for what only a real device does. Forked ranks inherit it."""
+    forward = PackedModel.forward
+    monkeypatch.setattr(PackedModel, "forward", lambda model, batch: change(forward(model, batch), batch))
+
+
+@every_strategy
+@both_types
+def test_fp16_skips_a_step_that_overflows_on_one_rank(settings, monkeypatch, strategy, train_type):
+    def overflow(loss, batch):
+        if 120 + 2 + 21 in batch.lengths:  # The third row, in the first step.
+            loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+    on_forward(monkeypatch, overflow)
+    notices = []
+    first, *rest = ranks.train(
+        **settings, strategy=strategy, train_type=train_type, torch_dtype="fp16", notices=notices
+    )
+    assert (first["grad_norm"], first["loss_scale"], rest[0]["loss_scale"]) == (None, 4096, 2048)
+    assert "Step 1 overflowed" in notices[-1]
+    wanted, _ = plain.train(settings["model"], tiny.UNEQUAL[5:], train_type, 5, [1e-3] * 2)
+    for name in ("loss", "grad_norm"):
+        assert [line[name] for line in rest] == pytest.approx([line[name] for line in wanted], rel=5e-3)
+
+
+@pytest.mark.parametrize(("steps", "message"), [(20, "keeps overflowing, at step 13"), (3, "in every step")])
+def test_lasting_overflow_stops_with_advice(settings, monkeypatch, tmp_path, steps, message):
+    on_forward(monkeypatch, lambda loss, _: loss * torch.nan)
+    with pytest.raises(TrainingError, match=f"{message}.*--torch_dtype bfloat16"):
+        ranks.train(**settings, torch_dtype="fp16", max_steps=steps)
+    assert tiny.read_jsonl(tmp_path / "metrics.jsonl")[0]["loss"] is None, "never shown as 0"
+    assert not (tmp_path / "model").exists()
+
+
+def test_the_loss_scale_grows_back():
+    scale = LossScale().after(1, overflowed=True)
+    for step in range(200):
+        scale = scale.after(step, overflowed=False)
+    assert scale == LossScale()

@@ -1,0 +1,25 @@
+"""The learning rate of each step."""
+
+import pytest
+import torch
+from transformers import get_scheduler
+
+from rayft.trainer.schedule import Schedule
+
+
+def rates(schedule, steps):
+    return [schedule.learning_rate(step + 1, step / steps, (step + 1) / steps) for step in range(steps)]
+
+
+@pytest.mark.parametrize("shape", ["cosine", "linear", "constant", "constant_with_warmup"])
+@pytest.mark.parametrize(("ratio", "warmup_steps"), [(0.1, 0), (0.5, 5)])
+def test_the_schedule_is_that_of_transformers_but_never_zero(shape, ratio, warmup_steps):
+    stock = get_scheduler(shape, torch.optim.SGD([torch.zeros(1)], lr=1), 5, 50).lr_lambdas[0]
+    wanted = [stock(step + 1 if step < 5 else step) for step in range(50)]
+    assert rates(Schedule(1.0, shape, ratio, warmup_steps), 50) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 1000])
+@pytest.mark.parametrize(("ratio", "warmup_steps"), [(0, 0), (0.03, 0), (0.99, 0), (0, 2), (0, 5000)])
+def test_no_step_has_a_rate_of_zero(steps, ratio, warmup_steps):
+    assert all(0 < rate <= 1 for rate in rates(Schedule(1.0, "cosine", ratio, warmup_steps), steps))
