@@ -89,7 +89,7 @@ def _dispatch(words: list[str], owns_process: bool) -> None:
         config = config.replace(val_dataset=[], split_dataset_ratio=0.0)
     with ExitStack() as stack:
         if owns_process and command in ("train", "eval"):
-            from rayft.cluster.warming import head_start
+            from rayft.cluster.head_start import head_start
 
             stack.enter_context(head_start(config))
         _use_settings(command, config, options)
