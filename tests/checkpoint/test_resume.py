@@ -1,5 +1,6 @@
-"""A run that goes on from a checkpoint, against one that was never broken."""
+"""A resumed run against one that was never interrupted."""
 
+import json
 import resource
 import shutil
 import time
@@ -9,25 +10,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import plain, ranks, tiny
+from support import plain, ranks, tiny, work
+from support.cases import STRATEGIES, every
 from support.clusters import flags
 
-from rayft import Config
 from rayft.checkpoint import lease
-from rayft.checkpoint.identity import describe_run, find_earlier_run
 from rayft.cli import main
 from rayft.config.recipe import read_recipe
-from rayft.data.startup import open_data
 from rayft.errors import InputError, TrainingError
 from rayft.events import Command
-from rayft.paths import with_absolute_paths
 
 TIMING = ("step_seconds", "data_wait_seconds", "save_seconds", "eval_seconds", "peak_memory_bytes", "time")
 
 
 def stop_after(count):
-    def wrap(shares):
-        yield from islice(shares, count)
+    def wrap(batches):
+        yield from islice(batches, count)
         raise InputError("broken off")
 
     return wrap
@@ -43,11 +41,8 @@ def figures(metrics):
     return [{name: value for name, value in line.items() if name not in TIMING} for line in metrics]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
-@pytest.mark.parametrize(
-    "more", [{"lora_dropout": 0.2}, {"train_type": "full", "torch_dtype": "bf16"}], ids=["lora", "full"]
-)
-def test_the_same_layout_goes_on_bit_for_bit(settings, tmp_path, strategy, more):
+@every(strategy=STRATEGIES, more=[{"lora_dropout": 0.2}, {"train_type": "full", "torch_dtype": "bf16"}])
+def test_the_same_layout_resumes_bit_for_bit(settings, tmp_path, strategy, more):
     settings |= more | {"strategy": strategy, "num_workers": 2, "num_train_epochs": 2, "split_dataset_ratio": 0.2}
     wanted = ranks.train(**settings, output_dir=tmp_path / "whole")
     with pytest.raises(InputError, match="broken off"):
@@ -79,9 +74,14 @@ def test_a_checkpoint_moves_between_strategies_and_numbers_of_workers(settings, 
 @pytest.mark.parametrize("name", ["optimizer-00001.safetensors", "checkpoint.json", "metrics.jsonl", "rejected.jsonl"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(settings, tmp_path, name):
     settings |= {"output_dir": tmp_path, "num_workers": 2, "max_steps": 5, "save_steps": 2}
-    wanted, notices = ranks.train(**settings), []
+    wanted = ranks.train(**settings)
+    shutil.rmtree(tmp_path / "model")  # Without it, the run is not finished.
+    notices = []
     damaged = tmp_path / "checkpoints/step-000004" / name
-    damaged.unlink() if name == "rejected.jsonl" else damaged.write_bytes(damaged.read_bytes()[:-9] + b"123456789")
+    if name == "rejected.jsonl":
+        damaged.unlink()
+    else:
+        damaged.write_bytes(damaged.read_bytes()[:-9] + b"123456789")
     metrics = ranks.train(**settings, notices=notices)
     assert figures(metrics) == figures(wanted)
     assert [a["time"] == b["time"] for a, b in zip(metrics, wanted, strict=True)] == [True, True, False, False, False]
@@ -105,6 +105,17 @@ def test_a_changed_run_is_refused_by_name_and_a_finished_one_left_alone(settings
     assert {path: path.read_bytes() for path in output.rglob("*") if path.is_file()} == before
 
 
+def test_a_run_from_before_a_setting_existed_has_its_old_default(settings, tmp_path):
+    settings |= {"output_dir": tmp_path, "max_steps": 2}
+    ranks.train(**settings, commands=work.stop)
+    run = json.loads((tmp_path / "run.json").read_text())
+    del run["identity"]["weight_decay"]
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(InputError, match=r"weight_decay was 0\.0, and is now 0\.1"):
+        ranks.train(**settings, weight_decay=0.1)
+    assert len(ranks.train(**settings)) == 2
+
+
 def test_a_run_never_replaces_the_model_that_it_starts_from(settings, tmp_path, capfd):
     settings |= {"model": shutil.copytree(settings["model"], tmp_path / "out/model"), "output_dir": tmp_path / "out"}
     assert main(["train", *flags(settings), "--overwrite_output_dir"]) == 2
@@ -115,20 +126,19 @@ def saved(output):
     return {int(path.parent.name[5:]): path.parent for path in sorted(output.glob("checkpoints/*/checkpoint.json"))}
 
 
-def orders(*given):
+def commands(*given):
     """Rank 1 alone gets them, one for each time that it asks."""
     waiting = list(given)
     return lambda: Command(waiting.pop(0) if waiting and torch.distributed.get_rank() == 1 else 0)
 
 
-@pytest.mark.parametrize("packing", [False, True])
-@pytest.mark.parametrize("asked", [2, 3, 4, 7])
+@every(asked=[2, 3, 4, 7], packing=[False, True])
 def test_all_ranks_stop_together_in_an_epoch_at_its_end_or_in_validation(settings, tmp_path, packing, asked):
     settings |= {"num_workers": 2, "num_train_epochs": 3, "lora_dropout": 0.2, "val_dataset": settings["dataset"]}
     settings |= {"packing": True, "global_batch_size": 2, "max_length": 256} if packing else {}
     settings |= {"torch_dtype": "fp16"} if asked == 7 else {}
     wanted = ranks.train(**settings, output_dir=tmp_path / "whole")
-    assert len(ranks.train(**settings, output_dir=tmp_path, commands=orders(*[0] * (asked - 1), Command.STOP))) < len(
+    assert len(ranks.train(**settings, output_dir=tmp_path, commands=commands(*[0] * (asked - 1), Command.STOP))) < len(
         wanted
     )
     assert saved(tmp_path) and not (tmp_path / "model").exists()
@@ -154,7 +164,7 @@ def test_which_checkpoints_are_kept(settings, tmp_path, more, kept):
 
 def test_a_relaunch_keeps_the_checkpoints_that_were_asked_for_and_no_others(settings, tmp_path):
     settings |= {"output_dir": tmp_path, "max_steps": 8, "save_minutes": 1e-9, "num_workers": 2}
-    ranks.train(**settings, save_steps=2, commands=orders(0, 0, 0, 0, Command.STOP))
+    ranks.train(**settings, save_steps=2, commands=commands(0, 0, 0, 0, Command.STOP))
     ranks.train(**settings)
     assert list(saved(tmp_path)) == [2, 4, 7, 8]
 
@@ -167,7 +177,7 @@ def test_save_only_model_stays_resumable_and_every_checkpoint_exports(settings, 
     def with_optimizer():
         return [step for step, folder in saved(tmp_path).items() if list(folder.glob("optimizer*"))]
 
-    ranks.train(**settings, commands=orders(0, Command.STOP))
+    ranks.train(**settings, commands=commands(0, Command.STOP))
     assert (list(saved(tmp_path)), with_optimizer()) == ([1, 2], [2])
     ranks.train(**settings)
     assert (list(saved(tmp_path)), with_optimizer()) == ([1, 2, 3], [])
@@ -188,27 +198,26 @@ def test_a_picked_checkpoint_replaces_nothing_unless_asked(settings, tmp_path):
     wanted = ranks.train(**settings)
     settings |= {"resume_from_checkpoint": saved(tmp_path / "first")[2]}
     with pytest.raises(InputError, match="would replace other work"):
-        find_earlier_run(Config(**settings))
+        ranks.train(**settings)
     for more in ({"output_dir": tmp_path / "second"}, {"overwrite_output_dir": True}):
-        assert find_earlier_run(Config(**settings | more)).resumed_from
         metrics = ranks.train(**settings | more)
         assert figures(metrics) == figures(wanted)
         assert [a == b for a, b in zip(metrics, wanted, strict=True)] == [True, True, False, False, False]
     (settings["resume_from_checkpoint"] / "weights-00000.safetensors").write_bytes(b"damaged")
     assert main(["train", *flags(settings), "--overwrite_output_dir"]) == 2
     assert list(saved(tmp_path / "first")) == [2, 4]
-    with pytest.raises(InputError, match="no whole checkpoint"):
-        find_earlier_run(Config(**settings | {"resume_from_checkpoint": tmp_path}))
+    with pytest.raises(InputError, match="not a complete rayft checkpoint"):
+        ranks.train(**settings | {"resume_from_checkpoint": tmp_path})
 
 
 def test_a_full_disk_is_told_and_leaves_earlier_checkpoints_whole(settings, tmp_path):
     settings |= {"output_dir": tmp_path, "save_steps": 2, "max_steps": 5, "save_total_limit": 1, "num_workers": 2}
 
-    def filling_up(shares):
-        for share in shares:
-            if share.info.after.step == 4:
+    def filling_up(batches):
+        for batch in batches:
+            if batch.info.after.step == 4:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
-            yield share
+            yield batch
 
     with pytest.raises(TrainingError, match=r"Cannot write .*step-000004(.|\n)*has room"):
         ranks.train(**settings, wrap_batches=filling_up)
@@ -239,10 +248,7 @@ def test_the_lease_refuses_a_live_run_and_outwaits_a_dead_one(tmp_path, monkeypa
 def test_a_checkpoint_of_format_version_1_resumes(tmp_path, monkeypatch):
     """Its files are never made anew: they are what users have."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/checkpoint-v1", tmp_path / "copy"))
-    config = with_absolute_paths(Config(**read_recipe("output/checkpoints/step-000003/config.yaml")))
-    earlier, data = find_earlier_run(config), open_data(config)
-    earlier.check(describe_run(config, {}, data))
-    metrics = ranks.train(**config.model_dump())
+    metrics = ranks.train(**read_recipe("output/checkpoints/step-000003/config.yaml"))
     assert metrics[:3] == tiny.read_jsonl(Path("output/checkpoints/step-000003/metrics.jsonl"))
     wanted = tiny.read_jsonl(Path("unbroken.jsonl"))
     plain.assert_same_steps(metrics, wanted)

@@ -4,13 +4,12 @@ import multiprocessing
 
 import pytest
 from safetensors.torch import save_file
-from support import ranks, tiny
+from support import ranks, small_run
 
 
 @pytest.fixture
 def settings(model_dir, tmp_path):
-    settings = {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)}
-    return settings | {"output_dir": tmp_path, "num_workers": 2}
+    return small_run.settings(model_dir(), tmp_path)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
@@ -22,5 +21,5 @@ def test_ranks_write_their_shards_at_the_same_time(settings, monkeypatch, strate
         save_file(tensors, path)
 
     monkeypatch.setattr("rayft.checkpoint.writing.save_file", save_together)
-    ranks.train(**settings, strategy=strategy, save_steps=1)
+    ranks.train(**settings, strategy=strategy, save_steps=3)
     assert len(list(settings["output_dir"].glob("checkpoints/*/*.safetensors"))) == 4

@@ -7,14 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import plain, ranks, tiny
+from support.cases import STRATEGIES, TRAIN_TYPES, every
 from transformers import AutoTokenizer
 
 from rayft.errors import TrainingError
 from rayft.plan.memory import LOSS_CHUNK
 
-STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
-every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
-both_types = pytest.mark.parametrize("train_type", ["lora", "full"])
 IN_ORDER = {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 1e-3}
 
 
@@ -22,7 +20,9 @@ IN_ORDER = {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 
 def run(tmp_path):
     def run(model, rows, **settings):
         dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
-        return ranks.train(model=model, dataset=dataset, output_dir=tmp_path, **IN_ORDER | settings)
+        return ranks.train(
+            model=model, dataset=dataset, output_dir=tmp_path, overwrite_output_dir=True, **IN_ORDER | settings
+        )
 
     return run
 
@@ -32,9 +32,8 @@ def reference(model, train_type):
     return plain.train(model, tiny.UNEQUAL, train_type, batch=5, rates=[1e-3] * 6, weight_decay=0.5)
 
 
-@every_strategy
-@both_types
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@every(strategy=STRATEGIES, workers=[2, 3, 1])
+@pytest.mark.parametrize("train_type", TRAIN_TYPES)
 def test_steps_validation_and_export_match_the_plain_loop(run, model_dir, tmp_path, strategy, train_type, workers):
     model, held_out = model_dir(), tiny.pairs([(5, 50), (30, 2), (1, 1), (8, 8), (2, 70), (3, 3)], seed=1)
     metrics = run(
@@ -62,9 +61,7 @@ def test_steps_validation_and_export_match_the_plain_loop(run, model_dir, tmp_pa
             assert weight.abs().sum(dim=1).all(), f"a rank's part of {name} is empty"
 
 
-@every_strategy
-@both_types
-@pytest.mark.parametrize("tied", [True, False])
+@every(strategy=STRATEGIES, train_type=["full", "lora"], tied=[True, False])
 def test_five_loss_chunks_beside_a_rank_with_none(run, model_dir, tmp_path, strategy, train_type, tied):
     model, rows = model_dir(tie_word_embeddings=tied), tiny.pairs([(3, 4 * LOSS_CHUNK + 20), (4, 4)])
     metrics = run(model, rows, strategy=strategy, train_type=train_type, num_workers=2, global_batch_size=1)
@@ -73,8 +70,7 @@ def test_five_loss_chunks_beside_a_rank_with_none(run, model_dir, tmp_path, stra
     plain.assert_same_model(model, tmp_path / "model", trained)
 
 
-@every_strategy
-@both_types
+@every(strategy=STRATEGIES, train_type=["full", "lora"])
 def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strategy, train_type):
     settings = {"gradient_checkpointing": True, "max_grad_norm": 0, "lr_scheduler_type": "linear", "max_steps": 4}
     settings |= {"warmup_steps": 2, "global_batch_size": 5, "micro_batch_tokens": 150, "num_workers": 2}
@@ -84,9 +80,7 @@ def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strateg
     plain.assert_same_steps(metrics, plain.train(model_dir(), tiny.UNEQUAL, train_type, 5, rates, clip=0)[0])
 
 
-@every_strategy
-@both_types
-@pytest.mark.parametrize("dtype", ["bf16", pytest.param("fp16", marks=pytest.mark.chaos)])
+@every(strategy=STRATEGIES, train_type=["full", "lora"], dtype=["bf16", "fp16"])
 def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_type, dtype):
     """The mean gradient of 64 copies of a row is that row's. Summed in bf16, it is off by a per cent or so."""
     settings = {"strategy": strategy, "train_type": train_type, "torch_dtype": dtype, "num_workers": 2}
@@ -103,7 +97,7 @@ def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_typ
     assert one["grad_norm"] == pytest.approx(exact["grad_norm"], rel=2e-2)
 
 
-@every_strategy
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_bf16_updates_reach_fp32_masters(run, model_dir, tmp_path, strategy):
     """Next to a weight of 1, a step of 1e-3 rounds to nothing in bf16. Twelve of them must add up all the same."""
     settings = {"train_type": "full", "torch_dtype": "bf16", "num_workers": 2, "max_steps": 12}
@@ -120,8 +114,7 @@ def test_the_split_of_a_step_does_not_weight_its_rows(run, model_dir, workers, m
     plain.assert_same_steps(metrics, plain.train(model_dir(), rows, "full", batch=8, rates=[1e-3])[0])
 
 
-@pytest.mark.parametrize("packing", [False, True])
-@pytest.mark.parametrize("count", [1, 5, 7])
+@every(count=[1, 5, 7], packing=[False, True])
 def test_ranks_agree_on_every_step_however_few_the_rows(run, model_dir, count, packing):
     rows = [*tiny.pairs([(9, 9)] * count), "not JSON"]
     settings = {"packing": packing, "max_length": 64, "global_batch_size": 2, "max_rejected_ratio": 1}
@@ -133,17 +126,17 @@ def test_ranks_agree_on_every_step_however_few_the_rows(run, model_dir, count, p
 def test_slow_tokenizing_never_waits_inside_a_collective(run, model_dir):
     """Tokenizing everything takes twice the group's time limit."""
 
-    def slowly(shares):
-        for share in shares:
+    def slowly(batches):
+        for batch in batches:
             time.sleep(0.5)
-            yield share
+            yield batch
 
     metrics = run(model_dir(), tiny.UNEQUAL, wrap_batches=slowly, timeout=3, num_workers=2, global_batch_size=1)
     assert len(metrics) == 12
     assert all(line["data_wait_seconds"] >= 0.5 for line in metrics)
 
 
-@every_strategy
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_diverging_run_stops_and_saves_nothing(run, model_dir, tmp_path, strategy):
     with pytest.raises(TrainingError, match="Lower --learning_rate"):
         run(model_dir(), tiny.UNEQUAL, strategy=strategy, learning_rate=1e30, max_steps=5, num_workers=2)

@@ -5,17 +5,15 @@ import json
 import pytest
 import torch
 import yaml
-from support import ranks, tiny
+from support import ranks, small_run
 
 from rayft import TrainingError
-from rayft.model.packed_model import PackedModel
 from rayft.plan.accelerators import by_name
 
 
 @pytest.fixture
 def settings(model_dir, tmp_path):
-    settings = {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)}
-    return settings | {"output_dir": tmp_path, "num_workers": 2}
+    return small_run.settings(model_dir(), tmp_path)
 
 
 def test_the_records_name_fsdp_when_it_takes_the_place_of_zero(settings, monkeypatch, tmp_path):
@@ -27,7 +25,6 @@ def test_the_records_name_fsdp_when_it_takes_the_place_of_zero(settings, monkeyp
 
 
 def test_a_card_without_bf16_is_not_told_to_use_it(settings, monkeypatch):
-    forward = PackedModel.forward
-    monkeypatch.setattr(PackedModel, "forward", lambda model, batch: forward(model, batch) * torch.nan)
+    small_run.change_loss(monkeypatch, lambda loss, _: loss * torch.nan)
     with pytest.raises(TrainingError, match=r"overflowed.*--torch_dtype float32\."):
         ranks.train(**settings, torch_dtype="fp16", max_length=256, job_changes={"accelerator": by_name("T4")})

@@ -8,7 +8,8 @@ from support import devices, plain, tiny, work
 from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.gpu
-STRATEGIES = ["ddp", "zero1", "zero2", "zero3", "fsdp"]
+# `make test-gpu` runs these too.
+SLOW = pytest.mark.chaos
 # Those of the same precisions on the CPU.
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 2e-2}
 WIDER = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 96}
@@ -50,8 +51,17 @@ def half():
 @pytest.mark.parametrize(
     ("strategy", "train_type", "offload"),
     [
-        *((strategy, train_type, False) for strategy in STRATEGIES for train_type in ("lora", "full")),
-        ("zero2", "full", True),
+        ("ddp", "lora", False),
+        ("zero1", "full", False),
+        ("zero2", "lora", False),
+        ("zero3", "full", False),
+        ("fsdp", "lora", False),
+        pytest.param("ddp", "full", False, marks=SLOW),
+        pytest.param("zero1", "lora", False, marks=SLOW),
+        pytest.param("zero2", "full", False, marks=SLOW),
+        pytest.param("zero3", "lora", False, marks=SLOW),
+        pytest.param("fsdp", "full", False, marks=SLOW),
+        pytest.param("zero2", "full", True, marks=SLOW),
         ("zero3", "lora", True),
         ("fsdp", "full", True),
     ],
@@ -75,12 +85,12 @@ def test_every_engine_trains_evaluates_saves_and_resumes(run, model_dir, tmp_pat
     ("strategy", "train_type", "dtype"),
     [
         ("ddp", "lora", "float16"),
-        ("ddp", "full", "bfloat16"),
-        ("zero1", "lora", "bfloat16"),
+        pytest.param("ddp", "full", "bfloat16", marks=SLOW),
+        pytest.param("zero1", "lora", "bfloat16", marks=SLOW),
         ("zero2", "full", "bfloat16"),
         ("zero3", "full", "float16"),
         ("fsdp", "lora", "bfloat16"),
-        ("fsdp", "full", "float16"),
+        pytest.param("fsdp", "full", "float16", marks=SLOW),
     ],
 )
 def test_every_engine_in_16_bits(run, model_dir, strategy, train_type, dtype):
@@ -117,7 +127,7 @@ def test_groups_beside_the_default_one(run, model_dir, settings):
     assert_close(metrics, model, "lora", half())
 
 
-@pytest.mark.parametrize(("strategy", "train_type"), [("ddp", "lora"), ("fsdp", "full")])
+@pytest.mark.parametrize(("strategy", "train_type"), [pytest.param("ddp", "lora", marks=SLOW), ("fsdp", "full")])
 def test_compiled_layers_and_loss(run, model_dir, strategy, train_type):
     """The compiler has no code for the pretend device, so there the run must fall back."""
     model = model_dir("qwen2", **WIDER)
@@ -133,13 +143,13 @@ def test_compiled_layers_and_loss(run, model_dir, strategy, train_type):
     ("strategy", "train_type", "more"),
     [
         ("ddp", "lora", {}),
-        ("zero1", "lora", {"gradient_checkpointing": True}),
+        pytest.param("zero1", "lora", {"gradient_checkpointing": True}, marks=SLOW),
         ("zero1", "full", {}),
-        ("zero2", "full", {}),
+        pytest.param("zero2", "full", {}, marks=SLOW),
         ("zero2", "full", {"offload": True}),
         ("zero3", "full", {}),
-        ("zero3", "full", {"offload": True}),
-        ("fsdp", "full", {"offload": True}),
+        pytest.param("zero3", "full", {"offload": True}, marks=SLOW),
+        pytest.param("fsdp", "full", {"offload": True}, marks=SLOW),
     ],
     ids=str,
 )

@@ -2,38 +2,26 @@
 
 import pytest
 import torch
-from support import plain, ranks, tiny
+from support import plain, ranks, small_run, tiny
+from support.cases import STRATEGIES, TRAIN_TYPES, every
 
 from rayft import TrainingError
 from rayft.engine.loss_scale import LossScale
-from rayft.model.packed_model import PackedModel
-
-every_strategy = pytest.mark.parametrize("strategy", ["ddp", "zero1", "zero2", "zero3", "fsdp"])
-both_types = pytest.mark.parametrize("train_type", ["lora", "full"])
 
 
 @pytest.fixture
 def settings(model_dir, tmp_path):
-    settings = {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)}
-    settings |= {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 1e-3, "global_batch_size": 5}
-    return settings | {"output_dir": tmp_path, "num_workers": 2, "micro_batch_tokens": 150}
+    return small_run.settings(model_dir(), tmp_path)
 
 
-def on_forward(monkeypatch, change):
-    """Stands in for what only a real device does. Forked ranks inherit it."""
-    forward = PackedModel.forward
-    monkeypatch.setattr(PackedModel, "forward", lambda model, batch: change(forward(model, batch), batch))
-
-
-@every_strategy
-@both_types
+@every(strategy=STRATEGIES, train_type=TRAIN_TYPES)
 def test_fp16_skips_a_step_that_overflows_on_one_rank(settings, monkeypatch, strategy, train_type):
     def overflow(loss, batch):
         if 120 + 2 + 21 in batch.lengths:  # The third row, in the first step.
             loss.register_hook(lambda gradient: gradient * torch.inf)
         return loss
 
-    on_forward(monkeypatch, overflow)
+    small_run.change_loss(monkeypatch, overflow)
     notices = []
     first, *rest = ranks.train(
         **settings, strategy=strategy, train_type=train_type, torch_dtype="fp16", notices=notices
@@ -47,7 +35,7 @@ def test_fp16_skips_a_step_that_overflows_on_one_rank(settings, monkeypatch, str
 
 @pytest.mark.parametrize(("steps", "message"), [(20, "keeps overflowing, at step 13"), (3, "in every step")])
 def test_lasting_overflow_stops_with_advice(settings, monkeypatch, tmp_path, steps, message):
-    on_forward(monkeypatch, lambda loss, _: loss * torch.nan)
+    small_run.change_loss(monkeypatch, lambda loss, _: loss * torch.nan)
     with pytest.raises(TrainingError, match=f"{message}.*--torch_dtype bfloat16"):
         ranks.train(**settings, torch_dtype="fp16", max_steps=steps)
     assert tiny.read_jsonl(tmp_path / "metrics.jsonl")[0]["loss"] is None, "never shown as 0"

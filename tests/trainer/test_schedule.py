@@ -16,10 +16,15 @@ def rates(schedule, steps):
 def test_the_schedule_is_that_of_transformers_but_never_zero(shape, ratio, warmup_steps):
     stock = get_scheduler(shape, torch.optim.SGD([torch.zeros(1)], lr=1), 5, 50).lr_lambdas[0]
     wanted = [stock(step + 1 if step < 5 else step) for step in range(50)]
-    assert rates(Schedule(1.0, shape, ratio, warmup_steps), 50) == pytest.approx(wanted)
+    assert rates(Schedule(peak=1.0, shape=shape, warmup_ratio=ratio, warmup_steps=warmup_steps), 50) == pytest.approx(
+        wanted
+    )
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 1000])
 @pytest.mark.parametrize(("ratio", "warmup_steps"), [(0, 0), (0.03, 0), (0.99, 0), (0, 2), (0, 5000)])
 def test_no_step_has_a_rate_of_zero(steps, ratio, warmup_steps):
-    assert all(0 < rate <= 1 for rate in rates(Schedule(1.0, "cosine", ratio, warmup_steps), steps))
+    assert all(
+        0 < rate <= 1
+        for rate in rates(Schedule(peak=1.0, shape="cosine", warmup_ratio=ratio, warmup_steps=warmup_steps), steps)
+    )
