@@ -1,4 +1,4 @@
-"""The model card: what a saved model says of its training, for people."""
+"""The model card: the README.md that tells people how a saved model was trained."""
 
 from __future__ import annotations
 
@@ -11,24 +11,47 @@ from rayft import storage
 
 
 def write_card(folder: str, record: dict[str, Any]) -> None:
+    """`record` is the content of training.json."""
     is_adapter = storage.exists(storage.join(folder, "adapter_config.json"))
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
-    header |= {"base_model": record["base_model"]} if record["base_is_on_the_hub"] else {}
-    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
     parts = [
-        f"---\n{yaml.safe_dump(header | {'tags': ['rayft', 'sft']})}---",
-        f"# A fine-tuned {'LoRA adapter' if is_adapter else 'model'}",
-        f"It was trained with rayft, and loads with `{loader}`. Use the chat template and the generation settings in "
-        "this folder" + (", and the system prompt below." if record["system"] else "."),
+        _front_matter(record, is_adapter),
+        _introduction(record, is_adapter),
         _section("Base model", {"name": record["base_model"]}),
-        *([_section("System prompt", {"system": record["system"]})] if record["system"] else []),
-        *(_section(name.capitalize(), record[name]) for name in ("result", "data", "settings")),
     ]
-    storage.write(storage.join(folder, "README.md"), "\n\n".join(parts).encode() + b"\n")
+    if record["system"]:
+        parts.append(_section("System prompt", {"system": record["system"]}))
+    for name in ("result", "data", "settings"):
+        parts.append(_section(name.capitalize(), record[name]))
+    text = "\n\n".join(parts) + "\n"
+    storage.write(storage.join(folder, "README.md"), text.encode())
+
+
+def _front_matter(record: dict[str, Any], is_adapter: bool) -> str:
+    """The metadata that the Hugging Face hub reads."""
+    metadata = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["rayft", "sft"],
+    }
+    if record["base_is_on_the_hub"]:
+        metadata["base_model"] = record["base_model"]
+    return f"---\n{yaml.safe_dump(metadata)}---"
+
+
+def _introduction(record: dict[str, Any], is_adapter: bool) -> str:
+    kind = "LoRA adapter" if is_adapter else "model"
+    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
+    system_prompt = ", and the system prompt below" if record["system"] else ""
+    return (
+        f"# A fine-tuned {kind}\n\n"
+        f"It was trained with rayft, and loads with `{loader}`. "
+        f"Use the chat template and the generation settings in this folder{system_prompt}."
+    )
 
 
 def _section(title: str, values: dict[str, Any]) -> str:
-    """Users' text stays text, inside a fence that it cannot close."""
+    """The code fence is longer than any run of backticks in the user's text, so that text cannot close it."""
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"## {title}\n\n{fence}yaml\n{text}{fence}"

@@ -1,10 +1,11 @@
-"""What a person sees: the plan, then a progress bar, or plain lines off a terminal."""
+"""What the user sees: the plan, then a progress bar on a terminal, or plain lines anywhere else."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import IO
 
@@ -20,38 +21,34 @@ from rayft.events import Event, Metrics, Notice, Phase
 from rayft.plan.choice import Plan
 from rayft.plan.fitting import gibibytes
 
-_LINE_SECONDS = 10
-_SILENCE_SECONDS = 45
+_SECONDS_BETWEEN_LINES = 10
+_MAX_SILENCE_SECONDS = 45
+# The speed and the time left are averaged over this many steps.
 _RECENT_STEPS = 20
+_SHOWN_FORMATS = 3
 
 
 def plain_console(stream: IO[str]) -> rich.console.Console:
-    """Users' text stays text: brackets in it are no markup."""
+    """A console that does not read brackets in the user's text as markup."""
     return rich.console.Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _method(plan: Plan) -> str:
-    extras = ["compiled"] * plan.compile + ["offload"] * plan.offload
-    extras += [f"gradient checkpointing in {_count(plan.recomputed_layers, 'layer')}"] * plan.gradient_checkpointing
-    extras += [f"sequences split over {plan.sequence_parallel_size}"] * (plan.sequence_parallel_size > 1)
-    return ", ".join([plan.strategy, plan.torch_dtype, *extras])
+@dataclass(frozen=True, kw_only=True)
+class _StepTiming:
+    seconds: float
+    tokens: int
+    fraction_of_run: float
 
 
 class Console:
     def __init__(self, stream: IO[str], logging_steps: int | None = None) -> None:
-        self._out, self._logging_steps = plain_console(stream), logging_steps
-        self._started = self._heard = self._spoke = time.monotonic()
+        self._out = plain_console(stream)
+        self._logging_steps = logging_steps
+        self._started_at = time.monotonic()
+        self._last_event_at = self._started_at
+        self._last_line_at = self._started_at
         self._phase = "reading the model's config and a sample of the data"
-        # For each recent step: its seconds, its tokens, and the share of the run that it was.
-        self._recent: deque[tuple[float, int, float]] = deque(maxlen=_RECENT_STEPS)
+        self._recent_steps: deque[_StepTiming] = deque(maxlen=_RECENT_STEPS)
         self._bar = Progress(
             BarColumn(bar_width=20),
             TaskProgressColumn(),
@@ -64,49 +61,45 @@ class Console:
         )
         self._task = self._bar.add_task(self._phase, total=1.0)
         self._closed = threading.Event()
-        threading.Thread(target=self._break_silence, daemon=True).start()
+        threading.Thread(target=self._report_long_silences, daemon=True).start()
 
-    def _break_silence(self) -> None:
-        while not self._closed.wait(1):
-            now = time.monotonic()
-            # A bar that moves is no silence.
-            latest = max(self._spoke, self._heard if self._bar.live.is_started else 0)
-            if now - latest > _SILENCE_SECONDS:
-                self.say(f"Still {self._phase}. The command has run for {_clock(now - self._started)}.")
+    def say(self, line: str, style: str | None = None) -> None:
+        self._out.print(printable(line), style=style)
+        self._last_line_at = time.monotonic()
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", style="yellow")
 
     def phase(self, text: str) -> None:
+        """Sets what the command is busy with. It is shown if that takes long."""
         self._phase = text
-        if not self._recent and self._bar.live.is_started:
+        if not self._recent_steps and self._bar.live.is_started:
             self._bar.update(self._task, description=text)
 
     def show_plan(
         self, config: ResolvedConfig, plan: Plan, cluster: str, data: Data, trainable_params: int, steps: int
     ) -> None:
-        method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
-        method += " on 4-bit weights" if config.quant_bits else ""
-        batch = config.global_batch_size or 0
-        size = f"{batch} x {config.max_length:,} tokens" if config.packing else _count(batch, "example")
-        length = f"{steps:,}" if config.max_steps else f"about {steps:,}"
-        names = ", ".join(source.name for source in data.train.sources)
-        rows = {
-            "Model": f"{config.model}, {method}, {trainable_params:,} trained values",
-            "Data": f"{names}: {'; '.join(data.formats()[:3])}, up to {config.max_length:,} tokens",
-            "Steps": f"{length} of {size}, learning rate {config.learning_rate:g}",
-            "Workers": f"{config.num_workers} x {plan.accelerator} on {cluster}, {_method(plan)}",
-            "Output": config.output_dir,
-        }
-        for name, text in rows.items():
-            self.say(f"{name:<8} {text}")
+        """The summary at the start of training."""
+        sources = ", ".join(source.name for source in data.train.sources)
+        formats = "; ".join(data.formats()[:_SHOWN_FORMATS])
+        num_steps = f"{steps:,}" if config.max_steps else f"about {steps:,}"
+        self.say(f"Model    {config.model}, {_describe_method(config)}, {trainable_params:,} trainable parameters")
+        self.say(f"Data     {sources}: {formats}, up to {config.max_length:,} tokens")
+        self.say(f"Steps    {num_steps} of {_describe_batch(config)}, learning rate {config.learning_rate:g}")
+        self.say(f"Workers  {config.num_workers} x {plan.accelerator} on {cluster}, {_describe_strategy(plan)}")
+        self.say(f"Output   {config.output_dir}")
         for warning in plan.warnings:
             self.warn(warning)
         if not self._bar.disable:
             self._bar.start()
 
     def explain_plan(self, plan: Plan) -> None:
-        self.say(f"Workers  {plan.num_workers} x {plan.accelerator} over {plan.backend}, {_method(plan)}")
+        """The output of `rayft plan`."""
+        self.say(f"Workers  {plan.num_workers} x {plan.accelerator} over {plan.backend}, {_describe_strategy(plan)}")
         self.say(f"Memory   of {gibibytes(plan.device_memory_bytes)} for each, at a max_length of {plan.max_length:,}:")
         for part, size in plan.memory_bytes.items():
-            self.say(f"  {'on the host' if part == 'host' else part:<12}{gibibytes(size):>12}")
+            label = "on the host" if part == "host" else part
+            self.say(f"  {label:<12}{gibibytes(size):>12}")
         self.say(
             f"Time     an estimated {plan.estimated_step_seconds:,.2f} s a step, "
             f"of which {plan.estimated_communication_seconds:,.2f} s are communication: "
@@ -117,14 +110,13 @@ class Console:
         for warning in plan.warnings:
             self.warn(warning)
 
-    def warn(self, text: str) -> None:
-        self.say(f"warning: {text}", style="yellow")
-
     def show(self, event: Event | None) -> None:
         if event is not None:
-            self._heard = time.monotonic()
-        if isinstance(event, Notice):
-            (self.warn if event.warning else self.say)(event.text)
+            self._last_event_at = time.monotonic()
+        if isinstance(event, Notice) and event.warning:
+            self.warn(event.text)
+        elif isinstance(event, Notice):
+            self.say(event.text)
         elif isinstance(event, Phase):
             self.phase(event.text)
         elif isinstance(event, Started) and event.checkpoint:
@@ -134,34 +126,12 @@ class Console:
         elif isinstance(event, Metrics):
             self._show_step(event)
 
-    def _show_step(self, event: Metrics) -> None:
-        values, first = event.values, not self._recent
-        # The first step waits for the tokenizers to start, which says nothing about the rest.
-        self._recent.append(
-            (values["step_seconds"] - values["data_wait_seconds"] * first, values["tokens"], event.gain)
-        )
-        seconds, tokens, progress = map(sum, zip(*self._recent, strict=True))
-        left = _clock(seconds / progress * (1 - event.progress)) if progress > 0 else "?"
-        loss = "overflow" if values["loss"] is None else f"{values['loss']:.4f}"
-        line = f"step {values['step']}  loss {loss}  {tokens / seconds:,.0f} tokens/s  {left} left"
-        self._bar.update(self._task, completed=event.progress, description=line)
-        every = self._logging_steps
-        due = values["step"] % every == 0 if every else time.monotonic() - self._spoke >= _LINE_SECONDS
-        if self._bar.disable and (due or first or event.progress == 1):
-            self.say(f"{event.progress:4.0%}  {line}")
-
-    def say(self, line: str, style: str | None = None) -> None:
-        self._out.print(printable(line), style=style)
-        self._spoke = time.monotonic()
-
     def show_accounts(self, training: RowStats, validation: RowStats) -> None:
-        for name, row_stats in (("Training", training), ("Validation", validation)):
-            if row_stats.rows:
-                cut = f" ({row_stats.truncated:,} cut to max_length)" if row_stats.truncated else ""
-                rejected = f"{row_stats.rejected:,} rejected ({row_stats.by_reason()}): see rejected.jsonl"
-                self.say(
-                    f"{name} rows: {row_stats.kept:,} used{cut}, {rejected if row_stats.rejected else '0 rejected'}."
-                )
+        """How many rows were used, and how many were rejected."""
+        if training.rows:
+            self.say(f"Training rows: {_describe_rows(training)}.")
+        if validation.rows:
+            self.say(f"Validation rows: {_describe_rows(validation)}.")
 
     def show_result(
         self,
@@ -178,10 +148,93 @@ class Console:
             self.say(f"The model is that of step {best_step}, which had the lowest validation loss.")
         if report:
             self.say(f"The report is {report}")
-        elapsed = _clock(time.monotonic() - self._started)
+        elapsed = _duration(time.monotonic() - self._started_at)
         self.say(f"Finished {_count(steps, 'step')} in {elapsed}. The model is in {model_dir}")
 
     def close(self) -> None:
         self._closed.set()
         if not self._bar.disable:
             self._bar.stop()
+
+    def _show_step(self, event: Metrics) -> None:
+        metrics = event.values
+        is_first = not self._recent_steps
+        seconds = metrics["step_seconds"]
+        if is_first:
+            # It waits for the tokenizers to start, which says nothing about the later steps.
+            seconds -= metrics["data_wait_seconds"]
+        self._recent_steps.append(_StepTiming(seconds=seconds, tokens=metrics["tokens"], fraction_of_run=event.gain))
+
+        loss = "overflow" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
+        line = f"step {metrics['step']}  loss {loss}  {self._describe_speed(event.progress)}"
+        self._bar.update(self._task, completed=event.progress, description=line)
+        is_last = event.progress == 1
+        if self._bar.disable and (is_first or is_last or self._line_is_due(metrics["step"])):
+            self.say(f"{event.progress:4.0%}  {line}")
+
+    def _describe_speed(self, progress: float) -> str:
+        """time left = seconds of the recent steps / their fraction of the run * (1 - progress)"""
+        seconds = sum(step.seconds for step in self._recent_steps)
+        tokens = sum(step.tokens for step in self._recent_steps)
+        fraction = sum(step.fraction_of_run for step in self._recent_steps)
+        time_left = _duration(seconds / fraction * (1 - progress)) if fraction > 0 else "?"
+        return f"{tokens / seconds:,.0f} tokens/s  {time_left} left"
+
+    def _line_is_due(self, step: int) -> bool:
+        if self._logging_steps:
+            return step % self._logging_steps == 0
+        return time.monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES
+
+    def _report_long_silences(self) -> None:
+        while not self._closed.wait(timeout=1):
+            last_change = self._last_line_at
+            if self._bar.live.is_started:
+                # Events move the bar, which also shows that the run is alive.
+                last_change = max(last_change, self._last_event_at)
+            now = time.monotonic()
+            if now - last_change > _MAX_SILENCE_SECONDS:
+                self.say(f"Still {self._phase}. The command has run for {_duration(now - self._started_at)}.")
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _describe_method(config: ResolvedConfig) -> str:
+    method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
+    if config.quant_bits:
+        method += " on 4-bit weights"
+    return method
+
+
+def _describe_batch(config: ResolvedConfig) -> str:
+    if config.packing:
+        return f"{config.global_batch_size} x {config.max_length:,} tokens"
+    return _count(config.global_batch_size, "example")
+
+
+def _describe_strategy(plan: Plan) -> str:
+    parts: list[str] = [plan.strategy, plan.torch_dtype]
+    if plan.compile:
+        parts.append("compiled")
+    if plan.offload:
+        parts.append("offload")
+    if plan.gradient_checkpointing:
+        parts.append(f"gradient checkpointing in {_count(plan.recomputed_layers, 'layer')}")
+    if plan.sequence_parallel_size > 1:
+        parts.append(f"sequence parallelism over {plan.sequence_parallel_size}")
+    return ", ".join(parts)
+
+
+def _describe_rows(stats: RowStats) -> str:
+    text = f"{stats.kept:,} used"
+    if stats.truncated:
+        text += f" ({stats.truncated:,} cut to max_length)"
+    text += f", {stats.rejected:,} rejected"
+    if stats.rejected:
+        text += f" ({stats.by_reason()}): see rejected.jsonl"
+    return text

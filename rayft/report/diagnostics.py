@@ -1,4 +1,4 @@
-"""What a run's records say in words, each with the flag that mends it."""
+"""The problems that a run's measurements show, each with the flag that fixes it."""
 
 from __future__ import annotations
 
@@ -7,82 +7,139 @@ from collections.abc import Iterator
 from rayft.plan.fitting import USABLE, gibibytes
 from rayft.report.history import History
 
-# These settings cannot change when a run goes on.
-_ANEW = ", with a new --output_dir"
+# The last validation loss counts as risen above this multiple of the lowest.
+_RISEN_LOSS_RATIO = 1.02
+_MAX_BAD_ROW_FRACTION = 0.02
+_TOLERATED_LONG_ROWS = 2
+_MAX_DATA_WAIT_FRACTION = 0.05
+_TOLERATED_DATA_WAIT_SECONDS = 1
+# For checkpoints, and for validation.
+_MAX_OVERHEAD_FRACTION = 0.2
+_TOLERATED_OVERHEAD_SECONDS = 60
+_MAX_MEMORY_FRACTION = 0.95
+_MAX_OVERFLOW_FRACTION = 0.05
+# Ends the advice to change a setting that a resumed run must keep.
+_IN_A_NEW_RUN = ", with a new --output_dir"
 
 
 def diagnose(run: History) -> list[str]:
-    checks = (_validation, _rows, _time, _sharding, _memory, _overflows) if run.steps else ()
-    return [text for check in checks for text in check(run)]
+    """Only what the measurements show. The plan's warnings were printed when the run started."""
+    if not run.steps:
+        return []
+    checks = (_validation_loss, _long_rows, _unusable_rows, _data_wait, _overheads, _sharding, _memory, _overflows)
+    return [problem for check in checks for problem in check(run)]
 
 
-def _validation(run: History) -> Iterator[str]:
+def all_problems(run: History) -> list[str]:
+    """For a reader who did not see the run start: the plan's warnings, and then what the measurements show."""
+    return [*run.plan["warnings"], *diagnose(run)]
+
+
+def _validation_loss(run: History) -> Iterator[str]:
     if not run.evaluations:
         return
-    best, last = min(run.evaluations, key=lambda line: line["eval_loss"]), run.evaluations[-1]
-    if last["eval_loss"] <= 1.02 * best["eval_loss"]:
+    best = min(run.evaluations, key=lambda line: line["eval_loss"])
+    last = run.evaluations[-1]
+    if last["eval_loss"] <= _RISEN_LOSS_RATIO * best["eval_loss"]:
         return
     rise = f"The validation loss rose from {best['eval_loss']:.3f} at step {best['step']} to {last['eval_loss']:.3f}."
-    if not best["step"]:
-        yield f"{rise} Training made the model worse. Lower --learning_rate{_ANEW}."
+    if best["step"] == 0:
+        yield f"{rise} Training made the model worse. Lower --learning_rate{_IN_A_NEW_RUN}."
     elif run.settings.get("load_best_model_at_end"):
-        yield f"{rise} The result is the best step's. Fewer --num_train_epochs would save the rest."
+        yield f"{rise} The saved model is the best step's. Fewer --num_train_epochs would save time."
     else:
-        yield f"{rise} Use --load_best_model_at_end and --early_stopping_patience 3, or fewer epochs{_ANEW}."
+        yield f"{rise} Use --load_best_model_at_end and --early_stopping_patience 3, or fewer epochs{_IN_A_NEW_RUN}."
 
 
-def _rows(run: History) -> Iterator[str]:
-    rows = run.rejected.total() + (run.total("new_rows") or run.total("examples"))
-    dropped, cut = run.rejected["too long"], int(run.total("truncated_rows"))
-    if dropped + cut > max(2, 0.02 * rows):
-        limit = run.plan["max_length"]
-        fates = " and ".join(f"{count:,} {fate}" for fate, count in (("left out", dropped), ("cut", cut)) if count)
-        yield f"Many rows are over {limit:,} tokens: of {rows:,.0f}, {fates}. Use --max_length {2 * limit}{_ANEW}."
-    if (others := run.rejected.total() - dropped) > 0.02 * rows:
-        yield f"{others:,} of {rows:,.0f} rows could not be used. `rayft inspect` tells why, and --strict stops at one."
+def _rows_read(run: History) -> float:
+    # Older runs did not record new_rows.
+    used = run.total("new_rows") or run.total("examples")
+    return used + run.rejected.total()
 
 
-def _time(run: History) -> Iterator[str]:
-    seconds = run.seconds()
-    share = {name: part / max(1e-9, sum(seconds.values())) for name, part in seconds.items()}
-    # A single long wait is the tokenizers' start after a restart.
-    waits = sorted(line["data_wait_seconds"] for line in run.steps[1:])
-    if sum(waits[:-1]) > max(1, 0.05 * sum(seconds.values())):
-        more = 2 * (run.settings.get("dataset_num_proc") or max(1, run.plan["num_workers"]))
+def _long_rows(run: History) -> Iterator[str]:
+    rows = _rows_read(run)
+    rejected = run.rejected["too long"]
+    truncated = int(run.total("truncated_rows"))
+    if rejected + truncated <= max(_TOLERATED_LONG_ROWS, _MAX_BAD_ROW_FRACTION * rows):
+        return
+    outcomes = []
+    if rejected:
+        outcomes.append(f"{rejected:,} rejected")
+    if truncated:
+        outcomes.append(f"{truncated:,} truncated")
+    max_length = run.plan["max_length"]
+    yield (
+        f"Many rows are over {max_length:,} tokens: of {rows:,.0f}, {' and '.join(outcomes)}. "
+        f"Use --max_length {2 * max_length}{_IN_A_NEW_RUN}."
+    )
+
+
+def _unusable_rows(run: History) -> Iterator[str]:
+    rows = _rows_read(run)
+    unusable = run.rejected.total() - run.rejected["too long"]
+    if unusable > _MAX_BAD_ROW_FRACTION * rows:
         yield (
-            f"The workers were starved for data, {share['waiting for data']:.0%} of the time. Use --dataset_num_proc "
-            f"{more} with CPUs to spare for it, or tokenize once with `rayft prepare`."
+            f"{unusable:,} of {rows:,.0f} rows could not be used. `rayft inspect` tells why, and --strict stops at one."
         )
-    for part, flag in (("checkpoints", "--save_steps or --save_minutes"), ("validation", "--eval_steps")):
-        if share[part] > 0.2 and seconds[part] > 60:
-            yield f"{share[part]:.0%} of the time went to {part}. Raise {flag}."
+
+
+def _data_wait(run: History) -> Iterator[str]:
+    breakdown = run.time_breakdown()
+    # The first wait is the tokenizers' start, and so is a single long one, after a restart.
+    waits = sorted(line["data_wait_seconds"] for line in run.steps[1:])
+    usual_waits = sum(waits[:-1])
+    if usual_waits <= max(_TOLERATED_DATA_WAIT_SECONDS, _MAX_DATA_WAIT_FRACTION * breakdown.total):
+        return
+    actors = run.settings.get("dataset_num_proc") or max(1, run.plan["num_workers"])
+    yield (
+        f"The workers were starved for data, {breakdown.fraction(breakdown.data_wait):.0%} of the time. "
+        f"Use --dataset_num_proc {2 * actors} with CPUs to spare for it, or tokenize once with `rayft prepare`."
+    )
+
+
+def _overheads(run: History) -> Iterator[str]:
+    breakdown = run.time_breakdown()
+    overheads = [
+        ("checkpoints", breakdown.checkpoints, "--save_steps or --save_minutes"),
+        ("validation", breakdown.validation, "--eval_steps"),
+    ]
+    for name, seconds, flag in overheads:
+        fraction = breakdown.fraction(seconds)
+        if fraction > _MAX_OVERHEAD_FRACTION and seconds > _TOLERATED_OVERHEAD_SECONDS:
+            yield f"{fraction:.0%} of the time went to {name}. Raise {flag}."
 
 
 def _sharding(run: History) -> Iterator[str]:
-    """The planner's own warning, or the measured peak if that leaves room for all the weights.
+    """Whether ZeRO-3 left room for whole weights: peak + (workers - 1) * a worker's shard of the weights.
 
-    Not under FSDP, whose transfers run beside the computation, and which may be the fastest although the model fits.
+    FSDP is not checked. Its transfers overlap with the computation, so it may be the fastest although the model fits.
     """
     plan = run.plan
-    if warnings := [text for text in plan["warnings"] if text.endswith(" is faster.")]:
-        yield from (f"The work is sharded more than needed. {text}" for text in warnings)
-    elif plan["strategy"] == "zero3" and plan["backend"] == "nccl" and not plan["offload"]:
-        parts, peak = plan["memory_bytes"], max(line["peak_memory_bytes"] for line in run.steps)
-        whole = peak + (plan["num_workers"] - 1) * parts["weights"]
-        if plan["num_workers"] > 1 and whole < USABLE * plan["device_memory_bytes"]:
-            yield (
-                f"The model is sharded more than needed: with whole weights, a worker would peak at about "
-                f"{gibibytes(whole)}. Use --strategy zero2."
-            )
+    if plan["strategy"] != "zero3" or plan["backend"] != "nccl" or plan["offload"] or plan["num_workers"] <= 1:
+        return
+    other_shards = (plan["num_workers"] - 1) * plan["memory_bytes"]["weights"]
+    unsharded_peak = _peak_memory(run) + other_shards
+    if unsharded_peak < USABLE * plan["device_memory_bytes"]:
+        yield (
+            "The model is sharded more than needed: with whole weights, a worker would peak at about "
+            f"{gibibytes(unsharded_peak)}. Use --strategy zero2."
+        )
 
 
 def _memory(run: History) -> Iterator[str]:
-    peak, plan = max(line["peak_memory_bytes"] for line in run.steps), run.plan
-    if plan["accelerator"] != "CPU" and peak > 0.95 * plan["device_memory_bytes"]:
+    plan = run.plan
+    peak = _peak_memory(run)
+    if plan["accelerator"] != "CPU" and peak > _MAX_MEMORY_FRACTION * plan["device_memory_bytes"]:
         tokens = max(plan["max_length"], plan["micro_batch_tokens"] // 2)
-        yield f"Memory peaked at {gibibytes(peak)}, close to all there is. Use --micro_batch_tokens {tokens}."
+        yield f"Memory peaked at {gibibytes(peak)}, close to the device's limit. Use --micro_batch_tokens {tokens}."
+
+
+def _peak_memory(run: History) -> int:
+    return max(line["peak_memory_bytes"] for line in run.steps)
 
 
 def _overflows(run: History) -> Iterator[str]:
-    if (skipped := sum(line["grad_norm"] is None for line in run.steps)) > 0.05 * len(run.steps):
+    skipped = sum(line["grad_norm"] is None for line in run.steps)
+    if skipped > _MAX_OVERFLOW_FRACTION * len(run.steps):
         yield f"fp16 overflowed in {skipped} steps, which were skipped. Lower --learning_rate."

@@ -1,4 +1,4 @@
-"""Reads a run's records back, while it goes or afterwards."""
+"""Reads a run's records back, during the run or after it."""
 
 from __future__ import annotations
 
@@ -6,81 +6,131 @@ import json
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
 from rayft import storage
 from rayft.errors import InputError, first_line
 
+# One line of metrics.jsonl or rejected.jsonl.
 Line = dict[str, Any]
+Status = Literal["finished", "running", "failed", "stopped"]
+
 _SHOWN_REJECTS = 20
+# A run counts as running if it renewed its lease this recently.
 _ALIVE_SECONDS = 60
 
 
-def _lines(location: str) -> Iterator[Line]:
-    """The last line of a live run may be half written."""
-    with suppress(FileNotFoundError):
-        for text in storage.read(location).splitlines():
-            with suppress(ValueError):
-                if isinstance(line := json.loads(text), dict):
-                    yield line
+@dataclass(frozen=True, kw_only=True)
+class TimeBreakdown:
+    """Where the time of a run went, in seconds."""
+
+    compute: float
+    data_wait: float
+    checkpoints: float
+    validation: float
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.data_wait + self.checkpoints + self.validation
+
+    def fraction(self, seconds: float) -> float:
+        return seconds / self.total if self.total > 0 else 0.0
 
 
-def read_lines(location: str) -> list[Line]:
-    return list(_lines(location))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class History:
     location: str
     settings: dict[str, Any]
     plan: dict[str, Any]
-    # finished, running, failed or stopped
-    status: str
+    status: Status
     failure: str | None
     steps: list[Line]
     evaluations: list[Line]
+    # The number of rejected rows for each reason.
     rejected: Counter[str]
     first_rejects: list[Line]
 
     @classmethod
     def read(cls, folder: str) -> History:
-        def text(name: str) -> bytes:
-            return storage.read(storage.join(folder, name))
-
         try:
-            run, plan = dict(json.loads(text("run.json"))), dict(json.loads(text("plan.json")))
-            settings, lines = (
-                dict(yaml.safe_load(text("config.yaml"))),
-                read_lines(storage.join(folder, "metrics.jsonl")),
-            )
-            rejects = _lines(storage.join(folder, "rejected.jsonl"))
-            first = list(islice(rejects, _SHOWN_REJECTS))
-            rejected = Counter(line["reason"] for line in first) + Counter(line["reason"] for line in rejects)
+            # dict() refuses a file that holds something else.
+            run = dict(json.loads(_read_file(folder, "run.json")))
+            plan = dict(json.loads(_read_file(folder, "plan.json")))
+            settings = dict(yaml.safe_load(_read_file(folder, "config.yaml")))
+            metrics = list(_read_lines(folder, "metrics.jsonl"))
+            rejected, first_rejects = _read_rejects(folder)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"There is no run in {folder}. Give the output_dir of `rayft train`.") from None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read the run in {folder}: {first_line(error)}") from None
-        status = "finished" if run.get("result") else "failed" if run.get("failure") else "stopped"
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            if status == "stopped" and time.time() - json.loads(text("lease.json"))["renewed"] < _ALIVE_SECONDS:
-                status = "running"
-        steps, evaluations = ([line for line in lines if key in line] for key in ("loss", "eval_loss"))
-        return cls(folder, settings, plan, status, run.get("failure"), steps, evaluations, rejected, first)
+        return cls(
+            location=folder,
+            settings=settings,
+            plan=plan,
+            status=_status(folder, run),
+            failure=run.get("failure"),
+            steps=[line for line in metrics if "loss" in line],
+            evaluations=[line for line in metrics if "eval_loss" in line],
+            rejected=rejected,
+            first_rejects=first_rejects,
+        )
 
-    def total(self, name: str) -> float:
-        return sum(line.get(name, 0) for line in self.steps)
+    def total(self, metric: str) -> float:
+        return sum(line.get(metric, 0) for line in self.steps)
 
-    def seconds(self) -> dict[str, float]:
-        """Where the time went. The first step's wait is the tokenizers' start."""
-        waited, first = self.total("data_wait_seconds"), self.steps[0]["data_wait_seconds"] if self.steps else 0
-        return {
-            "compute": self.total("step_seconds") - waited,
-            "waiting for data": waited - first,
-            "checkpoints": self.total("save_seconds"),
-            "validation": sum(line.get("eval_seconds", 0) for line in self.evaluations),
-        }
+    def time_breakdown(self) -> TimeBreakdown:
+        data_wait = self.total("data_wait_seconds")
+        # The first step waits for the tokenizers to start, which is not counted.
+        startup_wait = self.steps[0]["data_wait_seconds"] if self.steps else 0
+        return TimeBreakdown(
+            compute=self.total("step_seconds") - data_wait,
+            data_wait=data_wait - startup_wait,
+            checkpoints=self.total("save_seconds"),
+            validation=sum(line.get("eval_seconds", 0) for line in self.evaluations),
+        )
+
+
+def _read_file(folder: str, name: str) -> bytes:
+    return storage.read(storage.join(folder, name))
+
+
+def _read_lines(folder: str, name: str) -> Iterator[Line]:
+    try:
+        content = _read_file(folder, name)
+    except FileNotFoundError:
+        return
+    for text in content.splitlines():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            # The last line of a live run may be half written.
+            continue
+        if isinstance(line, dict):
+            yield line
+
+
+def _read_rejects(folder: str) -> tuple[Counter[str], list[Line]]:
+    """Counts all rejected rows by reason, and keeps only the first few."""
+    reasons: Counter[str] = Counter()
+    first_rejects: list[Line] = []
+    for line in _read_lines(folder, "rejected.jsonl"):
+        reasons[line["reason"]] += 1
+        if len(first_rejects) < _SHOWN_REJECTS:
+            first_rejects.append(line)
+    return reasons, first_rejects
+
+
+def _status(folder: str, run: dict[str, Any]) -> Status:
+    if run.get("result"):
+        return "finished"
+    if run.get("failure"):
+        return "failed"
+    try:
+        lease = json.loads(_read_file(folder, "lease.json"))
+        lease_age = time.time() - lease["renewed"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return "stopped"
+    return "running" if lease_age < _ALIVE_SECONDS else "stopped"

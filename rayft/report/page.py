@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import base64
+from dataclasses import dataclass
 from datetime import timedelta
 from importlib.resources import files
-from itertools import cycle
 from posixpath import basename
 from typing import Any
 
@@ -13,45 +13,75 @@ import jinja2
 
 from rayft import storage
 from rayft.errors import printable
-from rayft.report.diagnostics import diagnose
+from rayft.report.diagnostics import all_problems
 from rayft.report.history import History
-from rayft.report.plots import COLOURS, plots
+from rayft.report.plots import draw_plots, run_color
+
+_AVERAGED_STEPS = 10
 
 
-def _figures(run: History) -> dict[str, Any]:
-    plan, seconds, last = run.plan, run.seconds(), run.steps[-1] if run.steps else {}
-    losses = [line["loss"] for line in run.steps[-10:] if line["loss"] is not None]
-    training = seconds["compute"] + seconds["waiting for data"]
-    return {
-        "Model": basename(str(run.settings["model"])),
-        "Workers": f"{plan['num_workers']} x {plan['accelerator']}, {plan['strategy']}, {plan['torch_dtype']}",
-        "Steps": f"{last.get('step', 0):,} ({last.get('epoch', 0):.2f} epochs)",
-        "Loss, last 10 steps": f"{sum(losses) / len(losses):.4f}" if losses else None,
-        "Last validation loss": f"{run.evaluations[-1]['eval_loss']:.4f}" if run.evaluations else None,
-        "Tokens/s": f"{run.total('tokens') / training:,.0f}" if training else None,
-        "FLOPs utilization": f"{run.total('mfu') / len(run.steps):.0%}" if "mfu" in last else None,
-        "Time": str(timedelta(seconds=round(sum(seconds.values())))),
-    }
+@dataclass(frozen=True, kw_only=True)
+class _Row:
+    """A run, as page.html shows it."""
+
+    name: str
+    color: str
+    run: History
+    # The text under each heading of the first table, or None if the run has none.
+    summary: dict[str, str | None]
+    problems: list[str]
 
 
 def write_page(runs: list[History], location: str) -> None:
-    names = [basename(storage.split_query(run.location)[0].rstrip("/")) for run in runs]
-    names = names if len(set(names)) == len(names) else [storage.split_query(run.location)[0] for run in runs]
-    coloured = list(zip(runs, cycle(COLOURS)))
-    rows: list[dict[str, Any]] = [
-        {"name": name, "colour": colour, "run": run, "figures": _figures(run), "findings": diagnose(run)}
-        for name, (run, colour) in zip(names, coloured, strict=True)
+    names = _run_names(runs)
+    rows = [
+        _Row(name=names[index], color=run_color(index), run=run, summary=_summary(run), problems=all_problems(run))
+        for index, run in enumerate(runs)
     ]
-    settings = {name: [run.settings.get(name) for run in runs] for each in runs for name in each.settings}
-    environment = jinja2.Environment(
-        autoescape=True, finalize=lambda value: "" if value is None else printable(str(value))
-    )
-    page = environment.from_string(files("rayft.report").joinpath("page.html").read_text("utf-8")).render(
-        rows=rows,
-        columns=[name for name in rows[0]["figures"] if any(row["figures"][name] for row in rows)],
-        # As images, in which nothing can act, whatever a label holds.
-        plots=[(title, base64.b64encode(svg).decode()) for title, svg in plots(coloured)],
-        settings=settings,
-        differing={name: values for name, values in settings.items() if any(value != values[0] for value in values)},
-    )
+    columns = [heading for heading in rows[0].summary if any(row.summary[heading] for row in rows)]
+    # The plots are embedded as images, in which nothing can run, whatever a label holds.
+    plots = {title: base64.b64encode(svg).decode() for title, svg in draw_plots(runs).items()}
+    settings = _settings_table(runs)
+    differing = {name: values for name, values in settings.items() if any(value != values[0] for value in values)}
+    page = _template().render(rows=rows, columns=columns, plots=plots, settings=settings, differing=differing)
     storage.write(location, page.encode())
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, finalize=_as_text)
+    return environment.from_string(files("rayft.report").joinpath("page.html").read_text("utf-8"))
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else printable(str(value))
+
+
+def _run_names(runs: list[History]) -> list[str]:
+    """The names of the runs' folders, or their whole paths if two names are the same."""
+    paths = [storage.split_query(run.location)[0] for run in runs]
+    names = [basename(path.rstrip("/")) for path in paths]
+    return names if len(set(names)) == len(names) else paths
+
+
+def _settings_table(runs: list[History]) -> dict[str, list[Any]]:
+    """For each setting that any run has, its value in every run."""
+    names = [name for run in runs for name in run.settings]
+    return {name: [run.settings.get(name) for run in runs] for name in names}
+
+
+def _summary(run: History) -> dict[str, str | None]:
+    plan = run.plan
+    last_step = run.steps[-1] if run.steps else {}
+    losses = [line["loss"] for line in run.steps[-_AVERAGED_STEPS:] if line["loss"] is not None]
+    breakdown = run.time_breakdown()
+    training_seconds = breakdown.compute + breakdown.data_wait
+    return {
+        "Model": basename(str(run.settings["model"])),
+        "Workers": f"{plan['num_workers']} x {plan['accelerator']}, {plan['strategy']}, {plan['torch_dtype']}",
+        "Steps": f"{last_step.get('step', 0):,} ({last_step.get('epoch', 0):.2f} epochs)",
+        f"Loss, last {_AVERAGED_STEPS} steps": f"{sum(losses) / len(losses):.4f}" if losses else None,
+        "Last validation loss": f"{run.evaluations[-1]['eval_loss']:.4f}" if run.evaluations else None,
+        "Tokens/s": f"{run.total('tokens') / training_seconds:,.0f}" if training_seconds else None,
+        "FLOPs utilization": f"{run.total('mfu') / len(run.steps):.0%}" if "mfu" in last_step else None,
+        "Time": str(timedelta(seconds=round(breakdown.total))),
+    }

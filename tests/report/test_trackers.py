@@ -12,8 +12,10 @@ from rayft import Config, storage
 from rayft.cli import main
 from rayft.report.trackers import Trackers
 
-# In a process of its own, since the clients start threads, and the other tests fork.
+# Two launches of one run. The second resumes from step 2, so it repeats step 3.
+# They run in a process of their own, since the clients start threads, and the other tests fork.
 TRACK = """
+import os
 import sys
 from rayft import Config
 from rayft.events import Metrics
@@ -21,25 +23,25 @@ from rayft.report.trackers import Trackers
 
 config = Config(model="m", output_dir=sys.argv[1], report_to=sys.argv[2:])
 for launch, steps in enumerate([(1, 2, 3), (3, 4)]):
-    trackers = Trackers(config, bool(launch), print)
+    resumed = launch == 1
+    trackers = Trackers(config, resumed, print)
+    if resumed and "EVALUATE_FIRST" in os.environ:
+        trackers.add(Metrics({"step": 2, "eval_loss": 7.0, "time": 1.7e9}, 0))
     for step in steps:
         line = {"step": step, "epoch": 0.1, "loss": step + launch / 2, "grad_norm": None, "lengths": {8: 1}}
         trackers.add(Metrics(line | {"tokens": 8, "step_seconds": 2, "time": 1.7e9 + step + launch}, 0))
     trackers.add(Metrics({"step": step, "eval_loss": 7.0, "time": 1.7e9 + 9}, 0))
-    trackers.finished = bool(launch)
+    trackers.finished = resumed
     trackers.close()
 """
-READ = """
+READ_MLFLOW = """
 import json, sys
 from mlflow import MlflowClient
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 client = MlflowClient(f"sqlite:///{sys.argv[1]}/mlflow.db")
 [run] = client.search_runs([client.get_experiment_by_name("rayft").experiment_id])
 history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "train/loss"))
-board = EventAccumulator(f"{sys.argv[1]}/tensorboard").Reload()
-scalars = [(event.step, event.value) for event in board.Scalars("train/loss")]
-print(json.dumps([run.info.status, run.data.metrics["eval/loss"], run.data.params["lora_rank"], history, scalars]))
+print(json.dumps([run.info.status, run.data.metrics["eval/loss"], run.data.params["lora_rank"], history]))
 """
 
 
@@ -49,29 +51,26 @@ def python(code, *words, **variables):
     return done.stdout
 
 
-def test_a_resumed_run_goes_on_in_each_tracker(tmp_path):
+def tensorboard_losses(output_dir):
+    board = EventAccumulator(str(output_dir / "tensorboard")).Reload()
+    return [(event.step, event.value) for event in board.Scalars("train/loss")]
+
+
+def test_a_resumed_run_continues_in_each_tracker(tmp_path):
     assert "failed" not in python(TRACK, tmp_path, "tensorboard", "wandb", "mlflow")
-    status, eval_loss, rank, history, scalars = json.loads(python(READ, tmp_path).splitlines()[-1])
+    status, eval_loss, rank, history = json.loads(python(READ_MLFLOW, tmp_path).splitlines()[-1])
     assert (status, eval_loss, rank) == ("FINISHED", 7, "8")
     assert history == [[1, 1], [2, 2], [3, 3], [3, 3.5], [4, 4.5]]
-    assert scalars == [[1, 1], [2, 2], [3, 3.5], [4, 4.5]]
+    assert tensorboard_losses(tmp_path) == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
     logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    assert {log.name for log in logs} == {
-        f"run-{json.loads((tmp_path / 'trackers/wandb.json').read_text())['id']}.wandb"
-    }
+    run_id = json.loads((tmp_path / "trackers/wandb.json").read_text())["id"]
+    assert {log.name for log in logs} == {f"run-{run_id}.wandb"}
     assert re.search(rb"train/loss.{1,4}4\.5", b"".join(log.read_bytes() for log in logs), re.S)
 
 
 def test_a_resume_that_begins_with_an_evaluation_replaces_the_later_steps(tmp_path):
-    code = TRACK.replace(
-        "    for step in steps:",
-        """    if launch:
-        trackers.add(Metrics({"step": 2, "eval_loss": 7.0, "time": 1.7e9}, 0))
-    for step in steps:""",
-    )
-    python(code, tmp_path, "tensorboard")
-    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [(event.step, event.value) for event in board.Scalars("train/loss")] == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
+    python(TRACK, tmp_path, "tensorboard", EVALUATE_FIRST="1")
+    assert tensorboard_losses(tmp_path) == [(1, 1), (2, 2), (3, 3.5), (4, 4.5)]
 
 
 def test_a_new_run_removes_only_its_own_trackers_files(tmp_path):
@@ -80,18 +79,18 @@ def test_a_new_run_removes_only_its_own_trackers_files(tmp_path):
     for path in own + others:
         path.parent.mkdir(exist_ok=True)
         path.write_text("{}")
-    Trackers(Config(model="m", output_dir=tmp_path), False, print)
+    Trackers(Config(model="m", output_dir=tmp_path), resumed=False, warn=print)
     assert [path.exists() for path in own + others] == [False, False, True, True]
     own[1].write_text("of another tool")
-    Trackers(Config(model="m", output_dir=tmp_path), False, print)
+    Trackers(Config(model="m", output_dir=tmp_path), resumed=False, warn=print)
     assert own[1].exists()
 
 
-def test_a_tracker_that_fails_is_dropped_and_the_others_go_on(s3, tmp_path):
-    told = python(
+def test_a_tracker_that_fails_is_dropped_and_the_others_continue(s3, tmp_path):
+    output = python(
         TRACK, "s3://bucket/tracked", "mlflow", "tensorboard", MLFLOW_TRACKING_URI="none://", HOME=str(tmp_path)
     )
-    assert told.count("mlflow failed") == 2
+    assert output.count("mlflow failed") == 2
     assert len(storage.children("s3://bucket/tracked/tensorboard")) == 2
 
 

@@ -1,0 +1,142 @@
+"""One small class for each tracker: TensorBoard, Weights & Biases and MLflow. Each imports its library when used."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+import uuid
+from posixpath import basename
+from typing import Any, Protocol
+
+from rayft import storage
+from rayft.config import Config
+
+_SECONDS_BETWEEN_UPLOADS = 60
+_MLFLOW_MAX_PARAM_LENGTH = 500
+
+
+class TrackerClient(Protocol):
+    # A resumed run passes it to the constructor, to continue the same run in the tracker.
+    run_id: str
+
+    def log(self, step: int, scalars: dict[str, float], timestamp: float, is_evaluation: bool) -> None: ...
+
+    def close(self, finished: bool) -> None: ...
+
+
+def tensorboard_dir(config: Config) -> str:
+    return storage.join(config.output_dir, "tensorboard")
+
+
+class TensorBoardClient:
+    def __init__(self, config: Config, run_id: str | None) -> None:
+        self.run_id = "tensorboard"
+        self._location = tensorboard_dir(config)
+        # Event files for an object store are written here, and uploaded from time to time.
+        self._scratch = tempfile.TemporaryDirectory(prefix="rayft-") if storage.is_uri(self._location) else None
+        self._writer: Any = None
+        self._last_step = 0
+        self._uploaded_at = time.monotonic()
+
+    def log(self, step: int, scalars: dict[str, float], timestamp: float, is_evaluation: bool) -> None:
+        # An evaluation follows its step, so that step is not taken again.
+        first_new_step = step + 1 if is_evaluation else step
+        if self._writer is None or first_new_step <= self._last_step:
+            self._open_writer(purge_step=first_new_step)
+        self._last_step = step
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step, timestamp)
+        if time.monotonic() - self._uploaded_at > _SECONDS_BETWEEN_UPLOADS:
+            self._upload()
+
+    def close(self, finished: bool) -> None:
+        self._close_writer()
+        self._upload()
+
+    def _open_writer(self, purge_step: int) -> None:
+        """A restart repeats some steps. TensorBoard hides what was logged before for `purge_step` and later."""
+        from tensorboardX import SummaryWriter
+
+        self._close_writer()
+        folder = self._scratch.name if self._scratch else self._location
+        self._writer = SummaryWriter(folder, flush_secs=10, purge_step=purge_step, filename_suffix=f".{time.time_ns()}")
+
+    def _close_writer(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _upload(self) -> None:
+        self._uploaded_at = time.monotonic()
+        if self._scratch:
+            storage.copy(self._scratch.name, self._location)
+
+
+class WandbClient:
+    def __init__(self, config: Config, run_id: str | None) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self.run_id = run_id or uuid.uuid4().hex[:12]
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "rayft"),
+            name=os.environ.get("WANDB_NAME", _run_name(config)),
+            id=self.run_id,
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR", _local_dir(config)),
+            settings=wandb.Settings(console="off"),
+        )
+        self._run.config.update(config.model_dump(), allow_val_change=True)
+        # wandb's own step counter cannot go back, and ours does after a restart.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, scalars: dict[str, float], timestamp: float, is_evaluation: bool) -> None:
+        self._run.log({"step": step, **scalars})
+
+    def close(self, finished: bool) -> None:
+        self._run.finish(exit_code=0 if finished else 1)
+
+
+class MlflowClient:
+    def __init__(self, config: Config, run_id: str | None) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        tracking_uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{_local_dir(config)}/mlflow.db"
+        self._client = mlflow.MlflowClient(tracking_uri)
+        if run_id:
+            self._client.update_run(run_id, "RUNNING")
+        self.run_id = run_id or self._create_run(config)
+
+    def log(self, step: int, scalars: dict[str, float], timestamp: float, is_evaluation: bool) -> None:
+        from mlflow.entities import Metric
+
+        milliseconds = int(1000 * timestamp)
+        metrics = [Metric(key=name, value=value, timestamp=milliseconds, step=step) for name, value in scalars.items()]
+        self._client.log_batch(self.run_id, metrics)
+
+    def close(self, finished: bool) -> None:
+        self._client.set_terminated(self.run_id, "FINISHED" if finished else "KILLED")
+
+    def _create_run(self, config: Config) -> str:
+        from mlflow.entities import Param
+
+        experiment_name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "rayft")
+        experiment = self._client.get_experiment_by_name(experiment_name)
+        experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(experiment_name)
+        run_id = self._client.create_run(experiment_id, run_name=_run_name(config)).info.run_id
+        params = [Param(name, str(value)[:_MLFLOW_MAX_PARAM_LENGTH]) for name, value in config]
+        self._client.log_batch(run_id, params=params)
+        return run_id
+
+
+def _run_name(config: Config) -> str:
+    path, _ = storage.split_query(config.output_dir)
+    return basename(path.rstrip("/"))
+
+
+def _local_dir(config: Config) -> str:
+    """A folder for a tracker's own files, which cannot be on an object store."""
+    folder = os.path.expanduser("~/rayft") if storage.is_uri(config.output_dir) else config.output_dir
+    os.makedirs(folder, exist_ok=True)
+    return folder
