@@ -1,22 +1,44 @@
-"""Prints settings.md from `Config`. `make docs` runs it."""
+"""Prints settings.md from the declarations in `Config`. `make docs` runs it."""
 
-from rayft.cli.arguments import describe_setting
-from rayft.config import Config
+from rayft.cli.settings import describe_setting, settings_in
+from rayft.config.declaration import Group, OnResume
+from rayft.config.settings import declaration_of
 
-# Each group begins at this setting.
-GROUPS = {
-    "model": "What is trained",
-    "max_length": "Data",
-    "global_batch_size": "Steps",
-    "learning_rate": "Optimizer",
-    "num_workers": "Hardware",
-    "logging_steps": "Records",
+INTRODUCTION = """\
+# Settings
+
+Each is a flag, a recipe key and a field of `rayft.Config`, spelled with `_` or `-`. Flags override the recipe.
+Booleans take `--x`, `--x true` or `--x false`. A command also accepts the settings that it does not use, so one recipe
+serves all commands. The last column says whether a run may be resumed with another value.
+`make docs` writes this page from the code."""
+
+ON_RESUME = {
+    OnResume.MAY_CHANGE: "may change",
+    OnResume.NOT_STORED: "may change",
+    OnResume.FIXED: "fixed",
+    OnResume.SAME_CONTENT: "same content",
 }
 
-print("# Settings\n")
-print("Each is a flag, a recipe key and a field of `rayft.Config`, spelled with `_` or `-`. Flags beat the recipe.")
-print("Booleans take `--x`, `--x true` or `--x false`. `make docs` writes this page from the code.")
-for name in Config.model_fields:
-    if name in GROUPS:
-        print(f"\n## {GROUPS[name]}\n\n| Setting | Meaning |\n|---|---|")
-    print(f"| `{name}` | {describe_setting(name).replace(' | ', ', ')} |")
+
+def table_row(name: str, group: Group) -> str:
+    declaration = declaration_of(name)
+    # A bar would end the cell.
+    meaning = describe_setting(name).replace(" | ", ", ")
+    other_commands = [f"`{command}`" for command in declaration.commands if command not in group.commands]
+    if other_commands:
+        meaning += f"; also for {', '.join(other_commands)}"
+    return f"| `{name}` | {meaning} | {ON_RESUME[declaration.on_resume]} |"
+
+
+def main() -> None:
+    print(INTRODUCTION)
+    for group in Group:
+        commands = ", ".join(f"`{command}`" for command in group.commands)
+        print(f"\n## {group.title}\n\nFor {commands}.\n")
+        print("| Setting | Meaning | On resume |\n|---|---|---|")
+        for name in settings_in(group):
+            print(table_row(name, group))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,123 +1,89 @@
-"""Turns a command line into a `Config`, and `Config` into help."""
+"""Turns a command line into a command, its options, and its `Config` or folders."""
 
 from __future__ import annotations
 
-import math
 import os
-import textwrap
-from contextlib import suppress
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass, field
+from typing import Any
 
-from rayft.config import PER_DEVICE, Config
-from rayft.config.aliases import ALIASES, TRANSLATED, WITHOUT_EFFECT
+from rayft.cli.commands import COMMANDS, Command, one_value
+from rayft.cli.parser import parse_flags, usage_hint
+from rayft.cli.settings import is_boolean, takes_list
+from rayft.config import Config
+from rayft.config.aliases import WITHOUT_EFFECT
 from rayft.config.recipe import read_recipe
-from rayft.config.settings import check_name
-from rayft.config.translation import note, translate
+from rayft.config.translation import merge_settings, translate
 from rayft.errors import InputError
 
-
-def split_flags(words: list[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """The words before the first flag, and the words after each flag. Of a repeated flag, the last counts."""
-    leading: list[str] = []
-    flags: dict[str, list[str]] = {}
-    values = leading
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            name = name.replace("-", "_")
-            # A repeated --dataset adds to the list: dropping a data set in silence would be worse.
-            earlier = flags.get(name, []) if _takes_list(name) else []
-            values = flags[name] = earlier + ([value] if equals else [])
-        else:
-            values.append(word)
-    return leading, flags
+Flags = dict[str, list[str]]
 
 
-def take_options(flags: dict[str, list[str]], kinds: dict[str, type]) -> dict[str, Any]:
-    """Removes a command's own flags from `flags`, and returns their values."""
-    options: dict[str, Any] = {}
-    for name, kind in kinds.items():
-        values = flags.pop(name, None)
-        if kind is bool and values not in (None, [], ["true"], ["false"]):
-            raise InputError(f"--{name} takes true, false or nothing. A recipe or a folder goes before the flags.")
-        if kind is not bool and values is not None and len(values) != 1:
-            raise InputError(f"--{name} takes one value.")
-        options[name] = values in ([], ["true"]) if kind is bool else values and _convert(name, kind, values[0])
+@dataclass(frozen=True, kw_only=True)
+class Invocation:
+    """A valid command line. It has either `config` or `folders`."""
+
+    command: str
+    options: dict[str, Any]
+    config: Config | None = None
+    folders: list[str] = field(default_factory=list)
+
+
+def parse_arguments(words: list[str]) -> Invocation:
+    if not words:
+        raise InputError(f"No command given. Choose from: {', '.join(COMMANDS)}.")
+    name = words[0]
+    positionals, flags = parse_flags(name, words[1:])
+    command = COMMANDS[name]
+    options = _pop_options(command, flags)
+    if not command.takes_settings:
+        if not _is_complete(command, positionals, options):
+            raise InputError(usage_hint(name))
+        return Invocation(command=name, options=options, folders=positionals)
+
+    config = build_config(positionals, flags)
+    has_validation_flag = "val_dataset" in flags or "split_dataset_ratio" in flags
+    if name == "eval" and "dataset" in flags and not has_validation_flag:
+        # The user means the data on the command line, and not the recipe's validation data.
+        config = config.replace(val_dataset=[], split_dataset_ratio=0.0)
+    return Invocation(command=name, options=options, config=config)
+
+
+def _pop_options(command: Command, flags: Flags) -> dict[str, Any]:
+    """Removes the command's own flags, so that only settings are left, and returns their values."""
+    options = {}
+    for option in command.options:
+        values = flags.pop(option.name, None)
+        if option.alias in flags:
+            values = flags.pop(option.alias)
+        options[option.name] = option.default if values is None else option.convert(option.name, values)
     return options
 
 
-def _convert(name: str, kind: type, text: str) -> Any:
-    with suppress(ValueError):
-        if kind is str or (kind is int) <= kind(text) < math.inf:
-            return kind(text)
-    raise InputError(f"--{name} takes a {'whole number above 0' if kind is int else 'number from 0'} (got {text!r}).")
+def _is_complete(command: Command, folders: list[str], options: dict[str, Any]) -> bool:
+    if not folders:
+        return False
+    if len(folders) > 1 and not command.takes_many_folders:
+        return False
+    return all(options[option.name] for option in command.options if option.required)
 
 
-def build_config(leading: list[str], flags: dict[str, list[str]]) -> Config:
-    if leading and os.path.isdir(leading[0]):
-        raise InputError(
-            f"{leading[0]} is a folder, and not a recipe. For a model or a run, give --model {leading[0]}."
-        )
-    if len(leading) > 1:
-        raise InputError(f"Expected at most one recipe before the flags, and got: {' '.join(leading)}")
-    settings = translate(read_recipe(leading[0])) if leading else {}
-    overrides = translate({name: _flag_value(name, values) for name, values in flags.items()})
-    if (per_node := os.environ.get("NPROC_PER_NODE", "")).isdecimal() and "num_workers" not in settings | overrides:
-        nodes = os.environ.get("NNODES", "")
-        settings["num_workers"] = int(per_node) * (int(nodes) if nodes.isdecimal() else 1)
-        note(f"num_workers is {settings['num_workers']}, from NPROC_PER_NODE.")
-    if overrides.keys() & set(PER_DEVICE):
-        settings.pop("global_batch_size", None)
-    if "global_batch_size" in overrides:
-        settings |= dict.fromkeys(PER_DEVICE)
-    if "num_train_epochs" in overrides:
-        settings.pop("max_steps", None)
-    return Config(**settings | overrides)
+def build_config(positionals: list[str], flags: Flags) -> Config:
+    if positionals and os.path.isdir(positionals[0]):
+        folder = positionals[0]
+        raise InputError(f"{folder} is a folder, and not a recipe. For a model or a run, give --model {folder}.")
+    if len(positionals) > 1:
+        raise InputError(f"Expected at most one recipe before the flags, and got: {' '.join(positionals)}")
+    recipe = translate(read_recipe(positionals[0])) if positionals else {}
+    overrides = translate({name: _setting_value(name, values) for name, values in flags.items()})
+    return Config(**merge_settings(recipe, overrides))
 
 
-def _takes_list(name: str) -> bool:
-    name = ALIASES.get(name, name)
-    return name in Config.model_fields and get_origin(Config.model_fields[name].annotation) is list
-
-
-def _flag_value(name: str, values: list[str]) -> Any:
+def _setting_value(name: str, values: list[str]) -> Any:
+    """The value as a recipe would hold it. `Config` converts the text."""
     if name in WITHOUT_EFFECT:
         return values
-    if name not in TRANSLATED:
-        check_name(ALIASES.get(name, name))
-    if not values:
-        field = Config.model_fields.get(ALIASES.get(name, name))
-        if name in ("bf16", "fp16") or (field and field.annotation in (bool, bool | None)):
-            return True
-        raise InputError(f"--{name} needs a value.")
-    if _takes_list(name):
+    if not values and is_boolean(name):
+        return True
+    if values and takes_list(name):
         return values
-    if len(values) > 1:
-        raise InputError(f"--{name} takes one value, and got {len(values)}. Quote spaces; a recipe goes first.")
-    return values[0]
-
-
-def _choices(annotation: Any) -> list[str]:
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
-
-
-def describe_setting(name: str) -> str:
-    field = Config.model_fields[name]
-    text = field.description or ""
-    if choices := _choices(field.annotation):
-        text = f"{' | '.join(choices)}: {text}"
-    if field.is_required():
-        return f"{text} (required)"
-    if field.default in (None, [], {}):
-        return text
-    default = " ".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
-    return f"{text} (default: {default})"
-
-
-def settings_help() -> str:
-    return "\n".join(
-        textwrap.fill(describe_setting(name), 118, initial_indent=f"  --{name:<29}", subsequent_indent=" " * 33)
-        for name in Config.model_fields
-    )
+    return one_value(name, values)

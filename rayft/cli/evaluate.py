@@ -1,9 +1,10 @@
-"""`rayft eval`: loss, perplexity and token accuracy."""
+"""Prints the result of `rayft eval`: loss, perplexity and token accuracy."""
 
 from __future__ import annotations
 
 import json
 from contextlib import closing
+from typing import Any
 
 from rayft.config import Config
 from rayft.report.console import Console
@@ -18,12 +19,17 @@ def evaluate(config: Config, as_json: bool, base_model: str | None) -> None:
         scores = evaluation.evaluate(config, base_model, console)
         if as_json:
             print(json.dumps(scores, indent=2), file=log.terminal)
-            return
-        cut = f" ({scores['truncated']:,} cut to max_length)" if scores["truncated"] else ""
-        console.say(f"Rows            {scores['kept']:,} used{cut}, {scores['rows'] - scores['kept']:,} rejected")
-        for row in scores["rejected_rows"][:_SHOWN_REJECTS]:
-            console.say(f"                {row['source']}, line {row['line']}: {row['reason']}")
-        console.say(f"Label tokens    {scores['label_tokens']:,}")
-        console.say(f"Loss            {scores['loss']:.4f}")
-        console.say(f"Perplexity      {scores['perplexity']:,.3f}")
-        console.say(f"Token accuracy  {scores['token_accuracy']:.2%}")
+        else:
+            _show_scores(scores, console)
+
+
+def _show_scores(scores: dict[str, Any], console: Console) -> None:
+    truncated = f" ({scores['truncated']:,} cut to max_length)" if scores["truncated"] else ""
+    rejected = scores["rows"] - scores["kept"]
+    console.say(f"Rows            {scores['kept']:,} used{truncated}, {rejected:,} rejected")
+    for row in scores["rejected_rows"][:_SHOWN_REJECTS]:
+        console.say(f"                {row['source']}, line {row['line']}: {row['reason']}")
+    console.say(f"Label tokens    {scores['label_tokens']:,}")
+    console.say(f"Loss            {scores['loss']:.4f}")
+    console.say(f"Perplexity      {scores['perplexity']:,.3f}")
+    console.say(f"Token accuracy  {scores['token_accuracy']:.2%}")

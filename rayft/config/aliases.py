@@ -1,4 +1,4 @@
-"""The names that ms-swift and LLaMA-Factory have for rayft's settings, and theirs that have no meaning here."""
+"""The names that ms-swift and LLaMA-Factory have for rayft's settings, and their settings that have no effect here."""
 
 ALIASES = {
     "model_name_or_path": "model",
@@ -21,6 +21,9 @@ TRANSLATED = {
     "fp16": "torch_dtype",
     "eval_strategy": "eval_steps",
 }
+# As flags, these need no value.
+BOOLEAN_TRANSLATED = ("bf16", "fp16")
+# These are accepted with a note, which gives the reason.
 WITHOUT_EFFECT = {
     "per_device_eval_batch_size": "micro_batch_tokens bounds evaluation too",
     "dataloader_num_workers": "the tokenizer actors feed the workers",

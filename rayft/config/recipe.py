@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import yaml
 
 from rayft.errors import InputError
 
 
+def _null_resolvers() -> dict[str, list[Any]]:
+    """Of YAML's rules that give plain text a type, only those for null. They are listed by the text's first letter."""
+    resolvers = {}
+    for first_letter, rules in yaml.SafeLoader.yaml_implicit_resolvers.items():
+        resolvers[first_letter] = [(tag, pattern) for tag, pattern in rules if tag.endswith(":null")]
+    return resolvers
+
+
+def _setting_name(key: Any) -> str:
+    return str(key).replace("-", "_")
+
+
 class _RecipeLoader(yaml.SafeLoader):
     """Leaves every value but null as text for `Config` to convert. YAML would turn `007` into 7, and `no` false."""
 
-    yaml_implicit_resolvers: ClassVar[Any] = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith(":null")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+    yaml_implicit_resolvers = _null_resolvers()
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Refuses a repeated key, of which YAML would silently keep the last."""
         seen = set()
         for key, _ in node.value:
-            name = str(key.value).replace("-", "_")
+            name = _setting_name(key.value)
             if name in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(name)
@@ -40,4 +50,4 @@ def read_recipe(path: str) -> dict[str, Any]:
         raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(settings, dict):
         raise InputError(f"The recipe {path} must hold `name: value` lines. Data goes after --dataset.")
-    return {str(name).replace("-", "_"): value for name, value in settings.items() if value is not None}
+    return {_setting_name(key): value for key, value in settings.items() if value is not None}

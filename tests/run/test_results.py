@@ -1,4 +1,4 @@
-"""From a run to a judgement and a model: the best checkpoint, eval, export and chat."""
+"""What is done with a run: the best checkpoint, eval, export and chat."""
 
 import io
 import json
@@ -16,6 +16,7 @@ from rayft import storage
 from rayft.checkpoint.format import checkpoint_steps
 from rayft.checkpoint.locate import find_trained
 from rayft.cli import main
+from rayft.cli.arguments import parse_arguments
 from rayft.events import Command
 
 IN_ORDER = {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 1e-2, "global_batch_size": 5}
@@ -38,12 +39,17 @@ def runs(model_dir, files, tmp_path_factory):
 
 
 def plain_scores(model, base):
-    tokenizer, correct, labelled = AutoTokenizer.from_pretrained(base), 0, 0
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    correct = 0
+    label_tokens = 0
     with torch.no_grad():
-        for ids, labels in (plain.encode(tokenizer, row) for row in HELD_OUT):
-            correct += int((model(ids).logits[0, :-1].argmax(1) == labels[0, 1:]).sum())
-            labelled += int((labels != -100).sum())
-        return sum(plain.losses(model, tokenizer, HELD_OUT)).item(), correct / labelled
+        for row in HELD_OUT:
+            input_ids, labels = plain.encode(tokenizer, row)
+            predictions = model(input_ids).logits[0, :-1].argmax(1)
+            correct += int((predictions == labels[0, 1:]).sum())
+            label_tokens += int((labels != -100).sum())
+        loss = sum(plain.losses(model, tokenizer, HELD_OUT)).item()
+    return loss, correct / label_tokens
 
 
 def assert_scores(scores, model, base):
@@ -53,13 +59,19 @@ def assert_scores(scores, model, base):
     assert (scores["rows"], scores["kept"], [row["line"] for row in scores["rejected_rows"]]) == (8, 7, [4])
 
 
-@pytest.mark.parametrize("kind", ["lora", "full"])
+ZERO3 = {"num_workers": 2, "strategy": "zero3"}
+UNEVEN_BATCHES = {"num_workers": 2, "global_batch_size": 3}
+
+
 @pytest.mark.parametrize(
-    ("part", "steps", "settings"),
+    ("kind", "part", "steps", "settings"),
     [
-        ("", 3, {"num_workers": 1}),
-        ("model", 3, {"num_workers": 2, "strategy": "zero3"}),
-        ("checkpoints/step-000002", 2, {"num_workers": 2, "global_batch_size": 3}),
+        ("full", "", 3, {"num_workers": 1}),
+        ("lora", "model", 3, ZERO3),
+        ("lora", "checkpoints/step-000002", 2, UNEVEN_BATCHES),
+        ("full", "checkpoints/step-000002", 2, UNEVEN_BATCHES),
+        pytest.param("lora", "", 3, {"num_workers": 1}, marks=pytest.mark.chaos),
+        pytest.param("full", "model", 3, ZERO3, marks=pytest.mark.chaos),
     ],
 )
 def test_eval_equals_the_plain_loop(model_dir, runs, files, kind, part, steps, settings):
@@ -76,26 +88,13 @@ def test_eval_of_a_base_model_on_either_loss(model_dir, files, family):
     assert_scores(scores, plain.load(model_dir(family)), model_dir(family))
 
 
-def test_eval_takes_the_named_data_whole_whatever_the_recipe_holds_out(runs, files, tmp_path, monkeypatch):
-    scores = []
-    monkeypatch.setattr(
-        "rayft.cli.evaluate.evaluate", lambda c, *_: scores.append(ranks.evaluate(**c.model_dump(exclude_unset=True)))
-    )
-    (tmp_path / "recipe.yaml").write_text("dataset: absent.jsonl\nsplit_dataset_ratio: 0.2")
-    assert (
-        main(
-            [
-                "eval",
-                str(tmp_path / "recipe.yaml"),
-                "--model",
-                str(runs["lora"]),
-                "--dataset",
-                str(files["val_dataset"]),
-            ]
-        )
-        == 0
-    )
-    assert scores[0]["kept"] == len(HELD_OUT)
+def test_eval_takes_the_named_data_whole_whatever_the_recipe_holds_out(runs, files, tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("dataset: absent.jsonl\nsplit_dataset_ratio: 0.2")
+    words = ["eval", recipe, "--model", runs["lora"], "--dataset", files["val_dataset"]]
+    config = parse_arguments([str(word) for word in words]).config
+    scores = ranks.evaluate(**config.model_dump(exclude_unset=True))
+    assert scores["kept"] == len(HELD_OUT)
 
 
 def test_an_export_follows_a_link_names_no_folder_and_is_no_longer_in_4_bits(model_dir, tmp_path, monkeypatch):
@@ -124,8 +123,8 @@ def test_the_best_step_is_kept_and_training_stops_early(model_dir, files, tmp_pa
     settings |= IN_ORDER | {"max_steps": 200, "eval_steps": 2, "num_workers": 2, "save_steps": 1}
     settings |= {"load_best_model_at_end": True, "early_stopping_patience": 3, "save_total_limit": 1}
     settings |= {"save_only_model": True, "dataset": tiny.write_jsonl(tmp_path / "few.jsonl", tiny.UNEQUAL[3:5])}
-    orders = iter([Command.CONTINUE] * 4)
-    ranks.train(**settings, commands=lambda: next(orders, Command.STOP))
+    commands = iter([Command.CONTINUE] * 4)
+    ranks.train(**settings, commands=lambda: next(commands, Command.STOP))
     scores = {line["step"]: line["eval_loss"] for line in ranks.train(**settings) if "eval_loss" in line}
     best = min(scores, key=scores.get)
     assert (max(scores), checkpoint_steps(str(tmp_path))) == (best + 6, [best, best + 6])
@@ -136,25 +135,33 @@ def test_the_best_step_is_kept_and_training_stops_early(model_dir, files, tmp_pa
 
 
 COMPARE = """
+import json
 import sys
 sys.modules["rayft"] = None  # So that importing it fails.
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-load = lambda folder: AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-ids = torch.tensor([[257, *range(60, 100), 258]])
-for base, adapter, merged in zip(*[iter(sys.argv[1:])] * 3):
-    (start, _), (whole, found) = load(base), load(merged)
-    assert not found["missing_keys"] and not found["unexpected_keys"], found
-    before, wanted = start(ids).logits, PeftModel.from_pretrained(start, adapter)(ids).logits
-    print((whole(ids).logits - wanted).abs().max().item(), (before - wanted).abs().max().item())
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+
+input_ids = torch.tensor([[257, *range(60, 100), 258]])
+for base_dir, adapter_dir, merged_dir in json.loads(sys.argv[1]):
+    base, _ = load(base_dir)
+    merged, loading_info = load(merged_dir)
+    assert not loading_info["missing_keys"] and not loading_info["unexpected_keys"], loading_info
+    untrained = base(input_ids).logits
+    expected = PeftModel.from_pretrained(base, adapter_dir)(input_ids).logits
+    error = (merged(input_ids).logits - expected).abs().max().item()
+    learned = (untrained - expected).abs().max().item()
+    print(error, learned)
 """
 
 
 def test_merged_and_unmerged_models_agree_without_rayft(model_dir, files, tmp_path, monkeypatch):
     monkeypatch.setattr("rayft.model.export.SMALLEST_PIECE", 1)
-    tied, narrow = model_dir(tie_word_embeddings=True), shutil.copytree(model_dir(), tmp_path / "narrow")
+    tied = model_dir(tie_word_embeddings=True)
+    narrow = shutil.copytree(model_dir(), tmp_path / "narrow")
     AutoModelForCausalLM.from_pretrained(model_dir(), dtype=torch.bfloat16).save_pretrained(narrow)
     cases = [
         (tied, {"train_special_tokens": True}),
@@ -173,16 +180,20 @@ def test_merged_and_unmerged_models_agree_without_rayft(model_dir, files, tmp_pa
         assert len(list(run.glob("merged/*.safetensors"))) > 1
         assert json.loads((run / "merged/generation_config.json").read_text())["eos_token_id"][0] == 258
         assert AutoTokenizer.from_pretrained(run / "merged").chat_template == tiny.CHATML
-        folders += [model, run / "model", run / "merged"]
-    done = subprocess.run([sys.executable, "-c", COMPARE, *folders], capture_output=True, text=True)
+        folders.append([str(model), str(run / "model"), str(run / "merged")])
+    done = subprocess.run([sys.executable, "-c", COMPARE, json.dumps(folders)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    gaps = [list(map(float, line.split())) for line in done.stdout.splitlines()]
-    assert [(gap < 1e-4, learned > 0.1) for gap, learned in gaps] == [(True, True)] * len(cases), gaps
+    assert len(done.stdout.splitlines()) == len(cases)
+    for line in done.stdout.splitlines():
+        error, learned = map(float, line.split())
+        assert error < 1e-4, done.stdout
+        assert learned > 0.1, done.stdout
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_a_run_on_an_object_store_exports_with_its_card(s3, model_dir, runs, tmp_path, kind):
-    storage.copy(str(runs[kind]), location := f"s3://bucket/exported-{kind}")
+    location = f"s3://bucket/exported-{kind}"
+    storage.copy(str(runs[kind]), location)
     assert main(["export", location, "--output_dir", str(tmp_path)]) == 0
     plain.assert_same_model(model_dir(), tmp_path, plain.load_result(model_dir(), runs[kind] / "model"))
     card = (tmp_path / "README.md").read_text()
@@ -203,9 +214,8 @@ def test_a_moved_base_model_is_asked_for_and_another_one_refused(model_dir, file
 
 
 def test_chat_uses_the_template_and_the_system_prompt_of_training(model_dir, tmp_path, capfd, monkeypatch):
-    (template := tmp_path / "own.jinja").write_text(
-        tiny.CHATML.replace("m.role", "m.role[0]").replace("assistant", "a")
-    )
+    template = tmp_path / "own.jinja"
+    template.write_text(tiny.CHATML.replace("m.role", "m.role[0]").replace("assistant", "a"))
     chats = [[("system", "```S"), ("user", "one"), ("assistant", "yes"), ("user", "two"), ("assistant", "no")]] * 2
     rows = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats]
     settings = {"dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "chat_template": template, "max_steps": 40}
@@ -214,7 +224,8 @@ def test_chat_uses_the_template_and_the_system_prompt_of_training(model_dir, tmp
     )
     template.unlink()
     capfd.readouterr()
-    prompts, generate = [], type(plain.load(model_dir())).generate
+    prompts = []
+    generate = type(plain.load(model_dir())).generate
 
     def watched(lm, input_ids, **options):
         prompts.append(tiny.tokenizer().decode(input_ids[0]))
@@ -225,6 +236,8 @@ def test_chat_uses_the_template_and_the_system_prompt_of_training(model_dir, tmp
     assert main(["chat", str(tmp_path / "run")]) == 0
     assert main(["chat", str(tmp_path / "run/checkpoints/step-000040"), "--prompt", "one"]) == 0
     assert capfd.readouterr().out == "yes\nno\nyes\n"
+    assert main(["chat", str(tmp_path / "run"), "--prompt", "one", "--max_new_tokens", "2"]) == 0
+    assert capfd.readouterr() == ("ye\n", "(Cut off after 2 tokens. See --max_new_tokens.)\n")
     assert prompts[0] == prompts[2] == "<|im_start|>s\n```S<|im_end|>\n<|im_start|>u\none<|im_end|>\n<|im_start|>a\n"
     assert "\n````yaml\nsystem: '```S'\n````" in (tmp_path / "run/model/README.md").read_text()
 

@@ -1,0 +1,135 @@
+"""The commands, and their options: the flags that are not settings of `Config`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rayft.errors import InputError
+
+BOOLEAN_METAVAR = "[true|false]"
+
+
+def one_value(name: str, values: list[str]) -> str:
+    if not values:
+        raise InputError(f"--{name} needs a value.")
+    if len(values) > 1:
+        raise InputError(f"--{name} takes one value, and got {len(values)}. Quote spaces; a recipe goes first.")
+    return values[0]
+
+
+def _boolean(name: str, values: list[str]) -> bool:
+    if values not in ([], ["true"], ["false"]):
+        raise InputError(f"--{name} takes true, false or nothing. A recipe or a folder goes before the flags.")
+    return values != ["false"]
+
+
+def _positive_int(name: str, values: list[str]) -> int:
+    text = one_value(name, values)
+    with suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise InputError(f"--{name} takes a whole number above 0 (got {text!r}).")
+
+
+def _non_negative_float(name: str, values: list[str]) -> float:
+    text = one_value(name, values)
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise InputError(f"--{name} takes a number from 0 (got {text!r}).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    name: str
+    metavar: str
+    help: str
+    # Turns the flag's name and the words after it into the option's value.
+    convert: Callable[[str, list[str]], Any] = one_value
+    default: Any = None
+    required: bool = False
+    # Another name for the flag. It wins if both are given.
+    alias: str | None = None
+
+
+def _switch(name: str, description: str) -> Option:
+    return Option(name=name, metavar=BOOLEAN_METAVAR, help=description, convert=_boolean, default=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    summary: str
+    usage: str = "[RECIPE.yaml] [--setting value ...]"
+    options: tuple[Option, ...] = ()
+    # A command takes either a recipe and settings, or folders.
+    takes_settings: bool = True
+    takes_many_folders: bool = False
+
+
+_JSON = _switch("json", "print the result as JSON")
+_TRUST_REMOTE_CODE = _switch("trust_remote_code", "run the Python code that comes with the model")
+_BASE_MODEL_HELP = "the model that was fine-tuned, if it has moved"
+_BASE_MODEL = Option(name="base_model", metavar="DIR", help=_BASE_MODEL_HELP)
+
+COMMANDS = {
+    "train": Command(summary="train, or resume the run in output_dir"),
+    "plan": Command(summary="show what would run, and why; needs no hardware", options=(_JSON,)),
+    "inspect": Command(
+        summary="show what would be learned; needs no weights",
+        options=(_JSON, Option(name="dump", metavar="FILE", help="write the tokenized examples to this file")),
+    ),
+    "prepare": Command(summary="tokenize once, to Parquet in output_dir; optional"),
+    "eval": Command(summary="loss, perplexity and accuracy of --model on --dataset", options=(_JSON, _BASE_MODEL)),
+    "report": Command(
+        summary="plot runs, finished or not, and list their problems",
+        usage="DIR [DIR ...] [--output FILE.html]",
+        options=(
+            Option(
+                name="output",
+                metavar="FILE.html",
+                help="the page to write (default: report.html in the run, or comparison.html for several runs)",
+            ),
+        ),
+        takes_settings=False,
+        takes_many_folders=True,
+    ),
+    "export": Command(
+        summary="write a run or a checkpoint as an adapter or a model",
+        usage="SOURCE --output_dir DIR [--merge] [--torch_dtype TYPE]",
+        options=(
+            Option(name="output_dir", metavar="DIR", help="a new or empty folder (required)", required=True),
+            _switch("merge", "merge the adapter into its base model"),
+            Option(name="torch_dtype", metavar="TYPE", help="precision of the weights (default: that of training)"),
+            Option(name="base_model", metavar="DIR", help=_BASE_MODEL_HELP, alias="model"),
+            _TRUST_REMOTE_CODE,
+        ),
+        takes_settings=False,
+    ),
+    "chat": Command(
+        summary="talk to a run, a checkpoint, an adapter or a model",
+        usage="SOURCE [--prompt TEXT] [--system TEXT] [--max_new_tokens N] [--temperature T]",
+        options=(
+            Option(name="prompt", metavar="TEXT", help="answer this and exit (default: read a message from each line)"),
+            Option(name="system", metavar="TEXT", help="system prompt (default: that of training)"),
+            Option(
+                name="max_new_tokens",
+                metavar="N",
+                help="most tokens in an answer (default: 512)",
+                convert=_positive_int,
+            ),
+            Option(
+                name="temperature",
+                metavar="T",
+                help="sample at this temperature (default: greedy decoding)",
+                convert=_non_negative_float,
+            ),
+            _BASE_MODEL,
+            _TRUST_REMOTE_CODE,
+        ),
+        takes_settings=False,
+    ),
+}

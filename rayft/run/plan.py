@@ -1,0 +1,56 @@
+"""`rayft plan`: what would run, and why. It needs a model's config.json, and no hardware."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rayft.cluster.connection import connect, find_head
+from rayft.cluster.hardware import hardware_of
+from rayft.config import Config
+from rayft.data.startup import SHORTEST_DEFAULT, longest_allowed, open_data
+from rayft.data.tokenizer_loading import load_model_config
+from rayft.errors import InputError, first_line
+from rayft.model.outline import check_model
+from rayft.paths import with_absolute_paths
+from rayft.plan.accelerators import Hardware
+from rayft.plan.choice import Plan
+from rayft.run import preflight
+
+
+def make_plan(config: Config) -> Plan:
+    """Uses the data if it can be read, and plans without it otherwise."""
+    config = with_absolute_paths(config)
+    model_config = load_model_config(config)
+    warnings: list[str] = []
+    remarks: list[str] = []
+    max_length = longest_allowed(config, model_config.get_text_config(), warnings)
+    if config.max_length is None:
+        max_length = min(max_length, SHORTEST_DEFAULT)
+    special_ids: list[int] = []
+    data_size = None
+
+    if config.dataset:
+        try:
+            data = open_data(config)
+            max_length = data.rules.max_length
+            special_ids = data.special_ids
+            data_size = data.size()
+        except InputError as error:
+            text = f"The plan is for a max_length of {max_length:,}, without the data: {first_line(error)}"
+            if config.max_length is None or config.train_special_tokens:
+                warnings.append(text)
+            else:
+                # Only the estimate of the time needs the data.
+                remarks.append(text)
+
+    outline = check_model(config, model_config, max_length, special_ids)
+    plan = preflight.plan_for(config, outline, _find_hardware(config), data_size)
+    return replace(plan, reasons=plan.reasons + remarks, warnings=warnings + plan.warnings)
+
+
+def _find_hardware(config: Config) -> Hardware:
+    """Asks a cluster if there is one. It never starts a private Ray."""
+    if find_head(config.address) == "local":
+        return hardware_of(None, config.accelerator)
+    with connect(config.address) as cluster:
+        return hardware_of(cluster, config.accelerator)
