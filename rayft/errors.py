@@ -1,12 +1,16 @@
-"""The ways in which a run fails, and text that is fit for a message."""
+"""The errors that a run raises, and helpers that make text safe to show in a message."""
 
 import re
 
 from rayft.credentials import redact
 
+_MAX_QUOTED_CHARACTERS = 300
+# Control characters other than tab and newline, and surrogates, which stand for bytes that were not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
 
 class InputError(ValueError):
-    """A mistake in the settings, the data or the model's files. The message names the cause and the cure."""
+    """A mistake in the settings, the data or the model's files. The message names the cause and the fix."""
 
 
 class TrainingError(RuntimeError):
@@ -19,9 +23,16 @@ class Fault(TrainingError):
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
-    return next(iter(redact(str(error)).strip().splitlines()), type(error).__name__)[:300]
+    lines = redact(str(error)).strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    return lines[0][:_MAX_QUOTED_CHARACTERS]
 
 
 def printable(text: str) -> str:
-    """Users' text stays text: its control characters are spelled out, so that they cannot drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], redact(text))
+    """Hides secrets, and escapes control characters so that a user's text cannot control the terminal."""
+    return _UNPRINTABLE.sub(_escape, redact(text))
+
+
+def _escape(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()

@@ -20,7 +20,10 @@ import pyarrow.fs as pafs
 from rayft.errors import InputError, first_line
 
 # Ray unpacks a job's --working-dir on each node, in a folder that it removes afterwards.
-_JOB_FOLDER = re.compile(r"/.*(/runtime_resources/working_dir_files/[^/]+)/?")
+_JOB_FOLDER = re.compile(r"/.*(?P<suffix>/runtime_resources/working_dir_files/[^/]+)/?")
+_HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[^@]+)@(?P<commit>\w+)/(?P<path>.+)")
+# The user in `gs://anonymous@bucket`, which means that no credentials are needed.
+_URI_USER = re.compile(r"^[^/]*@")
 
 
 def is_uri(location: str) -> bool:
@@ -30,26 +33,36 @@ def is_uri(location: str) -> bool:
 def absolute(location: str) -> str:
     """Workers run in another directory, so they get no relative paths."""
     location = location.removeprefix("file://")
-    return location if is_uri(location) else os.path.abspath(os.path.expanduser(location))
+    if is_uri(location):
+        return location
+    return os.path.abspath(os.path.expanduser(location))
 
 
 def as_shipped(location: str) -> str:
     """A path in a job's folder, as it was before `ray job submit` shipped it. Any other location stays as it is."""
-    found = _JOB_FOLDER.match(location)
-    return location[found.end() :] or "." if found else location
+    job_folder = _JOB_FOLDER.match(location)
+    if not job_folder:
+        return location
+    return location[job_folder.end() :] or "."
 
 
 def on_this_node(location: str) -> str:
-    """A path in a job's folder, in this node's copy of that, which Ray puts on Python's path."""
-    found = _JOB_FOLDER.match(location)
-    copies = [entry for entry in sys.path if entry.endswith(found[1])] if found else []
-    return os.path.normpath(os.path.join(copies[0], as_shipped(location))) if copies else location
+    """Maps a path in a job's folder to this node's copy of that folder, which Ray puts on `sys.path`."""
+    job_folder = _JOB_FOLDER.match(location)
+    if not job_folder:
+        return location
+    for entry in sys.path:
+        if entry.endswith(job_folder["suffix"]):
+            return os.path.normpath(os.path.join(entry, as_shipped(location)))
+    return location
 
 
 def split_query(location: str) -> tuple[str, str]:
-    """A URI's query holds options of the store, such as its endpoint."""
-    path, mark, query = location.partition("?") if is_uri(location) else (location, "", "")
-    return path, mark + query
+    """The path, and the query with its `?`. A URI's query holds options of the store, such as its endpoint."""
+    if not is_uri(location):
+        return location, ""
+    path, question_mark, query = location.partition("?")
+    return path, question_mark + query
 
 
 def join(location: str, name: str) -> str:
@@ -58,31 +71,41 @@ def join(location: str, name: str) -> str:
 
 
 def same(one: str, other: str) -> bool:
-    paths = [split_query(name)[0].rstrip("/") if is_uri(name) else os.path.realpath(name) for name in (one, other)]
-    return paths[0] == paths[1]
+    return _canonical(one) == _canonical(other)
+
+
+def _canonical(location: str) -> str:
+    if not is_uri(location):
+        return os.path.realpath(location)
+    path, _ = split_query(location)
+    return path.rstrip("/")
 
 
 def resolve(location: str) -> tuple[pafs.FileSystem, str]:
+    """The location's filesystem, and its path there."""
     if not is_uri(location):
         return pafs.LocalFileSystem(), on_this_node(location)
-    path, query = split_query(location)
-    scheme, _, key = path.partition("://")
-    # `gs://anonymous@bucket` asks for no credentials.
-    return _store(scheme, key.partition("/")[0], query), re.sub(r"^[^/]*@", "", key).rstrip("/")
+    uri, query = split_query(location)
+    scheme, _, bucket_and_key = uri.partition("://")
+    bucket = bucket_and_key.partition("/")[0]
+    path = _URI_USER.sub("", bucket_and_key).rstrip("/")
+    return _object_store(scheme, bucket, query), path
 
 
 @lru_cache
-def _store(scheme: str, bucket: str, query: str) -> pafs.FileSystem:
+def _object_store(scheme: str, bucket: str, query: str) -> pafs.FileSystem:
     if scheme not in ("s3", "gs", "gcs"):
         raise InputError(f"{scheme}:// is not supported. Use a local path, s3:// or gs://.")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     if scheme == "s3" and region and "region=" not in query:
         # Without a region, Arrow asks AWS for the bucket's, even if the store is elsewhere.
-        query += ("&" if query else "?") + urlencode({"region": region})
+        separator = "&" if query else "?"
+        query += separator + urlencode({"region": region})
     try:
-        return pafs.FileSystem.from_uri(f"{scheme}://{bucket}{query}")[0]
+        filesystem, _ = pafs.FileSystem.from_uri(f"{scheme}://{bucket}{query}")
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"Cannot open {scheme}://{bucket}: {first_line(error)}") from error
+    return filesystem
 
 
 def info(location: str) -> pafs.FileInfo:
@@ -95,21 +118,22 @@ def exists(location: str) -> bool:
 
 
 @lru_cache
-def _download(location: str) -> str:
+def _download_from_hub(location: str) -> str:
     """A hub file is fetched whole, once per node: the hub limits requests too tightly for reading it in chunks."""
     from huggingface_hub import hf_hub_download
 
-    found = re.fullmatch(r"hf://datasets/([^@]+)@(\w+)/(.+)", location)
-    assert found
+    match = _HUB_FILE.fullmatch(location)
+    assert match
     try:
-        return hf_hub_download(found[1], found[3], repo_type="dataset", revision=found[2])
+        return hf_hub_download(match["repo"], match["path"], repo_type="dataset", revision=match["commit"])
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         raise OSError(first_line(error)) from error
 
 
 def open_file(location: str, mapped: bool = False) -> pa.NativeFile:
+    """Opens a file for random access. With `mapped`, a local file is memory-mapped."""
     if location.startswith("hf://"):
-        location = _download(location)
+        location = _download_from_hub(location)
     if mapped and not is_uri(location):
         return pa.memory_map(on_this_node(location))
     filesystem, path = resolve(location)
@@ -122,7 +146,7 @@ def read(location: str) -> bytes:
 
 
 def write(location: str, content: bytes) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Atomic: readers see the old content or the new, never a part."""
     filesystem, path = resolve(location)
     if is_uri(location):
         with filesystem.open_output_stream(path, compression=None) as stream:
@@ -145,13 +169,16 @@ def write_json(location: str, value: object) -> None:
 
 
 def copy(source: str, destination: str) -> None:
-    (source_system, source_path), (destination_system, destination_path) = resolve(source), resolve(destination)
-    pafs.copy_files(source_path, destination_path, source_system, destination_system)
+    source_filesystem, source_path = resolve(source)
+    destination_filesystem, destination_path = resolve(destination)
+    pafs.copy_files(source_path, destination_path, source_filesystem, destination_filesystem)
 
 
 def children(location: str) -> list[str]:
+    """The sorted names in a folder. A folder that does not exist has none."""
     filesystem, path = resolve(location)
-    return sorted(entry.base_name for entry in filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True)))
+    entries = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True))
+    return sorted(entry.base_name for entry in entries)
 
 
 def remove(location: str) -> None:
@@ -166,15 +193,16 @@ def remove(location: str) -> None:
 @contextmanager
 def staged_folder(location: str) -> Iterator[Path]:
     """A local folder to fill, which replaces `location` only if the block succeeds."""
-    location = location if is_uri(location) else os.path.realpath(location)
-    folder = Path(tempfile.mkdtemp(prefix="rayft-") if is_uri(location) else f"{location}.partial")
+    if is_uri(location):
+        folder = Path(tempfile.mkdtemp(prefix="rayft-"))
+    else:
+        location = os.path.realpath(location)
+        folder = Path(f"{location}.partial")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:
         yield folder
-        for file in folder.iterdir():
-            # safetensors makes its files private, whatever the umask. The folder's mode has the umask in it.
-            file.chmod(folder.stat().st_mode & (0o777 if file.is_dir() else 0o666))
+        _apply_umask(folder)
         remove(location)
         if is_uri(location):
             copy(str(folder), location)
@@ -182,3 +210,11 @@ def staged_folder(location: str) -> Iterator[Path]:
             folder.rename(location)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _apply_umask(folder: Path) -> None:
+    """safetensors makes its files private, whatever the umask. The mode of the new folder shows the umask."""
+    allowed = folder.stat().st_mode
+    for entry in folder.iterdir():
+        default_mode = 0o777 if entry.is_dir() else 0o666
+        entry.chmod(default_mode & allowed)

@@ -1,4 +1,4 @@
-"""Seeded orders. They use no library's generator, whose stream could change between versions."""
+"""Seeded permutations. They use no library's generator, whose output could change between versions."""
 
 from __future__ import annotations
 
@@ -8,39 +8,49 @@ from typing import Any
 
 import numpy as np
 
-_MASK = 2**64 - 1
+_UINT64_MASK = 2**64 - 1
+_FEISTEL_ROUNDS = 6
+_MIN_HALF_BITS = 2
+# How many values of a lazy permutation are computed at once.
+_BATCH_SIZE = 4096
 
 
 def derive_seed(*parts: int | str) -> int:
-    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+    """A 64-bit seed that depends on all the parts."""
+    digest = blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
 
 
-def fraction(seed: int) -> float:
-    """A number in [0, 1)."""
-    return (_mix(seed) >> 11) / 2**53
-
-
-def _mix(x: Any) -> Any:
-    """SplitMix64's finalizer, for an int or an array of uint64."""
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & _MASK
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & _MASK
+def _hash64(x: Any) -> Any:
+    """SplitMix64's finalizer, for an array of uint64."""
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _UINT64_MASK
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _UINT64_MASK
     return x ^ (x >> 31)
 
 
 def order(count: int, seed: int) -> list[int]:
-    return np.argsort(_mix(np.arange(count, dtype=np.uint64) + np.uint64(seed))).tolist()
+    """A permutation of range(count): the indices, sorted by hash(index + seed)."""
+    keys = _hash64(np.arange(count, dtype=np.uint64) + np.uint64(seed))
+    return np.argsort(keys).tolist()
 
 
 def lazy_order(count: int, seed: int) -> Iterator[int]:
-    """A permutation of any size in constant memory: a Feistel network, skipping the values beyond `count`."""
-    half = max(2, ((count - 1).bit_length() + 1) // 2)
-    low = (1 << half) - 1
-    keys = [np.uint64(derive_seed(seed, turn)) for turn in range(6)]
-    size = 1 << 2 * half
-    for start in range(0, size, 4096):
-        values: np.ndarray = np.arange(start, min(start + 4096, size), dtype=np.uint64)
-        left, right = values >> half, values & low
+    """A permutation of range(count) in constant memory.
+
+    A Feistel network permutes all numbers of an even number of bits, and those from `count` up are skipped.
+    Each round maps (left, right) to (right, left XOR hash(right + key)).
+    """
+    half_bits = max(_MIN_HALF_BITS, ((count - 1).bit_length() + 1) // 2)
+    half_mask = (1 << half_bits) - 1
+    domain_size = 1 << (2 * half_bits)
+    keys = [np.uint64(derive_seed(seed, round_index)) for round_index in range(_FEISTEL_ROUNDS)]
+    for start in range(0, domain_size, _BATCH_SIZE):
+        indices: np.ndarray = np.arange(start, min(start + _BATCH_SIZE, domain_size), dtype=np.uint64)
+        left = indices >> half_bits
+        right = indices & half_mask
         for key in keys:
-            left, right = right, left ^ (_mix(right + key) & low)
-        values = left << half | right
-        yield from values[values < count].tolist()
+            mixed = left ^ (_hash64(right + key) & half_mask)
+            left = right
+            right = mixed
+        permuted = (left << half_bits) | right
+        yield from permuted[permuted < count].tolist()

@@ -1,4 +1,4 @@
-"""Loads the model's config and tokenizer on the driver, and packs what the tokenizer actors need."""
+"""Loads the model's config and tokenizer on the driver, and extracts what the tokenizer actors need."""
 
 from __future__ import annotations
 
@@ -35,16 +35,17 @@ def _from_pretrained(loader: Any, what: str, config: Config) -> Any:
         )
     except Exception as error:  # Damaged files surface as many kinds of error.
         if "trust_remote_code" in str(error):
-            cure = "Read it, and add --trust_remote_code if you trust it."
-            raise InputError(f"{config.model} comes with Python code of its own. {cure}") from error
-        cure = "Give a folder that holds a model, or an id on the Hugging Face hub (a gated one needs HF_TOKEN)."
-        raise InputError(f"Cannot load the {what} of {config.model}: {first_line(error)}\n{cure}") from error
+            advice = "Read it, and add --trust_remote_code if you trust it."
+            raise InputError(f"{config.model} comes with Python code of its own. {advice}") from error
+        advice = "Give a folder that holds a model, or an id on the Hugging Face hub (a gated one needs HF_TOKEN)."
+        raise InputError(f"Cannot load the {what} of {config.model}: {first_line(error)}\n{advice}") from error
 
 
 def load_model_config(config: Config) -> Any:
     if os.path.exists(os.path.join(config.model, "adapter_config.json")):
         raise InputError(f"{config.model} is an adapter. Give the result of `rayft export --merge` as --model.")
-    if config.model.startswith(("/", ".")) and not os.path.isfile(os.path.join(config.model, "config.json")):
+    is_local_path = config.model.startswith(("/", "."))
+    if is_local_path and not os.path.isfile(os.path.join(config.model, "config.json")):
         raise InputError(f"There is no config.json in {config.model}. Give a folder that holds a model.")
     model_config = _from_pretrained(AutoConfig, "config", config)
     if getattr(model_config, "quantization_config", None):
@@ -53,56 +54,81 @@ def load_model_config(config: Config) -> Any:
 
 
 def hub_commit(config: Config) -> str | None:
-    """The commit that a model from the hub stands at. Its config is in the cache by now."""
+    """The commit of a model from the hub. Its config must be in the cache, as after `load_model_config`."""
     if os.path.isdir(config.model):
         return None
     cached = try_to_load_from_cache(config.model, "config.json", revision=config.model_revision)
-    return Path(cached).parent.name if isinstance(cached, str) else config.model_revision
+    if not isinstance(cached, str):
+        return config.model_revision
+    # The cache keeps the file as snapshots/COMMIT/config.json.
+    return Path(cached).parent.name
 
 
 def load_tokenizer(config: Config, trained_template: Any = None) -> tuple[Any, list[str]]:
     """The tokenizer with the run's chat template, and what the user should know about it."""
     tokenizer = _from_pretrained(AutoTokenizer, "tokenizer", config)
-    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("text", add_special_tokens=False).input_ids:
+    if not _has_working_backend(tokenizer):
         raise InputError(
             f"{config.model} has no tokenizer.json, which rayft needs to find the answers among the tokens."
         )
+    notes = []
     if config.chat_template:
-        try:
-            tokenizer.chat_template = Path(config.chat_template).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"chat_template must be a Jinja file in UTF-8: {first_line(error)}") from error
+        tokenizer.chat_template = _read_template(config.chat_template)
     elif trained_template:
         tokenizer.chat_template = trained_template
     elif not tokenizer.chat_template:
         if tokenizer.eos_token is None:
             raise InputError(f"{config.model} has neither a chat template nor an end token. Give --chat_template.")
-        tokenizer.chat_template = ("{{- bos_token }}" if _begin_ids(tokenizer) else "") + PLAIN_TEMPLATE
+        prefix = "{{- bos_token }}" if _bos_ids(tokenizer) else ""
+        tokenizer.chat_template = prefix + PLAIN_TEMPLATE
         example = f"User: ...\\n\\nAssistant: ...{tokenizer.eos_token}"
-        return tokenizer, [f'The model has no chat template, so chats get a plain one, saved with it: "{example}".']
-    return tokenizer, []
+        notes.append(f'The model has no chat template, so chats get a plain one, saved with it: "{example}".')
+    return tokenizer, notes
 
 
-def _begin_ids(tokenizer: Any) -> list[int]:
-    return [token for token in tokenizer("text").input_ids[:1] if token == tokenizer.bos_token_id]
+def _has_working_backend(tokenizer: Any) -> bool:
+    """If the tokenizer's files are missing, transformers may build one with an empty vocabulary."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return False
+    return bool(tokenizer("text", add_special_tokens=False).input_ids)
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"chat_template must be a Jinja file in UTF-8: {first_line(error)}") from error
+
+
+def _bos_ids(tokenizer: Any) -> list[int]:
+    """The id of the BOS token if the tokenizer puts it before a text, or else nothing."""
+    first_ids = tokenizer("text").input_ids[:1]
+    return first_ids if first_ids == [tokenizer.bos_token_id] else []
+
+
+def _sanitized_tokens(tokenizer: Any) -> list[str]:
+    """The special tokens that this tokenizer would encode as plain text if a message held them."""
+    if not getattr(tokenizer, "sanitize_control_tokens", False):
+        return []
+    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
 
 def make_tokenizer_spec(tokenizer: Any, model_config: Any, date: datetime) -> TokenizerSpec:
     templates = tokenizer.chat_template
-    templates = templates if isinstance(templates, dict) else {"default": templates}
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
     if "default" not in templates:
         raise InputError(
             f"The model has the chat templates {', '.join(templates)} but no default. Give --chat_template."
         )
-    sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
     return TokenizerSpec(
-        # A tokenizer class may override parts of tokenizer.json, so the file itself will not do.
+        # A tokenizer class may override parts of tokenizer.json, so the file itself is not enough.
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         templates=templates,
         variables=dict(tokenizer.special_tokens_map),
-        begin_ids=_begin_ids(tokenizer),
+        begin_ids=_bos_ids(tokenizer),
         end_ids=[] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],
-        sanitized=[token.content for token in tokenizer.added_tokens_decoder.values() if sanitizes and token.special],
+        sanitized=_sanitized_tokens(tokenizer),
         embedding_rows=model_config.get_text_config().vocab_size,
         date=date,
     )

@@ -1,4 +1,4 @@
-"""An epoch is a seeded order of small chunks, grouped in windows whose rows are shuffled together.
+"""An epoch is a seeded order of small chunks, grouped into windows whose rows are shuffled together.
 
 Nothing here depends on the hardware, so neither does the order of the rows.
 """
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from posixpath import basename
 from typing import NamedTuple
 
@@ -20,12 +21,13 @@ from rayft.data.sources.base import Chunk, Piece, Record, Source, interleave
 WINDOW_CHUNKS = 64
 WINDOW_BYTES = 16 << 20
 # Reads from an object store mostly wait.
-_READERS = 16
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_READER_THREADS = 16
+# 2^64 / the golden ratio.
+_GOLDEN_STEP = 0x9E3779B97F4A7C15
 
 
 class Span(NamedTuple):
-    """A window's place: its number in its epoch, and the part of the epoch that it covers."""
+    """Where a window is: its epoch, its number in that epoch, and the fractions of the epoch at its start and end."""
 
     epoch: int
     number: int
@@ -35,30 +37,45 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Split:
-    """One side of `split_dataset_ratio`. A row's side follows from its place alone, so copies of it share it."""
+    """The training side or the held-out side of `split_dataset_ratio`.
+
+    A row's side follows from its origin alone, so copies of a row are on the same side.
+    """
 
     ratio: float
     seed: int
     held_out: bool
 
     def holds(self, record: Record) -> bool:
-        origin, value = record
-        # The prepared examples of one conversation stay together.
-        if isinstance(value, dict) and "input_ids" in value and type(value.get("line")) is int:
-            origin = Origin(str(value.get("source")), value["line"])
-        # Steps of the golden ratio spread evenly, so even a small file's split is close to exact.
-        point = (_phase(self.seed, origin.source, origin.offset) + origin.line * _GOLDEN_RATIO) % 2**64
-        return (point < self.ratio * 2**64) == self.held_out
+        """A row is held out if (chunk's phase + line / golden ratio) mod 1 < ratio.
+
+        Steps of the golden ratio spread evenly, so even a small file's split is close to exact.
+        """
+        origin = _raw_origin(record)
+        phase = _chunk_phase(self.seed, origin.source, origin.offset)
+        point = (phase + origin.line * _GOLDEN_STEP) % 2**64
+        is_held_out = point < self.ratio * 2**64
+        return is_held_out == self.held_out
+
+
+def _raw_origin(record: Record) -> Origin:
+    """A prepared example names the row that it was made from, so the examples of one conversation stay together."""
+    value = record.value
+    if isinstance(value, dict) and "input_ids" in value and type(value.get("line")) is int:
+        return Origin(source=str(value.get("source")), line=value["line"])
+    return record.origin
 
 
 @lru_cache(maxsize=256)
-def _phase(seed: int, source: str, offset: int) -> int:
-    return derive_seed(seed, "split", basename(storage.split_query(source)[0]), offset)
+def _chunk_phase(seed: int, source: str, offset: int) -> int:
+    """Only the file's base name counts, so the split stays the same if the data moves."""
+    path, _ = storage.split_query(source)
+    return derive_seed(seed, "split", basename(path), offset)
 
 
 @dataclass(frozen=True)
 class Window:
-    """A tokenizer's unit of work."""
+    """A tokenizer actor's unit of work."""
 
     span: Span
     chunks: list[Chunk]
@@ -66,11 +83,14 @@ class Window:
     split: Split | None
 
     def read(self) -> list[Record]:
-        with ThreadPoolExecutor(_READERS) as readers:
-            records = [record for chunk in readers.map(lambda chunk: chunk.read(), self.chunks) for record in chunk]
+        with ThreadPoolExecutor(_READER_THREADS) as threads:
+            records_by_chunk = threads.map(lambda chunk: chunk.read(), self.chunks)
+            records = list(chain.from_iterable(records_by_chunk))
         if self.split:
             records = [record for record in records if self.split.holds(record)]
-        return records if self.shuffle_seed is None else [records[i] for i in order(len(records), self.shuffle_seed)]
+        if self.shuffle_seed is None:
+            return records
+        return [records[index] for index in order(len(records), self.shuffle_seed)]
 
 
 @dataclass(frozen=True)
@@ -84,25 +104,35 @@ class Corpus:
     window_chunks: int = WINDOW_CHUNKS
 
     def windows(self, epoch: int) -> Iterator[Window]:
-        total = sum(source.size for source in self.sources)
+        total_size = sum(source.size for source in self.sources)
+        size_so_far = 0.0
+        number = 0
+        start = 0.0
         chunks: list[Chunk] = []
-        number, size, start, done = 0, 0, 0.0, 0.0
-
-        def window(end: float) -> Window:
-            seed = derive_seed(self.seed, "rows", epoch, number) if self.shuffle else None
-            return Window(Span(epoch, number, start, end), chunks, seed, self.split)
-
+        window_bytes = 0
         for piece in self._pieces(epoch):
-            if len(chunks) == self.window_chunks or size >= WINDOW_BYTES:
-                yield window(end := min(1.0, done / total))
-                chunks, number, size, start = [], number + 1, 0, end
+            # A full window waits for the next piece, because the last window must end at exactly 1.
+            if len(chunks) == self.window_chunks or window_bytes >= WINDOW_BYTES:
+                end = min(1.0, size_so_far / total_size)
+                yield self._window(Span(epoch=epoch, number=number, start=start, end=end), chunks)
+                number += 1
+                start = end
+                chunks = []
+                window_bytes = 0
             chunks.append(piece.chunk)
-            size += piece.chunk.size
-            done += piece.size
-        yield window(1.0)
+            window_bytes += piece.chunk.size
+            size_so_far += piece.size
+        yield self._window(Span(epoch=epoch, number=number, start=start, end=1.0), chunks)
+
+    def _window(self, span: Span, chunks: list[Chunk]) -> Window:
+        shuffle_seed = derive_seed(self.seed, "rows", span.epoch, span.number) if self.shuffle else None
+        return Window(span=span, chunks=chunks, shuffle_seed=shuffle_seed, split=self.split)
 
     def _pieces(self, epoch: int) -> Iterator[Piece]:
         if not self.shuffle:
-            return (piece for source in self.sources for piece in source.pieces(None))
-        seeds = (derive_seed(self.seed, "chunks", epoch, index) for index in range(len(self.sources)))
-        return interleave((source.pieces(seed), source.size) for source, seed in zip(self.sources, seeds, strict=True))
+            return chain.from_iterable(source.pieces(None) for source in self.sources)
+        streams = []
+        for index, source in enumerate(self.sources):
+            seed = derive_seed(self.seed, "chunks", epoch, index)
+            streams.append((source.pieces(seed), source.size))
+        return interleave(streams)
