@@ -4,72 +4,93 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayft.data.examples import BadRow
 
 MAX_NESTING = 100
-_BLOCK = 1 << 20
+_SCAN_BLOCK_BYTES = 1 << 20
+
+# Lookup tables with an entry for each byte value.
+_IS_SPECIAL = bytes(byte in b'"[]{},\n' for byte in range(256))
+_DEPTH_CHANGE = np.zeros(256, np.int64)
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
+
+_TYPE_NAMES = {list: "a list", dict: "an object", bytes: "binary"}
 
 
-class _Literal(float):
+class _SpelledFloat(float):
     """A number that remembers its spelling, so that an answer of 4.50 is learned as written."""
 
     text: str
 
-    def __new__(cls, text: str) -> _Literal:
+    def __new__(cls, text: str) -> _SpelledFloat:
         number = super().__new__(cls, text)
         number.text = text
         return number
 
 
-_DECODER = json.JSONDecoder(parse_float=_Literal)
+_DECODER = json.JSONDecoder(parse_float=_SpelledFloat)
 
 
-class Structure:
+class Punctuation(NamedTuple):
+    """The brackets and commas of a block that are outside strings."""
+
+    indices: np.ndarray
+    characters: np.ndarray
+    # The nesting depth after each.
+    depths: np.ndarray
+
+
+class JsonScanner:
     """Follows JSON's brackets and strings through a stream of blocks, without parsing it."""
 
     def __init__(self, depth: int = 0) -> None:
         self.depth = depth
-        # The position in the last block of a line break inside a string, which shows that a quote is unmatched.
-        self.broken_string = math.inf
-        self._quoted = 0
-        self._escaped = False
+        # The index in the last block of the first newline inside a string. It shows that a quote is unmatched.
+        self.newline_in_string = math.inf
+        # 1 if the last block ended inside a string.
+        self._open_quotes = 0
+        self._ended_in_backslash = False
 
-    def scan(self, block: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The positions of the brackets and commas outside strings, those characters, and the depth after each."""
-        plain = (b" " + block[1:] if self._escaped else block).replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
-        self._escaped = plain.endswith(b"\\")
-        data = np.frombuffer(plain, np.uint8)
-        positions = np.flatnonzero(np.frombuffer(plain.translate(_MARKS), bool))
-        marks = data[positions]
-        quotes = marks == ord('"')
-        outside = ((np.cumsum(quotes) + self._quoted) % 2 == 0) & ~quotes
-        self._quoted = (self._quoted + int(quotes.sum())) % 2
-        breaks = marks == ord("\n")
-        self.broken_string = next(iter(positions[breaks & ~outside]), math.inf)
-        positions, marks = positions[outside & ~breaks], marks[outside & ~breaks]
-        depths = self.depth + np.cumsum(_DEPTH_CHANGE[marks])
+    def scan(self, block: bytes) -> Punctuation:
+        block = self._blank_escapes(block)
+        indices = np.flatnonzero(np.frombuffer(block.translate(_IS_SPECIAL), bool))
+        characters = np.frombuffer(block, np.uint8)[indices]
+
+        # A character is outside strings if an even number of quotes comes before it.
+        is_quote = characters == ord('"')
+        quotes_so_far = np.cumsum(is_quote) + self._open_quotes
+        is_outside = (quotes_so_far % 2 == 0) & ~is_quote
+        self._open_quotes = (self._open_quotes + int(is_quote.sum())) % 2
+
+        is_newline = characters == ord("\n")
+        self.newline_in_string = next(iter(indices[is_newline & ~is_outside]), math.inf)
+
+        is_punctuation = is_outside & ~is_newline
+        punctuation = characters[is_punctuation]
+        depths = self.depth + np.cumsum(_DEPTH_CHANGE[punctuation])
         if len(depths):
             self.depth = int(depths[-1])
-        return positions, marks, depths
+        return Punctuation(indices=indices[is_punctuation], characters=punctuation, depths=depths)
 
-
-_MARKS = bytes(byte in b'"[]{},\n' for byte in range(256))
-_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
+    def _blank_escapes(self, block: bytes) -> bytes:
+        """Replaces escaped backslashes and quotes by spaces, so that each remaining quote opens or closes a string."""
+        if self._ended_in_backslash:
+            block = b" " + block[1:]
+        block = block.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        self._ended_in_backslash = block.endswith(b"\\")
+        return block
 
 
 def parse_json(raw: bytes | str) -> Any:
-    data = raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
-        structure = Structure()
-        for start in range(0, len(data), _BLOCK):
-            if structure.scan(data[start : start + _BLOCK])[2].max(initial=0) > MAX_NESTING:
-                raise BadRow("nested too deeply", f"more than {MAX_NESTING} levels")
+    _check_nesting(raw.encode(errors="surrogatepass") if isinstance(raw, str) else raw)
     try:
-        return _DECODER.decode(raw if isinstance(raw, str) else raw.decode())
+        text = raw if isinstance(raw, str) else raw.decode()
+        return _DECODER.decode(text)
     except UnicodeDecodeError as error:
         raise BadRow("not UTF-8", f"byte {error.start + 1} of the row; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -78,20 +99,32 @@ def parse_json(raw: bytes | str) -> Any:
         raise BadRow("broken JSON", str(error)) from None
 
 
+def _check_nesting(data: bytes) -> None:
+    """The parser is recursive, so a deeply nested row is rejected before it gets there."""
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+        return
+    scanner = JsonScanner()
+    for start in range(0, len(data), _SCAN_BLOCK_BYTES):
+        depths = scanner.scan(data[start : start + _SCAN_BLOCK_BYTES]).depths
+        if depths.max(initial=0) > MAX_NESTING:
+            raise BadRow("nested too deeply", f"more than {MAX_NESTING} levels")
+
+
 def is_missing(value: Any) -> bool:
     """pandas writes a missing value as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, field: str) -> str:
-    """Numbers and booleans become the text that stood in the file. Lists and objects have no one right spelling."""
+    """Numbers and booleans become the text that the file has. Lists and objects have no single right spelling."""
     if isinstance(value, str):
         return value
     if is_missing(value):
         return ""
     if isinstance(value, list | dict | bytes):
-        kind = {list: "a list", dict: "an object", bytes: "binary"}[type(value)]
-        raise BadRow("not text", f"{field} is {kind}")
+        raise BadRow("not text", f"{field} is {_TYPE_NAMES[type(value)]}")
     if isinstance(value, bool):
         return json.dumps(value)
-    return value.text if isinstance(value, _Literal) else str(value)
+    if isinstance(value, _SpelledFloat):
+        return value.text
+    return str(value)

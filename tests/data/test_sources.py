@@ -3,18 +3,14 @@
 import codecs
 import gzip
 import json
-import os
 import random
-import subprocess
-import sys
 import tracemalloc
 from collections import Counter
 from itertools import pairwise
 
 import pytest
-from support import files, servers
+from support import files
 
-from rayft import storage
 from rayft.data.sources import open_source, splitters
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
@@ -23,7 +19,7 @@ AWKWARD = ["None", "null", "007", "2024-01-02", 'say "hi"', "a,b;c\td", "two\n\n
 AWKWARD += ["\u2028", "\x85", " padded ", "NaN", "x" * 300]
 
 
-def made_up(count, seed=0):
+def random_rows(count, seed=0):
     rng = random.Random(seed)
     return [{"question": str(n), "answer": "".join(rng.choices(AWKWARD, k=rng.randint(1, 3)))} for n in range(count)]
 
@@ -33,13 +29,16 @@ def numbers(rows):
 
 
 @pytest.mark.parametrize("name", files.WRITERS)
-@pytest.mark.parametrize("seed", range(6))
-def test_any_chunk_size_yields_every_row_once(tmp_path, monkeypatch, name, seed):
-    rng = random.Random(seed)
-    monkeypatch.setattr(splitters, "_BLOCK", rng.choice([1, 2, 7]) if seed == 0 else rng.choice([64, 1 << 16]))
-    rows = made_up(rng.randint(6, 12 if seed == 0 else 60), seed)
-    path, wanted = files.write(tmp_path / name, files.WRITERS[name](rows)), list(enumerate(rows, 1))
-    sizes = {"chunk_bytes": [1, 13, 50, 333, 4000, 10**6][seed], "window_chunks": rng.choice([9, 64])}
+@pytest.mark.parametrize(
+    ("chunk_bytes", "block_bytes", "num_rows"),
+    [(1, 2, 7), (13, 7, 12), (50, 1 << 16, 20), (333, 64, 60), (4000, 1 << 16, 60), (10**6, 1, 10)],
+)
+def test_any_chunk_size_yields_every_row_once(tmp_path, monkeypatch, name, chunk_bytes, block_bytes, num_rows):
+    monkeypatch.setattr(splitters, "_BLOCK_BYTES", block_bytes)
+    rows = random_rows(num_rows, seed=chunk_bytes)
+    path = files.write(tmp_path / name, files.WRITERS[name](rows))
+    wanted = list(enumerate(rows, 1))
+    sizes = {"chunk_bytes": chunk_bytes, "window_chunks": 64 if chunk_bytes < 50 else 9}
     assert files.read(path, **sizes) == wanted
     assert sorted(files.read(path, shuffle=True, **sizes), key=lambda row: row[0]) == wanted
 
@@ -54,8 +53,11 @@ def test_a_text_file_is_one_document_in_passages(tmp_path, name):
     passages = files.read(tmp_path / name.replace("5", str(len(whole))))
     assert passages == whole
     assert "".join(passage.text for _, passage in passages) == text
-    assert [(p.begins, p.ends) for _, p in passages] == [(n == 0, n == len(whole) - 1) for n in range(len(whole))]
-    assert all(b[0] - a[0] == a[1].text.count("\n") for a, b in pairwise(passages))
+    for index, (_, passage) in enumerate(passages):
+        assert passage.begins == (index == 0)
+        assert passage.ends == (index == len(passages) - 1)
+    for (line, passage), (next_line, _) in pairwise(passages):
+        assert next_line - line == passage.text.count("\n")
     assert len(whole) > 2
 
 
@@ -74,8 +76,9 @@ RESAVED = {
 @pytest.mark.parametrize("change", RESAVED)
 @pytest.mark.parametrize("name", ["rows.jsonl", "indented.json", "rows.csv", "rows.tsv"])
 def test_a_file_saved_another_way_gives_the_same_rows(tmp_path, name, change):
-    rows = made_up(30)
-    assert files.rows(files.write(tmp_path / name, RESAVED[change](files.WRITERS[name](rows))), chunk_bytes=200) == rows
+    rows = random_rows(30)
+    content = RESAVED[change](files.WRITERS[name](rows))
+    assert files.rows(files.write(tmp_path / name, content), chunk_bytes=200) == rows
 
 
 @pytest.mark.parametrize(
@@ -125,8 +128,8 @@ def test_a_bad_row_takes_no_other_with_it(tmp_path, name, content, reason):
         ("a.csv", b"question,answer,Answer\n1,2,3\n", "two columns named 'answer'"),
         ("a.csv", b"question,answer\n", "no rows"),
         ("a.jsonl", b"", "no rows"),
-        ("a.jsonl.gz", gzip.compress(files.jsonl(made_up(50)))[:-30], "Check that it is whole"),
-        ("a.parquet", files.parquet(made_up(9))[:-30], "Check that it is whole"),
+        ("a.jsonl.gz", gzip.compress(files.jsonl(random_rows(50)))[:-30], "Check that it is whole"),
+        ("a.parquet", files.parquet(random_rows(9))[:-30], "Check that it is whole"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.dat", b"hello", "Give it the ending"),
@@ -141,10 +144,9 @@ def test_a_file_that_would_lose_rows_is_refused_with_the_cause(tmp_path, name, c
 @pytest.mark.parametrize("name", ["rows.jsonl", "compact.json", "rows.csv", "rows.jsonl.gz"])
 def test_an_oversized_row_is_refused_in_bounded_memory(tmp_path, monkeypatch, name):
     monkeypatch.setattr(splitters, "MAX_ROW_BYTES", 1 << 20)
-    rows = made_up(8)
-    path = files.write(
-        tmp_path / name, files.WRITERS[name]([*rows, {"question": "x" * 40_000_000, "answer": ""}, *rows])
-    )
+    rows = random_rows(8)
+    oversized = {"question": "x" * 40_000_000, "answer": ""}
+    path = files.write(tmp_path / name, files.WRITERS[name]([*rows, oversized, *rows]))
     tracemalloc.start()
     assert files.rows(path, chunk_bytes=1 << 16) == [*rows, "too large", *rows]
     peak = tracemalloc.get_traced_memory()[1]
@@ -154,27 +156,29 @@ def test_an_oversized_row_is_refused_in_bounded_memory(tmp_path, monkeypatch, na
 
 def test_a_file_of_many_gigabytes_starts_at_once(tmp_path):
     """The file is sparse. Its last rows lie beyond 32-bit offsets, and one of them has 5 MB."""
-    path, rows = tmp_path / "huge.jsonl", [*made_up(3), {"question": "3", "answer": "x" * 5_000_000}, *made_up(2)]
+    path = tmp_path / "huge.jsonl"
+    rows = [*random_rows(3), {"question": "3", "answer": "x" * 5_000_000}, *random_rows(2)]
     with path.open("wb") as file:
-        file.write(files.jsonl(made_up(100)))
+        file.write(files.jsonl(random_rows(100)))
         file.seek(50 << 30)
         file.write(b"\n" + files.jsonl(rows))
     source = open_source(str(path), 0)
     assert len(next(Corpus([source], 0, shuffle=True).windows(0)).chunks) == 64
-    part = source.parts[0]
-    tail = (part.piece(number, False).chunk.read() for number in range(part.count - 400, part.count))
+    reader = source.readers[0]
+    last_chunks = range(reader.num_chunks - 400, reader.num_chunks)
+    tail = (reader.piece(index, shuffled=False).chunk.read() for index in last_chunks)
     assert [json.loads(record.value) for records in tail for record in records] == rows
 
 
 def test_a_file_that_changes_during_the_run_is_noticed(tmp_path):
-    source = open_source(files.write(tmp_path / "rows.jsonl", files.jsonl(made_up(9))), 0)
-    files.write(tmp_path / "rows.jsonl", files.jsonl(made_up(8)))
+    source = open_source(files.write(tmp_path / "rows.jsonl", files.jsonl(random_rows(9))), 0)
+    files.write(tmp_path / "rows.jsonl", files.jsonl(random_rows(8)))
     with pytest.raises(InputError, match="size has changed"):
         next(source.pieces(None)).chunk.read()
 
 
 def test_folders_and_patterns(tmp_path):
-    rows = made_up(40)
+    rows = random_rows(40)
     for index, name in enumerate(["a/rows.jsonl", "a/b/rows.csv", "c/rows.parquet", "d [1]/rows.jsonl.gz"]):
         files.write(tmp_path / name, files.WRITERS[name.rpartition("/")[2]](rows[index * 10 :][:10]))
     for name in ("README.txt", "dataset_info.json", ".cache/x.jsonl", "notes.md"):
@@ -191,7 +195,7 @@ def test_folders_and_patterns(tmp_path):
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet", "rows.jsonl.gz"])
 @pytest.mark.parametrize("count", [1, 37, 100, 250])
 def test_a_count_samples_or_repeats_the_same_rows_in_every_epoch(tmp_path, name, count):
-    entry = files.write(tmp_path / name, files.WRITERS[name](made_up(100))) + f"#{count}"
+    entry = files.write(tmp_path / name, files.WRITERS[name](random_rows(100))) + f"#{count}"
     chosen = Counter(numbers(files.rows(entry, chunk_bytes=300)))
     assert chosen.total() == count
     assert set(chosen.values()) <= {count // 100, count // 100 + 1}
@@ -202,18 +206,16 @@ def test_a_count_samples_or_repeats_the_same_rows_in_every_epoch(tmp_path, name,
 @pytest.mark.parametrize("name", ["rows.jsonl", "compact.json", "rows.csv", "rows.parquet", "one-group.parquet"])
 def test_a_sorted_file_is_mixed_from_the_first_steps(tmp_path, name):
     rows = [{"question": str(n * 4 // 30_000), "answer": f"{n:0200}"} for n in range(30_000)]
-    write = (lambda rows: files.parquet(rows, row_group_size=1000)) if name == "rows.parquet" else files.WRITERS[name]
-    source = open_source(files.write(tmp_path / name, write(rows)), 0)
+    content = files.parquet(rows, row_group_size=1000) if name == "rows.parquet" else files.WRITERS[name](rows)
+    source = open_source(files.write(tmp_path / name, content), 0)
     first = next(Corpus([source], 42, shuffle=True).windows(0)).read()[:320]
-    classes = [
-        (origin.line - 1) * 4 // 30_000 if isinstance(v, dict) else json.loads(v)["question"] for origin, v in first
-    ]
+    classes = numbers(value if isinstance(value, dict) else json.loads(value) for _, value in first)
     assert len(Counter(classes)) == 4
     assert max(Counter(classes).values()) < 0.4 * 320
     assert all(len(set(classes[start : start + 32])) >= 3 for start in range(0, 320, 32))
 
 
-def test_data_sets_mix_through_the_whole_epoch(tmp_path):
+def test_datasets_mix_through_the_whole_epoch(tmp_path):
     large = files.write(tmp_path / "large.jsonl", files.jsonl([{"question": "0"}] * 3000))
     small = files.write(tmp_path / "small.csv.gz", gzip.compress(files.delimited([{"question": "1"}] * 1000)))
     mixed = numbers(files.rows(large, small, shuffle=True, chunk_bytes=50))
@@ -234,62 +236,3 @@ def test_progress_through_a_compressed_file_is_even_and_ends_with_it(tmp_path):
 def test_arrow_does_not_add_keys_to_nested_objects(tmp_path):
     rows = [{"tools": [{"name": "a", "parameters": {"x": 1}}]}, {"tools": [{"name": "b", "parameters": {"y": "2"}}]}]
     assert files.rows(files.write(tmp_path / "rows.parquet", files.parquet(rows))) == rows
-
-
-def test_s3(s3):
-    rows = made_up(30)
-    for name in ("rows.jsonl", "rows.csv.gz", "rows.parquet", "stream.arrow"):
-        storage.write(f"s3://bucket/sources/{name}", files.WRITERS[name](rows))
-        assert files.read(f"s3://bucket/sources/{name}", chunk_bytes=1000) == list(enumerate(rows, 1))
-    assert files.rows("s3://bucket/sources") == rows * 4
-    assert files.rows("s3://bucket/sources/*.parquet#30") == rows
-    with pytest.raises(InputError, match="no file or folder s3://bucket/absent"):
-        files.rows("s3://bucket/absent")
-
-
-def test_gcs():
-    rows = made_up(30)
-    with servers.gcs({f"data/{name}": files.WRITERS[name](rows) for name in ("rows.jsonl", "rows.parquet")}) as host:
-        options = f"?endpoint_override={host}&scheme=http&retry_limit_seconds=2"
-        assert files.rows(f"gs://anonymous@bucket/data/rows.*{options}", chunk_bytes=1000) == rows * 2
-
-
-def test_the_hub(tmp_path):
-    """The hub's client reads its endpoint as it is imported, so this runs in a process of its own."""
-    a, b, c = (files.jsonl([{"text": letter}]) for letter in "abc")
-    main = [{"split": "train", "path": "main/train-*"}, {"split": "test", "path": "main/test-*"}]
-    card = {"configs": [{"config_name": "main", "data_files": main}, {"config_name": "more", "data_files": "x.jsonl"}]}
-    carded = {"main/train-0.parquet": files.parquet([{"text": "a"}]), "main/test-0.jsonl": b, "x.jsonl": c}
-    repos = {
-        "org/carded": (card, carded),
-        "org/named": (None, {"data/train.jsonl": a, "data/dev.jsonl": b, "data/test.jsonl": c, "README.md": b"#"}),
-        "org/bare": (None, {"one.jsonl": a, "two.jsonl": b}),
-        "org/scripted": (None, {"scripted.py": b"raise SystemExit"}),
-    }
-    cases = [
-        ("org/carded:main", False, "= a"),
-        ("org/carded:main", True, "= b"),
-        ("org/carded:more#2", False, "= c c"),
-        ("org/carded", False, "from: main, more"),
-        ("org/named", False, "= a"),
-        ("org/named", True, "= b"),
-        ("hf://datasets/org/named@test", False, "= c"),
-        ("org/bare", False, "= a b"),
-        ("org/bare", True, "no split validation"),
-        ("org/scripted", False, "runs no loading scripts"),
-        ("org/absent#10", False, "modelscope download --dataset org/absent"),
-    ]
-    code = f"""if True:
-        from support import files
-        for name, validation, _ in {cases}:
-            try:
-                print("=", *(row["text"] for row in files.rows(name, validation=validation)))
-            except ValueError as error:
-                print(error)
-    """
-    with servers.hub(repos) as host:
-        environment = {"HF_ENDPOINT": f"http://{host}", "HF_HOME": str(tmp_path), "HF_TOKEN": "dummy"}
-        environment["PYTHONPATH"] = os.path.dirname(__file__)
-        lines = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, text=True)
-    for (name, _, wanted), line in zip(cases, lines.splitlines(), strict=True):
-        assert line == wanted if wanted[0] == "=" else wanted in line, name

@@ -1,4 +1,4 @@
-"""Writes rows in every format, and reads them back through rayft."""
+"""Writes rows in every file format, and reads them back through rayft."""
 
 import csv
 import gzip
@@ -14,32 +14,42 @@ from rayft.data.parsing import parse_json
 from rayft.data.sources import open_source
 from rayft.data.windows import Corpus
 
+ARROW_BATCH_ROWS = 9
+
 
 def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
 
 
-def delimited(rows, **dialect):
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), **{"lineterminator": "\n"} | dialect)
+def delimited(rows, delimiter=","):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, fieldnames=list(rows[0]), delimiter=delimiter, lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue().encode()
 
 
 def parquet(rows, **options):
-    pq.write_table(pa.Table.from_pylist(rows), sink := io.BytesIO(), **options)
+    sink = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), sink, **options)
     return sink.getvalue()
 
 
-def arrow(rows, new_writer, kind=None):
-    tables = [pa.Table.from_pylist(rows[start : start + 9]) for start in range(0, len(rows), 9)]
-    tables = [table.cast(pa.schema(dict.fromkeys(rows[0], kind))) if kind else table for table in tables]
-    with new_writer(sink := io.BytesIO(), tables[0].schema) as writer:
+def arrow(rows, new_writer, column_type=None):
+    tables = []
+    for start in range(0, len(rows), ARROW_BATCH_ROWS):
+        table = pa.Table.from_pylist(rows[start : start + ARROW_BATCH_ROWS])
+        if column_type:
+            table = table.cast(pa.schema(dict.fromkeys(rows[0], column_type)))
+        tables.append(table)
+    sink = io.BytesIO()
+    with new_writer(sink, tables[0].schema) as writer:
         for table in tables:
             writer.write_table(table)
     return sink.getvalue()
 
 
+# For each file name, the function that turns rows into that file's bytes.
 WRITERS = {
     "rows.jsonl": jsonl,
     "no-last-newline.jsonl": lambda rows: jsonl(rows)[:-1],
@@ -69,18 +79,26 @@ def write(path, content):
 
 def read(*entries, shuffle=False, seed=0, epoch=0, window_chunks=64, **options):
     """Each row's line, and its fields or the reason why it has none."""
-    corpus = Corpus([open_source(str(e), seed, **options) for e in entries], seed, shuffle, window_chunks=window_chunks)
-    line = LineNumbers()
-    return [(line(origin), _value(value)) for window in corpus.windows(epoch) for origin, value in window.read()]
+    sources = [open_source(str(entry), seed, **options) for entry in entries]
+    corpus = Corpus(sources=sources, seed=seed, shuffle=shuffle, window_chunks=window_chunks)
+    line_number = LineNumbers()
+    found = []
+    for window in corpus.windows(epoch):
+        for record in window.read():
+            found.append((line_number(record.origin), _fields_or_reason(record.value)))
+    return found
 
 
 def rows(*entries, **options):
     return [value for _, value in read(*entries, **options)]
 
 
-def _value(value):
+def _fields_or_reason(value):
+    if isinstance(value, BadRow):
+        return value.reason
+    if not isinstance(value, bytes):
+        return value
     try:
-        value = parse_json(value) if isinstance(value, bytes) else value
+        return parse_json(value)
     except BadRow as error:
-        value = error
-    return value.reason if isinstance(value, BadRow) else value
+        return error.reason

@@ -19,7 +19,8 @@ COMMIT = "c0ffee" * 6 + "abcd"
 @contextmanager
 def s3():
     """The environment that leads to a real S3 server with an empty `bucket`."""
-    endpoint = f"http://127.0.0.1:{(port := clusters.free_port())}"
+    port = clusters.free_port()
+    endpoint = f"http://127.0.0.1:{port}"
 
     def make_bucket():
         try:
@@ -36,12 +37,15 @@ def s3():
 
 @contextmanager
 def _serving(answer):
+    """Yields the host and port of a server. `answer(path, query, headers)` returns the status, headers and body."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             url = urlsplit(self.path)
             self.headers["Method"] = self.command
             status, headers, body = answer(unquote(url.path), parse_qs(url.query), self.headers)
-            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            if not isinstance(body, bytes):
+                body = json.dumps(body).encode()
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
@@ -64,6 +68,10 @@ def _serving(answer):
             process.kill()
 
 
+def _hub_file(content):
+    return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
+
+
 def hub(repos):
     """`repos` has, for each id, its card's data and its files."""
 
@@ -72,8 +80,9 @@ def hub(repos):
             if path == f"/api/datasets/{name}":
                 siblings = [{"rfilename": file, "size": len(content)} for file, content in files.items()]
                 return 200, {}, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": card}
-            if (content := files.get(path.removeprefix(f"/datasets/{name}/resolve/{COMMIT}/"))) is not None:
-                return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
+            file_name = path.removeprefix(f"/datasets/{name}/resolve/{COMMIT}/")
+            if file_name in files:
+                return _hub_file(files[file_name])
         return 404, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
 
     return _serving(answer)
@@ -84,15 +93,16 @@ def model_hub(name, folder, log):
 
     def answer(path, query, headers):
         if path.startswith(f"/api/models/{name}") and "/tree/" not in path:
-            return 200, {}, {"id": name, "sha": COMMIT, "siblings": [{"rfilename": f.name} for f in folder.iterdir()]}
+            siblings = [{"rfilename": file.name} for file in folder.iterdir()]
+            return 200, {}, {"id": name, "sha": COMMIT, "siblings": siblings}
         file = folder / path.rpartition("/")[2]
         if not (path.startswith(f"/{name}/resolve/") and file.is_file()):
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, {"error": "Entry not found"}
         with log.open("a") as notes:
             print(headers["Method"], file.name, file=notes)
         content = file.read_bytes()
-        time.sleep(0.5)  # Long enough for the others to arrive.
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
+        time.sleep(0.5)  # Long enough for the other ranks' requests to arrive.
+        return _hub_file(content)
 
     return _serving(answer)
 
@@ -105,12 +115,17 @@ def gcs(objects):
 
     def answer(path, query, headers):
         if path.endswith("/b/bucket/o"):
-            return 200, {}, {"items": [metadata(n) for n in objects if n.startswith(query.get("prefix", [""])[0])]}
-        if (name := path.partition("/b/bucket/o/")[2]) not in objects:
+            prefix = query.get("prefix", [""])[0]
+            return 200, {}, {"items": [metadata(name) for name in objects if name.startswith(prefix)]}
+        name = path.partition("/b/bucket/o/")[2]
+        if name not in objects:
             return 404, {}, {"error": {"code": 404, "message": "Not Found"}}
         if query.get("alt") != ["media"]:
             return 200, {}, metadata(name)
-        first, _, last = headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
-        return 206 if "Range" in headers else 200, {}, objects[name][int(first) : int(last) + 1 if last else None]
+        if "Range" not in headers:
+            return 200, {}, objects[name]
+        first, _, last = headers["Range"].removeprefix("bytes=").partition("-")
+        stop = int(last) + 1 if last else None
+        return 206, {}, objects[name][int(first) : stop]
 
     return _serving(answer)

@@ -1,4 +1,17 @@
-"""Finds the data that an entry of `dataset` names."""
+"""Opens the data that an entry of `dataset` names.
+
+An entry becomes a `Source`, which yields chunks that any node can read:
+
+    listing.py, hub.py     find the files
+    file_kinds.py          recognizes each file, and picks its reader
+    streams.py             removes compression, and converts text to UTF-8
+    splitters.py           cuts JSON and plain text into rows; delimited.py does the same for CSV and TSV
+    csv_dialect.py         finds the delimiter and the header of CSV and TSV
+    texts.py, tables.py    group the rows of text files, and of Parquet and Arrow files, into chunks
+    files.py               joins many files into one source
+    sampled.py             picks the rows of `NAME#N`
+    caller.py              reads a `ray.data.Dataset` in place of files
+"""
 
 from __future__ import annotations
 
@@ -7,31 +20,47 @@ import re
 
 from rayft import storage
 from rayft.data.sources.base import CHUNK_BYTES
-from rayft.data.sources.files import Files
-from rayft.data.sources.hub import could_be_on_hub, hub_files
+from rayft.data.sources.files import FileSource
+from rayft.data.sources.hub import could_be_on_hub, list_hub_files
 from rayft.data.sources.listing import list_files
-from rayft.data.sources.sampled import Sampled
+from rayft.data.sources.sampled import SampledSource
 from rayft.data.sources.streams import reading
 from rayft.errors import InputError
 
+_NAME_WITH_COUNT = re.compile(r"(?P<name>.+)#(?P<count>\d+)", re.DOTALL)
+
 
 def split_count(entry: str) -> tuple[str, int | None]:
-    found = re.fullmatch(r"(.+)#(\d+)", entry, re.S)
-    return (found[1], int(found[2])) if found and not os.path.exists(entry) else (entry, None)
+    """Splits `NAME#N` into the name and the number of rows, unless a file has that whole name."""
+    match = _NAME_WITH_COUNT.fullmatch(entry)
+    if not match or os.path.exists(entry):
+        return entry, None
+    return match["name"], int(match["count"])
 
 
 def anchored(entry: str) -> str:
     """The entry in a form that means the same from any directory."""
-    return entry if could_be_on_hub(split_count(entry)[0]) else storage.absolute(entry)
+    name, _ = split_count(entry)
+    return entry if could_be_on_hub(name) else storage.absolute(entry)
 
 
-def open_source(entry: str, seed: int, validation: bool = False, chunk_bytes: int = CHUNK_BYTES) -> Files | Sampled:
-    name, count = split_count(entry)
+def open_source(
+    entry: str, seed: int, validation: bool = False, chunk_bytes: int = CHUNK_BYTES
+) -> FileSource | SampledSource:
+    name, num_rows = split_count(entry)
     name = name.removeprefix("hf://datasets/")
     with reading(name):
-        found, notes = hub_files(name, validation) if could_be_on_hub(name) else list_files(name, validation)
-    if not found:
-        place = "" if storage.absolute(name) == name else f" in {os.getcwd()}"
-        raise InputError(f"There is no file or folder {name}{place}.")
-    files = Files(name, found, notes, chunk_bytes, counted=count is not None)
-    return files if count is None else Sampled(entry, files, count, seed)
+        if could_be_on_hub(name):
+            files = list_hub_files(name, validation)
+            notes: list[str] = []
+        else:
+            files, notes = list_files(name, validation)
+    if not files:
+        is_relative = storage.absolute(name) != name
+        where = f" in {os.getcwd()}" if is_relative else ""
+        raise InputError(f"There is no file or folder {name}{where}.")
+
+    source = FileSource(name, files, notes=notes, chunk_bytes=chunk_bytes, count_rows=num_rows is not None)
+    if num_rows is None:
+        return source
+    return SampledSource(entry, source, num_rows=num_rows, seed=seed)

@@ -6,25 +6,29 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from rayft.data.examples import Origin
 from rayft.data.prepared import Stamp
 from rayft.data.shuffle import derive_seed, order
 
+MIB = 1 << 20
 CHUNK_BYTES = 16 << 10
-# Data that cannot be read at random is shuffled in stretches of this many chunks.
-STREAM_CHUNKS = 1024
+# Data without random access is shuffled in a buffer of this many chunks.
+SHUFFLE_BUFFER_CHUNKS = 1024
 
 
 class Record(NamedTuple):
-    """A row as it was read: JSON text as bytes, fields as a dict, a `Document`, or a `BadRow`."""
+    """A row as it was read. The value is JSON text as bytes, fields as a dict, a `Document`, or a `BadRow`."""
 
     origin: Origin
     value: Any
 
 
 class Chunk(Protocol):
+    """Some rows of a source. It is pickled and sent to the node that reads it."""
+
     @property
     def size(self) -> int:
         """About how many bytes of text it holds."""
@@ -33,10 +37,12 @@ class Chunk(Protocol):
 
 
 class Piece(NamedTuple):
-    """A chunk, how much of its source it is, and which of the source's rows it holds, if they were counted."""
+    """A chunk, and how it relates to its source."""
 
     chunk: Chunk
+    # The part of `Source.size` that this chunk stands for. It measures progress through an epoch.
     size: float
+    # The indices of the chunk's rows, if the rows were counted.
     rows: range | None = None
 
 
@@ -48,7 +54,7 @@ class Source(Protocol):
 
     @property
     def size(self) -> float:
-        """The sum of its pieces' sizes."""
+        """The sum of its pieces' sizes. Each source picks its own unit: bytes or rows."""
 
     @property
     def notes(self) -> list[str]:
@@ -56,27 +62,27 @@ class Source(Protocol):
 
     @property
     def stamps(self) -> set[Stamp]:
-        """What its prepared files were made for."""
+        """The tokenizers and chat templates that its prepared files were made for."""
 
     @property
     def files(self) -> list[File]: ...
 
     def pieces(self, seed: int | None) -> Iterator[Piece]:
-        """Every row once: in a seeded order, or in the order of the files."""
+        """Every row once: shuffled by `seed`, or in the order of the files if that is None."""
 
 
 @dataclass(frozen=True)
 class File:
-    """`name` is how the user would know it; `location` is how any node finds it."""
-
+    # As the user would know it.
     name: str
+    # An absolute path or a URI, by which any node finds it.
     location: str
     size: int
 
 
 @dataclass(frozen=True)
-class ReadChunk:
-    """Rows of a stream, which travel with their chunk because nobody else can seek to them."""
+class InMemoryChunk:
+    """Rows of a stream. They travel inside the chunk, because no other reader can seek to them."""
 
     records: list[Record]
     size: int
@@ -85,29 +91,34 @@ class ReadChunk:
         return self.records
 
     def __str__(self) -> str:
-        return f"{self.records[0].origin.source}, from row {self.records[0].origin.line}"
+        origin = self.records[0].origin
+        return f"{origin.source}, from row {origin.line}"
 
 
 def interleave(streams: Iterable[tuple[Iterator[Piece], float]]) -> Iterator[Piece]:
-    """Merges streams of the given sizes so that they advance together, and end together."""
+    """Merges streams, each given with its total size, so that they advance together and end together."""
+    by_progress = [_with_progress(pieces, total_size) for pieces, total_size in streams]
+    return (piece for _, piece in heapq.merge(*by_progress, key=itemgetter(0)))
 
-    def timed(pieces: Iterator[Piece], total: float) -> Iterator[tuple[float, Piece]]:
-        done = 0.0
-        for piece in pieces:
-            yield (done + piece.size / 2) / total, piece
-            done += piece.size
 
-    merged = heapq.merge(*(timed(pieces, total) for pieces, total in streams), key=lambda item: item[0])
-    return (piece for _, piece in merged)
+def _with_progress(pieces: Iterator[Piece], total_size: float) -> Iterator[tuple[float, Piece]]:
+    """progress = (size of the earlier pieces + half of this piece's size) / total size."""
+    size_before = 0.0
+    for piece in pieces:
+        yield (size_before + piece.size / 2) / total_size, piece
+        size_before += piece.size
 
 
 def shuffle_stream(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
-    for number in count():
-        if not (stretch := list(islice(pieces, STREAM_CHUNKS))):
+    """Fills the shuffle buffer, yields it in a seeded order, and repeats."""
+    for buffer_index in count():
+        buffer = list(islice(pieces, SHUFFLE_BUFFER_CHUNKS))
+        if not buffer:
             return
-        yield from (stretch[index] for index in order(len(stretch), derive_seed(seed, number)))
+        for index in order(len(buffer), derive_seed(seed, buffer_index)):
+            yield buffer[index]
 
 
-def stream_note(what: str) -> str:
-    megabytes = STREAM_CHUNKS * CHUNK_BYTES >> 20
-    return f"{what} is read in order: rows are shuffled within {megabytes} MiB, and a resumed run skips to its place."
+def stream_note(name: str) -> str:
+    buffer_mib = SHUFFLE_BUFFER_CHUNKS * CHUNK_BYTES // MIB
+    return f"{name} is read in order: rows are shuffled within {buffer_mib} MiB, and a resumed run skips to its place."

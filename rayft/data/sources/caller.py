@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from rayft.data.examples import Origin
 from rayft.data.prepared import Stamp
-from rayft.data.sources.base import CHUNK_BYTES, File, Piece, ReadChunk, Record, shuffle_stream, stream_note
+from rayft.data.sources.base import CHUNK_BYTES, File, InMemoryChunk, Piece, Record, shuffle_stream, stream_note
 from rayft.data.sources.tables import table_rows
 from rayft.errors import InputError
 
@@ -16,16 +17,20 @@ _BATCH_ROWS = 512
 
 
 class CallerDataset:
+    """A source whose sizes are numbers of rows."""
+
     name = "the Dataset"
 
     def __init__(self, dataset: Any, needs_size: bool) -> None:
         if not (hasattr(dataset, "iter_batches") and hasattr(dataset, "context")):
-            cure = "Put paths in Config.dataset, or convert it, as with ray.data.from_items."
-            raise InputError(f"dataset must be a ray.data.Dataset, not a {type(dataset).__name__}. {cure}")
-        # A copy with a context of its own, so that the caller's is left as it was.
-        self.dataset = type(dataset).copy(dataset, _deep_copy=True)
+            raise InputError(
+                f"dataset must be a ray.data.Dataset, not a {type(dataset).__name__}. "
+                "Put paths in Config.dataset, or convert it, as with ray.data.from_items."
+            )
+        # A shallow copy would share the caller's context. A deep one copies that and the plan, but no stored blocks.
+        self.dataset = copy.deepcopy(dataset)
         self.dataset.context.execution_options.preserve_order = True
-        # Sizes are in rows, so one that is unknown makes every row a share of nothing.
+        # An unknown size is infinite, so progress through the epoch stays at 0 until the rows end.
         self.size = float(self.dataset.count()) if needs_size else math.inf
         if not self.size:
             raise InputError("The Dataset has no rows.")
@@ -34,16 +39,24 @@ class CallerDataset:
         self.files: list[File] = []
 
     def pieces(self, seed: int | None) -> Iterator[Piece]:
-        return self._in_order() if seed is None else shuffle_stream(self._in_order(), seed)
+        if seed is None:
+            return self._pieces_in_order()
+        return shuffle_stream(self._pieces_in_order(), seed)
 
-    def _in_order(self) -> Iterator[Piece]:
-        """Chunks are cut by the rows' own text, since the Dataset's blocks depend on the cluster."""
-        batches = self.dataset.iter_batches(batch_size=_BATCH_ROWS, batch_format="pyarrow")
-        records, size = [], 0
-        for number, row in enumerate((row for batch in batches for row in table_rows(batch)), 1):
-            records.append(Record(Origin("dataset", number), row))
-            if (size := size + len(str(row))) >= CHUNK_BYTES:
-                yield Piece(ReadChunk(records, size), len(records))
-                records, size = [], 0
+    def _pieces_in_order(self) -> Iterator[Piece]:
+        """Chunks are cut by the length of the rows' text, since the Dataset's blocks depend on the cluster."""
+        records = []
+        text_size = 0
+        for number, row in enumerate(self._rows(), start=1):
+            records.append(Record(origin=Origin(source="dataset", line=number), value=row))
+            text_size += len(str(row))
+            if text_size >= CHUNK_BYTES:
+                yield Piece(chunk=InMemoryChunk(records=records, size=text_size), size=len(records))
+                records = []
+                text_size = 0
         if records:
-            yield Piece(ReadChunk(records, size), len(records))
+            yield Piece(chunk=InMemoryChunk(records=records, size=text_size), size=len(records))
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for batch in self.dataset.iter_batches(batch_size=_BATCH_ROWS, batch_format="pyarrow"):
+            yield from table_rows(batch)

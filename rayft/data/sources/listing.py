@@ -1,4 +1,4 @@
-"""Finds the files behind a path, a folder or a pattern."""
+"""Finds the files behind a path, a folder or a glob pattern."""
 
 from __future__ import annotations
 
@@ -13,77 +13,111 @@ from rayft.data.prepared import prepared_folder
 from rayft.data.sources.base import File
 from rayft.errors import InputError
 
-_SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|feather)(\.(gz|gzip|zst|zstd|bz2))?$", re.I)
-# Hidden files, and those that describe a data set.
-_NOT_DATA = re.compile(
-    r"(^|/)([._]|(dataset_infos?|dataset_dict|state)\.json$|(readme|licen[sc]e|notice)(\.(txt|md|rst))?$)", re.I
+_DATA_SUFFIX = re.compile(
+    r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|feather)(\.(gz|gzip|zst|zstd|bz2))?$", re.IGNORECASE
 )
+_IGNORED_PATH = re.compile(
+    r"""
+    (^|/)
+    (
+        [._]                                            # Hidden files and folders.
+      | (dataset_infos?|dataset_dict|state)\.json$      # The metadata that `datasets` saves.
+      | (readme|licen[sc]e|notice)(\.(txt|md|rst))?$
+    )
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_STARTS_WITH_UNDERSCORE = re.compile(r"(^|/)_")
+# From the start of the first path component that has a wildcard.
+_WILDCARD_COMPONENT = re.compile(r"[^/]*[*?[]")
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
 
 
 def data_suffix(location: str) -> str | None:
-    found = _SUFFIX.search(storage.split_query(location)[0])
-    return found[1].lower() if found else None
+    """`csv` for `rows.CSV.gz`, and None for a suffix that is not one of data."""
+    path, _ = storage.split_query(location)
+    match = _DATA_SUFFIX.search(path)
+    return match[1].lower() if match else None
 
 
-def is_data(path: str) -> bool:
-    return bool(data_suffix(path)) and not _NOT_DATA.search(path)
+def is_data_file(path: str) -> bool:
+    return bool(data_suffix(path)) and not _IGNORED_PATH.search(path)
 
 
 def in_split(path: str, split: str) -> bool:
     """The Hugging Face hub's rule: the split's name is a word of the file's path."""
     words = _SPLIT_WORDS.get(split, re.escape(split))
-    return bool(re.search(rf"(^|[-._ /0-9])({words})[-._ /0-9]", path, re.I))
+    return bool(re.search(rf"(^|[-._ /0-9])({words})[-._ /0-9]", path, re.IGNORECASE))
 
 
-def matches(path: str, pattern: str) -> bool:
-    return bool(re.match(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)), path))
+def matches_glob(path: str, pattern: str) -> bool:
+    # fsspec takes `**` only as a whole path component, so `**.csv` becomes `**/*.csv`.
+    pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)
+    return bool(re.match(glob_translate(pattern), path))
 
 
 def list_files(name: str, validation: bool) -> tuple[list[File], list[str]]:
-    """The files in the order of their names, and remarks on them. There are none if `name` names nothing."""
-    found = storage.info(location := storage.absolute(name))
-    if found.is_file:
-        return [File(name, location, found.size)], []
-    if found.type == pafs.FileType.Directory:
-        return _list_folder(prepared_folder(name, validation) or name, validation)
-    if found.type != pafs.FileType.NotFound:
-        raise InputError(f"{name} is a pipe or a device, and rayft reads its data more than once. Save it to a file.")
+    """The files, sorted by name, and notes for the user. There are no files if `name` does not exist."""
+    location = storage.absolute(name)
+    info = storage.info(location)
+    if info.is_file:
+        return [File(name=name, location=location, size=info.size)], []
+    if info.type == pafs.FileType.Directory:
+        folder = prepared_folder(name, validation) or name
+        return _list_folder(folder, validation)
+    if info.type == pafs.FileType.NotFound:
+        return _list_glob(name), []
+    raise InputError(f"{name} is a pipe or a device, and rayft reads its data more than once. Save it to a file.")
+
+
+def _list_glob(name: str) -> list[File]:
     path, query = storage.split_query(name)
-    if not (wildcard := re.search(r"[^/]*[*?[]", path)):
-        return [], []
-    folder, pattern = path[: wildcard.start()], path[wildcard.start() :]
-    entries = _entries((folder or ".") + query, recursive="/" in pattern or "**" in pattern)
-    chosen = [(entry, size) for entry, size in entries if matches(entry, pattern) and basename(entry)[0] != "."]
-    if not chosen:
-        raise InputError(f"No file matches {name}.")
-    return [_file(folder + entry + query, size) for entry, size in chosen], []
+    wildcard = _WILDCARD_COMPONENT.search(path)
+    if not wildcard:
+        return []
+    folder = path[: wildcard.start()]
+    pattern = path[wildcard.start() :]
+    recursive = "/" in pattern or "**" in pattern
 
-
-def _list_folder(name: str, validation: bool) -> tuple[list[File], list[str]]:
-    found = _entries(name, recursive=True)
-    entries = [(path, size) for path, size in found if not _NOT_DATA.search(path)]
-    files = [_file(storage.join(name, path), size) for path, size in entries if data_suffix(path)]
+    files = []
+    for relative_path, size in _file_sizes((folder or ".") + query, recursive).items():
+        is_hidden = basename(relative_path).startswith(".")
+        if matches_glob(relative_path, pattern) and not is_hidden:
+            files.append(_make_file(folder + relative_path + query, size))
     if not files:
-        raise InputError(f"{name} holds no .jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow file.")
+        raise InputError(f"No file matches {name}.")
+    return files
+
+
+def _list_folder(folder: str, validation: bool) -> tuple[list[File], list[str]]:
+    sizes = _file_sizes(folder, recursive=True)
+    data_paths = [path for path in sizes if is_data_file(path)]
+    if not data_paths:
+        raise InputError(f"{folder} holds no .jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow file.")
+
     notes = []
-    if hidden := [path for path, _ in found if data_suffix(path) and re.search(r"(^|/)_", path)]:
-        notes.append(f"Names that start with _ are left out of {name}: {hidden[0]}, {len(hidden)} in all.")
-    if others := [path for path, _ in entries if not data_suffix(path)]:
-        notes.append(f"Files in {name} that are no data are left out: {others[0]}, {len(others)} in all.")
-    tests = [
-        path for path, _ in entries if data_suffix(path) and (in_split(path, "test") or in_split(path, "validation"))
-    ]
-    if tests and not validation:
-        notes.append(f"All of {name} is trained on, {tests[0]} too. To leave it out, name the files or use a pattern.")
+    underscored = [path for path in sizes if data_suffix(path) and _STARTS_WITH_UNDERSCORE.search(path)]
+    if underscored:
+        notes.append(f"Names that start with _ are left out of {folder}: {underscored[0]}, {len(underscored)} in all.")
+    not_data = [path for path in sizes if not data_suffix(path) and not _IGNORED_PATH.search(path)]
+    if not_data:
+        notes.append(f"Files in {folder} that are not data are left out: {not_data[0]}, {len(not_data)} in all.")
+    eval_paths = [path for path in data_paths if in_split(path, "test") or in_split(path, "validation")]
+    if eval_paths and not validation:
+        notes.append(
+            f"All of {folder} is trained on, {eval_paths[0]} too. To leave it out, name the files or use a pattern."
+        )
+    files = [_make_file(storage.join(folder, path), sizes[path]) for path in data_paths]
     return files, notes
 
 
-def _file(name: str, size: int) -> File:
-    return File(name, storage.absolute(name), size)
+def _make_file(name: str, size: int) -> File:
+    return File(name=name, location=storage.absolute(name), size=size)
 
 
-def _entries(folder: str, recursive: bool) -> list[tuple[str, int]]:
-    filesystem, path = storage.resolve(storage.absolute(folder))
-    found = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=recursive))
-    return sorted((entry.path[len(path) :].lstrip("/"), entry.size) for entry in found if entry.is_file)
+def _file_sizes(folder: str, recursive: bool) -> dict[str, int]:
+    """The size of each file, by its path relative to the folder, sorted by that path."""
+    filesystem, root = storage.resolve(storage.absolute(folder))
+    entries = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True, recursive=recursive))
+    sizes = {entry.path[len(root) :].lstrip("/"): entry.size for entry in entries if entry.is_file}
+    return dict(sorted(sizes.items()))

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files. Both are groups of rows, of which only a whole one can be found at random."""
+"""Parquet and Arrow files. Both are made of row groups, and only a whole group can be read at random."""
 
 from __future__ import annotations
 
@@ -16,88 +16,124 @@ import pyarrow.parquet as pq
 from rayft import storage
 from rayft.data.examples import Origin
 from rayft.data.prepared import Stamp
-from rayft.data.sources.base import File, Piece, Record
+from rayft.data.sources.base import MIB, File, Piece, Record
 from rayft.data.sources.streams import reading
 
 # Each chunk of a group decodes the whole group. So a group gives few chunks, unless they would be too large to hold.
-_MOST_CHUNKS = 16
-_LARGEST_CHUNK = 4 << 20
-LARGE_GROUP = _MOST_CHUNKS * _LARGEST_CHUNK
+_MAX_CHUNKS_PER_GROUP = 16
+_MAX_CHUNK_BYTES = 4 * MIB
+LARGE_GROUP_BYTES = _MAX_CHUNKS_PER_GROUP * _MAX_CHUNK_BYTES
+_MAX_BATCH_ROWS = 4096
+# How many rows of a Parquet file are decoded to estimate the size of a row.
+_SIZE_SAMPLE_ROWS = 16
 
 
-class Group(NamedTuple):
-    # The group's number or, in an Arrow stream, its byte.
+class RowGroup(NamedTuple):
+    """A row group of Parquet, or a record batch of Arrow."""
+
+    # The group's index or, in an Arrow stream, its byte offset.
     address: int
     first_row: int
-    rows: int
+    num_rows: int
     size: int
 
 
 def table_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
-    """Arrow gives nested objects the keys of all their neighbours, with nulls. Those would be learned, so they go."""
-    columns = [_values(column) for column in batch.columns]
-    return [dict(zip(batch.schema.names, map(_plain, row), strict=True)) for row in zip(*columns, strict=True)]
+    names = batch.schema.names
+    columns = [_column_values(column) for column in batch.columns]
+    rows = []
+    for cells in zip(*columns, strict=True):
+        rows.append({name: _without_null_fields(cell) for name, cell in zip(names, cells, strict=True)})
+    return rows
 
 
-def _values(column: Any) -> list[Any]:
+def _column_values(column: Any) -> list[Any]:
     if column.type == pa.float32():
         column = column.cast(pa.string())  # As a double, 0.1 would be learned as 0.10000000149011612.
     try:
         return column.to_pylist(maps_as_pydicts="lossy")
     except (OverflowError, UnicodeError):
-        # Python cannot hold some cell. As bytes, it costs its row only if the column is used.
-        return [b""] if len(column) == 1 else [_values(column.slice(row, 1))[0] for row in range(len(column))]
+        # Python cannot represent some cell. As bytes, it gets its row rejected only if the column is used.
+        if len(column) == 1:
+            return [b""]
+        return [_column_values(column.slice(row, 1))[0] for row in range(len(column))]
 
 
-def _plain(value: Any) -> Any:
+def _without_null_fields(value: Any) -> Any:
+    """Arrow gives a nested object the keys of all others in its column, with nulls. Those must not be learned."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
+    # Lists of token ids are long and hold no objects, so they are not searched.
     if isinstance(value, list) and value and type(value[0]) is not int:
-        return [_plain(item) for item in value]
+        return [_without_null_fields(item) for item in value]
     return value
 
 
-def _parquet(file: File) -> pq.ParquetFile:
+def _open_parquet(file: File) -> pq.ParquetFile:
     # With a buffer, a column is read page by page and not whole.
-    return pq.ParquetFile(storage.open_file(file.location), buffer_size=1 << 20, pre_buffer=False)
+    return pq.ParquetFile(storage.open_file(file.location), buffer_size=MIB, pre_buffer=False)
 
 
-def _batches(file: File, kind: str, group: Group) -> Iterator[pa.RecordBatch]:
+def _read_group(file: File, kind: str, group: RowGroup) -> Iterator[pa.RecordBatch]:
     if kind == "parquet":
-        with _parquet(file) as reader:
-            rows = max(1, _LARGEST_CHUNK * group.rows // group.size)
-            yield from reader.iter_batches(min(rows, 4096), [group.address], use_threads=False)
-    elif kind == "arrow file":
-        yield pa.ipc.open_file(storage.open_file(file.location, mapped=True)).get_batch(group.address)
-    else:
-        reader = pa.ipc.open_stream(raw := storage.open_file(file.location, mapped=True))
-        # Dictionaries may stand anywhere before a batch, so with them there is no jumping to it.
-        if "dictionary<" not in reader.schema.to_string(show_schema_metadata=False, element_size_limit=1 << 30):
-            raw.seek(group.address)
-        while raw.tell() < group.address:
-            reader.read_next_batch()
-        yield reader.read_next_batch()
+        rows_that_fit = max(1, _MAX_CHUNK_BYTES * group.num_rows // group.size)
+        batch_size = min(rows_that_fit, _MAX_BATCH_ROWS)
+        with _open_parquet(file) as reader:
+            yield from reader.iter_batches(batch_size=batch_size, row_groups=[group.address], use_threads=False)
+        return
+
+    raw = storage.open_file(file.location, mapped=True)
+    if kind == "arrow file":
+        yield pa.ipc.open_file(raw).get_batch(group.address)
+        return
+
+    reader = pa.ipc.open_stream(raw)
+    # Dictionaries may be anywhere before a batch, so a stream that has them is read from its beginning.
+    if not any(_has_dictionary(field.type) for field in reader.schema):
+        raw.seek(group.address)
+    while raw.tell() < group.address:
+        reader.read_next_batch()
+    yield reader.read_next_batch()
+
+
+def _has_dictionary(data_type: pa.DataType) -> bool:
+    if isinstance(data_type, pa.BaseExtensionType):
+        return _has_dictionary(data_type.storage_type)
+    if pa.types.is_dictionary(data_type):
+        return True
+    return any(_has_dictionary(data_type.field(index).type) for index in range(data_type.num_fields))
 
 
 @dataclass(frozen=True)
-class TableRows:
+class TableChunk:
+    """Some rows of one row group."""
+
     file: File
     kind: str
-    group: Group
+    group: RowGroup
+    # Indices within the file.
     rows: range
     size: int
 
     def read(self) -> list[Record]:
-        wanted, values, start = np.array(self.rows), [], self.group.first_row
+        wanted = np.array(self.rows)
+        values = []
+        batch_start = self.group.first_row
         with reading(self.file.name):
-            for batch in _batches(self.file, self.kind, self.group):
-                if len(inside := wanted[slice(*np.searchsorted(wanted, (start, start + len(batch))))] - start):
-                    values += table_rows(_take(batch, inside))
-                if (start := start + len(batch)) > self.rows[-1]:
+            for batch in _read_group(self.file, self.kind, self.group):
+                batch_end = batch_start + len(batch)
+                first, last = np.searchsorted(wanted, (batch_start, batch_end))
+                if first < last:
+                    values += table_rows(_take(batch, wanted[first:last] - batch_start))
+                if batch_end > self.rows[-1]:
                     break
-        return [Record(Origin(self.file.name, row + 1), value) for row, value in zip(self.rows, values, strict=True)]
+                batch_start = batch_end
+        return [
+            Record(origin=Origin(source=self.file.name, line=row + 1), value=value)
+            for row, value in zip(self.rows, values, strict=True)
+        ]
 
     def __str__(self) -> str:
         return f"{self.file.name}, from row {self.rows[0] + 1}"
@@ -112,59 +148,78 @@ def _take(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch | pa.Table:
 
 class TableFile:
     def __init__(self, file: File, kind: str, chunk_bytes: int) -> None:
-        self.file, self.kind = file, kind
-        schema, found = _parquet_groups(file) if kind == "parquet" else _arrow_groups(file, kind)
+        self.file = file
+        self.kind = kind
+        schema, groups = _list_groups(file, kind)
         self.stamp = Stamp.read(file.name, schema.metadata or {})
-        starts = accumulate((rows for _, rows, _ in found), initial=0)
-        groups = (
-            Group(address, first, rows, max(1, size))
-            for first, (address, rows, size) in zip(starts, found, strict=False)
-        )
-        self.groups = [group for group in groups if group.rows]
-        counts = (
-            min(group.rows, math.ceil(max(min(group.size / chunk_bytes, _MOST_CHUNKS), group.size / _LARGEST_CHUNK)))
-            for group in self.groups
-        )
-        self._before = list(accumulate(counts, initial=0))
-        self.count, self.rows = self._before[-1], sum(group.rows for group in self.groups)
+        self.groups = [group for group in groups if group.num_rows]
+        self._chunks_before = list(accumulate((_count_chunks(group, chunk_bytes) for group in self.groups), initial=0))
+        self.num_chunks = self._chunks_before[-1]
+        self.num_rows = sum(group.num_rows for group in self.groups)
         self.size = float(sum(group.size for group in self.groups))
 
-    def piece(self, number: int, scattered: bool) -> Piece:
-        """A scattered chunk takes every nth row of its group, which mixes a sorted group at no further cost."""
-        index = bisect_right(self._before, number) - 1
-        group, part, parts = (
-            self.groups[index],
-            number - self._before[index],
-            self._before[index + 1] - self._before[index],
-        )
-        rows = range(group.first_row, group.first_row + group.rows)
-        rows = rows[part::parts] if scattered else rows[part * group.rows // parts : (part + 1) * group.rows // parts]
-        size = group.size * len(rows) / group.rows
-        return Piece(TableRows(self.file, self.kind, group, rows, round(size)), size, rows)
+    def piece(self, index: int, shuffled: bool) -> Piece:
+        """A shuffled chunk takes every nth row of its group, which mixes a sorted group at no extra cost."""
+        group_index = bisect_right(self._chunks_before, index) - 1
+        group = self.groups[group_index]
+        index_in_group = index - self._chunks_before[group_index]
+        chunks_in_group = self._chunks_before[group_index + 1] - self._chunks_before[group_index]
+
+        group_rows = range(group.first_row, group.first_row + group.num_rows)
+        if shuffled:
+            rows = group_rows[index_in_group::chunks_in_group]
+        else:
+            start = index_in_group * group.num_rows // chunks_in_group
+            stop = (index_in_group + 1) * group.num_rows // chunks_in_group
+            rows = group_rows[start:stop]
+        size = group.size * len(rows) / group.num_rows
+        chunk = TableChunk(file=self.file, kind=self.kind, group=group, rows=rows, size=round(size))
+        return Piece(chunk=chunk, size=size, rows=rows)
 
 
-def _parquet_groups(file: File) -> tuple[pa.Schema, list[tuple[int, int, int]]]:
-    with _parquet(file) as reader:
-        # The footer gives sizes after dictionary encoding, which for repeated text is far below the truth.
-        first = next(reader.iter_batches(16, use_threads=False), None)
-        row_bytes = first.nbytes // len(first) if first else 0
-        groups = map(reader.metadata.row_group, range(reader.num_row_groups))
-        found = [(i, g.num_rows, max(g.total_byte_size, g.num_rows * row_bytes)) for i, g in enumerate(groups)]
-        return reader.schema_arrow, found
+def _count_chunks(group: RowGroup, chunk_bytes: int) -> int:
+    preferred = min(group.size / chunk_bytes, _MAX_CHUNKS_PER_GROUP)
+    needed_to_fit = group.size / _MAX_CHUNK_BYTES
+    return min(group.num_rows, math.ceil(max(preferred, needed_to_fit)))
 
 
-def _arrow_groups(file: File, kind: str) -> tuple[pa.Schema, list[tuple[int, int, int]]]:
-    """On a local, uncompressed file this touches only the batches' headers."""
-    raw, found = storage.open_file(file.location, mapped=True), []
+def _list_groups(file: File, kind: str) -> tuple[pa.Schema, list[RowGroup]]:
+    if kind == "parquet":
+        return _list_parquet_groups(file)
+    return _list_arrow_batches(file, kind)
+
+
+def _append_group(groups: list[RowGroup], address: int, num_rows: int, size: int) -> None:
+    first_row = groups[-1].first_row + groups[-1].num_rows if groups else 0
+    groups.append(RowGroup(address=address, first_row=first_row, num_rows=num_rows, size=max(1, size)))
+
+
+def _list_parquet_groups(file: File) -> tuple[pa.Schema, list[RowGroup]]:
+    groups: list[RowGroup] = []
+    with _open_parquet(file) as reader:
+        # The footer gives sizes after dictionary encoding, which for repeated text are far too small.
+        sample = next(reader.iter_batches(batch_size=_SIZE_SAMPLE_ROWS, use_threads=False), None)
+        bytes_per_row = sample.nbytes // len(sample) if sample else 0
+        for index in range(reader.num_row_groups):
+            metadata = reader.metadata.row_group(index)
+            size = max(metadata.total_byte_size, metadata.num_rows * bytes_per_row)
+            _append_group(groups, address=index, num_rows=metadata.num_rows, size=size)
+        return reader.schema_arrow, groups
+
+
+def _list_arrow_batches(file: File, kind: str) -> tuple[pa.Schema, list[RowGroup]]:
+    """In a local, uncompressed file this touches only the headers of the batches."""
+    groups: list[RowGroup] = []
+    raw = storage.open_file(file.location, mapped=True)
     if kind == "arrow file":
         reader = pa.ipc.open_file(raw)
-        for number in range(reader.num_record_batches):
-            batch = reader.get_batch(number)
-            found.append((number, len(batch), batch.get_total_buffer_size()))
+        for index in range(reader.num_record_batches):
+            batch = reader.get_batch(index)
+            _append_group(groups, address=index, num_rows=len(batch), size=batch.get_total_buffer_size())
     else:
         reader = pa.ipc.open_stream(raw)
-        address = raw.tell()
+        offset = raw.tell()
         for batch in reader:
-            found.append((address, len(batch), batch.get_total_buffer_size()))
-            address = raw.tell()
-    return reader.schema, found
+            _append_group(groups, address=offset, num_rows=len(batch), size=batch.get_total_buffer_size())
+            offset = raw.tell()
+    return reader.schema, groups

@@ -1,22 +1,55 @@
-"""The three ways of cutting a text file into chunks: by arithmetic, after a scan, or while streaming it."""
+"""The three ways to cut a text file into chunks: by byte ranges, after a scan, or while streaming it."""
 
 from __future__ import annotations
 
 import io
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from rayft import storage
 from rayft.data.examples import Origin
-from rayft.data.sources.base import STREAM_CHUNKS, File, Piece, ReadChunk, Record
-from rayft.data.sources.splitters import Item, JsonLines, Place, PlainText, Splitter
+from rayft.data.sources.base import MIB, SHUFFLE_BUFFER_CHUNKS, File, InMemoryChunk, Piece, Record
+from rayft.data.sources.splitters import Item, JsonLines, PlainText, Position, Splitter
 from rayft.data.sources.streams import Packaging, reading
+
+_SCAN_BUFFER_BYTES = 4 * MIB
+_CHUNK_BUFFER_BYTES = 32 << 10
+_MIN_BUFFER_BYTES = 4 << 10
+
+
+def _open_unchanged(file: File, buffer_bytes: int) -> io.BufferedReader:
+    raw = storage.open_file(file.location)
+    if raw.size() != file.size:
+        raise OSError("its size has changed since the run began")
+    return io.BufferedReader(raw, buffer_bytes)
+
+
+def _to_records(file: File, items: Iterable[Item], offset: int = 0) -> list[Record]:
+    """The items' numbers count from the byte `offset`."""
+    name = file.name
+    return [Record(origin=Origin(source=name, line=item.number, offset=offset), value=item.value) for item in items]
+
+
+def _group_items(items: Iterator[Item], chunk_bytes: int) -> Iterator[tuple[list[Item], int]]:
+    """Runs of consecutive items of about a chunk's size, each with its size in bytes."""
+    group = []
+    start = 0
+    for item in items:
+        group.append(item)
+        end = item.next_position.offset
+        if end - start >= chunk_bytes:
+            yield group, end - start
+            group = []
+            start = end
+    if group:
+        yield group, group[-1].next_position.offset - start
 
 
 @dataclass(frozen=True)
-class LineRange:
+class ByteRangeChunk:
     """The lines that start in a range of bytes."""
 
     file: File
@@ -25,24 +58,19 @@ class LineRange:
     size: int
 
     def read(self) -> list[Record]:
-        name = self.file.name
-        with reading(name), io.BufferedReader(_open_unchanged(self.file), 2 * self.size + 4096) as stream:
+        # The last line runs past the range. With room for it, an object store mostly needs only one request.
+        buffer_bytes = 2 * self.size + _MIN_BUFFER_BYTES
+        with reading(self.file.name), _open_unchanged(self.file, buffer_bytes) as stream:
             if self.start:
+                # Skip the rest of the line that started in an earlier range.
                 stream.seek(self.start - 1)
                 stream.readline(self.size + 1)
             offset = stream.tell()
-            items = self.splitter.items(stream, Place(offset), stop=self.start + self.size)
-            return [Record(Origin(name, item.number, offset), item.value) for item in items]
+            items = self.splitter.items(stream, Position(offset=offset), stop=self.start + self.size)
+            return _to_records(self.file, items, offset)
 
     def __str__(self) -> str:
         return f"{self.file.name}, from byte {self.start}"
-
-
-def _open_unchanged(file: File) -> io.RawIOBase:
-    raw = storage.open_file(file.location)
-    if raw.size() != file.size:
-        raise OSError("its size has changed since the run began")
-    return raw
 
 
 @dataclass(frozen=True)
@@ -52,47 +80,39 @@ class RangedFile:
     file: File
     splitter: JsonLines | PlainText
     chunk_bytes: int
-    rows = 0
+    # The rows are not counted.
+    num_rows = 0
 
     @property
     def size(self) -> float:
         return self.file.size
 
     @property
-    def count(self) -> int:
-        return -(-self.file.size // self.chunk_bytes)
+    def num_chunks(self) -> int:
+        return (self.file.size + self.chunk_bytes - 1) // self.chunk_bytes
 
-    def piece(self, number: int, scattered: bool) -> Piece:
-        start = number * self.chunk_bytes
+    def piece(self, index: int, shuffled: bool) -> Piece:
+        start = index * self.chunk_bytes
         size = min(self.chunk_bytes, self.file.size - start)
-        return Piece(LineRange(self.file, self.splitter, start, size), size)
-
-
-def _groups(items: Iterator[Item], chunk_bytes: int) -> Iterator[tuple[list[Item], int]]:
-    """Runs of items of about a chunk's size, each with its bytes."""
-    group, start = [], 0
-    for item in items:
-        group.append(item)
-        if item.following.offset - start >= chunk_bytes:
-            yield group, item.following.offset - start
-            group, start = [], item.following.offset
-    if group:
-        yield group, group[-1].following.offset - start
+        chunk = ByteRangeChunk(file=self.file, splitter=self.splitter, start=start, size=size)
+        return Piece(chunk=chunk, size=size)
 
 
 @dataclass(frozen=True)
-class ItemRun:
+class RowRangeChunk:
+    """A number of rows, from a position that a scan found."""
+
     file: File
     splitter: Splitter
-    start: Place
-    rows: int
+    start: Position
+    num_rows: int
     size: int
 
     def read(self) -> list[Record]:
-        with reading(self.file.name), io.BufferedReader(_open_unchanged(self.file), 1 << 15) as stream:
+        with reading(self.file.name), _open_unchanged(self.file, _CHUNK_BUFFER_BYTES) as stream:
             stream.seek(self.start.offset)
-            items = islice(self.splitter.items(stream, self.start), self.rows)
-            return [Record(Origin(self.file.name, item.number), item.value) for item in items]
+            items = self.splitter.items(stream, self.start)
+            return _to_records(self.file, islice(items, self.num_rows))
 
     def __str__(self) -> str:
         return f"{self.file.name}, from row {self.start.number}"
@@ -102,49 +122,83 @@ class ScannedFile:
     """In CSV and JSON arrays, only a scan from the beginning shows where rows start. It also counts them."""
 
     def __init__(self, file: File, splitter: Splitter, chunk_bytes: int) -> None:
-        self.file, self.splitter = file, splitter
-        self._offsets, self._numbers, self._rows = array("q", [0]), array("q", [1]), array("q", [0])
-        with io.BufferedReader(storage.open_file(file.location), 1 << 22) as stream:
-            for group, _ in _groups(splitter.items(stream, Place()), chunk_bytes):
-                self._offsets.append(group[-1].following.offset)
-                self._numbers.append(group[-1].following.number)
-                self._rows.append(self._rows[-1] + len(group))
-        self.size, self.count, self.rows = float(self._offsets[-1]), len(self._rows) - 1, self._rows[-1]
+        self.file = file
+        self.splitter = splitter
+        # One entry for the start of each chunk, and one for the end of the last. Arrays keep this index small.
+        self._offsets = array("q", [0])
+        self._numbers = array("q", [1])
+        self._rows_before = array("q", [0])
+        with io.BufferedReader(storage.open_file(file.location), _SCAN_BUFFER_BYTES) as stream:
+            for items, _ in _group_items(splitter.items(stream, Position()), chunk_bytes):
+                end = items[-1].next_position
+                self._offsets.append(end.offset)
+                self._numbers.append(end.number)
+                self._rows_before.append(self._rows_before[-1] + len(items))
+        self.size = float(self._offsets[-1])
+        self.num_chunks = len(self._offsets) - 1
+        self.num_rows = self._rows_before[-1]
 
-    def piece(self, number: int, scattered: bool) -> Piece:
-        rows, size = range(*self._rows[number : number + 2]), self._offsets[number + 1] - self._offsets[number]
-        start = Place(self._offsets[number], self._numbers[number])
-        return Piece(ItemRun(self.file, self.splitter, start, len(rows), size), size, rows)
+    def piece(self, index: int, shuffled: bool) -> Piece:
+        rows = range(self._rows_before[index], self._rows_before[index + 1])
+        size = self._offsets[index + 1] - self._offsets[index]
+        start = Position(offset=self._offsets[index], number=self._numbers[index])
+        chunk = RowRangeChunk(file=self.file, splitter=self.splitter, start=start, num_rows=len(rows), size=size)
+        return Piece(chunk=chunk, size=size, rows=rows)
+
+
+class _StreamedChunk(NamedTuple):
+    chunk: InMemoryChunk
+    rows: range
+    # How much of the stored file had been read when this chunk was complete.
+    stored_bytes_read: int
 
 
 class StreamedFile:
-    """A compressed or recoded file, which can only be read from its beginning."""
+    """A file that is decompressed or converted to UTF-8, and so can only be read from its beginning."""
 
-    def __init__(self, file: File, splitter: Splitter, packaging: Packaging, chunk_bytes: int, counted: bool) -> None:
-        self.file, self.splitter, self.packaging, self.chunk_bytes = file, splitter, packaging, chunk_bytes
+    def __init__(
+        self, file: File, splitter: Splitter, packaging: Packaging, chunk_bytes: int, count_rows: bool
+    ) -> None:
+        self.file = file
+        self.splitter = splitter
+        self.packaging = packaging
+        self.chunk_bytes = chunk_bytes
         self.size = float(file.size)
-        self.rows = sum(len(piece.chunk.read()) for piece in self.pieces()) if counted else 0
+        self.num_rows = sum(len(streamed.rows) for streamed in self._chunks()) if count_rows else 0
 
     def pieces(self) -> Iterator[Piece]:
-        """Only the packed size is known ahead, so the chunks that came out of a stretch of it share that stretch."""
-        waiting: list[tuple[ReadChunk, range]] = []
-        shared, consumed, row = 0.0, 0, 0
+        """Only the stored size is known in advance, so the pieces' sizes are in stored bytes.
 
-        def release(until: float) -> Iterator[Piece]:
-            nonlocal shared
-            text_bytes = sum(chunk.size for chunk, _ in waiting)
-            yield from (Piece(chunk, (until - shared) * chunk.size / text_bytes, rows) for chunk, rows in waiting)
-            shared = until
-            waiting.clear()
+        The file is read in blocks. Chunks wait until their block is used up, and then divide its size between them.
+        """
+        waiting: list[_StreamedChunk] = []
+        assigned_bytes = 0.0
+        for streamed in self._chunks():
+            if waiting:
+                block_end = waiting[-1].stored_bytes_read
+                block_is_used_up = streamed.stored_bytes_read != block_end
+                if block_is_used_up or len(waiting) == SHUFFLE_BUFFER_CHUNKS:
+                    # If too many wait, they take half of what is left of the block, so that memory stays bounded.
+                    end = block_end if block_is_used_up else (assigned_bytes + block_end) / 2
+                    yield from _divide_size(waiting, end - assigned_bytes)
+                    assigned_bytes = end
+                    waiting = []
+            waiting.append(streamed)
+        yield from _divide_size(waiting, self.size - assigned_bytes)
 
+    def _chunks(self) -> Iterator[_StreamedChunk]:
+        first_row = 0
         with reading(self.file.name), storage.open_file(self.file.location) as raw:
             stream = self.packaging.unwrap(raw)
-            for group, size in _groups(self.splitter.items(stream, Place()), self.chunk_bytes):
-                if waiting and raw.tell() != consumed:
-                    yield from release(consumed)
-                elif len(waiting) == STREAM_CHUNKS:
-                    yield from release((shared + consumed) / 2)
-                consumed = raw.tell()
-                records = [Record(Origin(self.file.name, item.number), item.value) for item in group]
-                waiting.append((ReadChunk(records, size), range(row, row := row + len(group))))
-            yield from release(self.size)
+            for items, size in _group_items(self.splitter.items(stream, Position()), self.chunk_bytes):
+                chunk = InMemoryChunk(records=_to_records(self.file, items), size=size)
+                rows = range(first_row, first_row + len(items))
+                yield _StreamedChunk(chunk=chunk, rows=rows, stored_bytes_read=raw.tell())
+                first_row = rows.stop
+
+
+def _divide_size(chunks: list[_StreamedChunk], stored_bytes: float) -> Iterator[Piece]:
+    """piece size = stored bytes x the chunk's text bytes / the text bytes of all these chunks."""
+    text_bytes = sum(streamed.chunk.size for streamed in chunks)
+    for streamed in chunks:
+        yield Piece(chunk=streamed.chunk, size=stored_bytes * streamed.chunk.size / text_bytes, rows=streamed.rows)
