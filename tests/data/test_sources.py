@@ -145,7 +145,7 @@ def test_a_file_that_would_lose_rows_is_refused_with_the_cause(tmp_path, name, c
 def test_an_oversized_row_is_refused_in_bounded_memory(tmp_path, monkeypatch, name):
     monkeypatch.setattr(splitters, "MAX_ROW_BYTES", 1 << 20)
     rows = random_rows(8)
-    oversized = {"question": "x" * 40_000_000, "answer": ""}
+    oversized = {"question": "x" * 20_000_000, "answer": ""}
     path = files.write(tmp_path / name, files.WRITERS[name]([*rows, oversized, *rows]))
     tracemalloc.start()
     assert files.rows(path, chunk_bytes=1 << 16) == [*rows, "too large", *rows]
