@@ -2,8 +2,9 @@ PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+OLDEST := .venv-oldest
 
-.PHONY: quickstart test test-gpu chaos lint docs bench bench-gpu
+.PHONY: quickstart test test-oldest test-gpu chaos lint docs bench bench-gpu
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -11,6 +12,9 @@ quickstart: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -q -m 'ray and not chaos'
 
 # These two need no network. Without a GPU, they run on a pretend device at a tiny size.
 test-gpu: $(INSTALLED)
@@ -49,4 +53,14 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# rayft's own dependencies get the oldest versions that pyproject.toml allows. The test tools are then fitted to those.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet uv
+	$(OLDEST)/bin/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
+		--output-file $(OLDEST)/oldest.txt pyproject.toml
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --compile-bytecode \
+		--constraint $(OLDEST)/oldest.txt --editable '.[test]'
 	touch $@

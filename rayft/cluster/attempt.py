@@ -12,58 +12,52 @@ from typing import Any
 import ray
 import ray.train
 from ray.train.torch import TorchTrainer
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
+from rayft.cluster import compat
 from rayft.cluster.connection import Cluster
 from rayft.cluster.control import Mail, open_mailbox
-from rayft.cluster.controller import Introduce, NoRequests, Rendezvous
+from rayft.cluster.controller import ControllerFinder, ProcessGroupConfig
+from rayft.cluster.environment import paused_garbage_collection, worker_variables
 from rayft.cluster.hardware import worker_bundle
-from rayft.cluster.preloading import worker_variables
-from rayft.cluster.worker import Assignment, train_worker
 from rayft.data.loader import LoaderSpec
 from rayft.data.partition import Partitioner
 from rayft.events import Command
 from rayft.model.groups import COLLECTIVE_TIMEOUT
 from rayft.plan.accelerators import Hardware
-from rayft.trainer.job import Job, TrainingJob
+from rayft.trainer.job import Job
 
-_LAST_SECONDS = 20
-
-
-class _Trainer(TorchTrainer):
-    mailbox: Any
-
-    def _initialize_and_run_controller(self, **parts: Any) -> Any:
-        parts["scaling_policy"] = NoRequests(self.scaling_config)
-        return super()._initialize_and_run_controller(**parts)
-
-    def _create_default_callbacks(self) -> list[Any]:
-        """These start a process each. The feed serves the data, and a private cluster needs no cleaning."""
-        unused = (DatasetsCallback, PlacementGroupCleanerCallback) if self.backend_config.folder else DatasetsCallback
-        callbacks = [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
-        return [*callbacks, Introduce(self.mailbox)]
+# How long to wait for the controller to start, and for `fit` to return after the controller was killed.
+_CONTROLLER_SECONDS = 20
+_POLL_SECONDS = 0.1
 
 
-def scaling(workers: int, hardware: Hardware) -> Any:
+def scaling_config(workers: int, hardware: Hardware) -> Any:
     resources = worker_bundle(hardware)
     return ray.train.ScalingConfig(num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources)
 
 
 class Attempt:
+    """Starts in the background as soon as it is made."""
+
     def __init__(
-        self, job: Job, order: LoaderSpec, partitioner: Partitioner, hardware: Hardware, cluster: Cluster
+        self, *, job: Job, loader_spec: LoaderSpec, partitioner: Partitioner, hardware: Hardware, cluster: Cluster
     ) -> None:
-        self.workers, self._mailbox, self._mail = partitioner.ranks, open_mailbox(), Mail()
+        self.workers = partitioner.ranks
+        self.outcome: Future[object] = Future()
+        self._mailbox = open_mailbox()
+        # Ray Train needs a folder for its run, although rayft stores nothing there.
         self._scratch = tempfile.TemporaryDirectory(prefix="rayft-", dir=cluster.folder, ignore_cleanup_errors=True)
-        assignment = Assignment(
-            ray.put(job), ray.put((order, partitioner)), self._mailbox, writes=isinstance(job, TrainingJob)
-        )
-        folder = str(cluster.folder) if cluster.folder else None
-        trainer = _Trainer(
-            lambda: train_worker(assignment),
-            torch_config=Rendezvous(hardware.accelerator.backend, int(COLLECTIVE_TIMEOUT.total_seconds()), folder),
-            scaling_config=scaling(self.workers, hardware),
+
+        trainer = TorchTrainer(
+            # These are large, so all workers fetch the same copy. The controller never unpickles them.
+            _train_function(ray.put(job), ray.put((loader_spec, partitioner)), self._mailbox),
+            torch_config=ProcessGroupConfig(
+                backend=hardware.accelerator.backend,
+                timeout=COLLECTIVE_TIMEOUT,
+                rendezvous_folder=cluster.folder,
+                controller_finder=ControllerFinder(self._mailbox),
+            ),
+            scaling_config=scaling_config(self.workers, hardware),
             run_config=ray.train.RunConfig(
                 name=os.path.basename(self._scratch.name),
                 storage_path=self._scratch.name,
@@ -71,8 +65,6 @@ class Attempt:
                 failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
             ),
         )
-        trainer.mailbox = self._mailbox
-        self.outcome: Future[object] = Future()
         # On the main thread, Ray Train would take over Ctrl-C and exit with status 0.
         threading.Thread(target=self._fit, args=(trainer,), daemon=True).start()
 
@@ -82,18 +74,42 @@ class Attempt:
         except BaseException as error:
             self.outcome.set_exception(error)
 
-    def exchange(self, order: Command) -> Mail:
-        self._mail = ray.get(self._mailbox.exchange.remote(int(order))).opened()
-        return self._mail
+    def exchange(self, command: Command) -> Mail:
+        """Sends a command to the workers, and fetches what they have sent."""
+        return ray.get(self._mailbox.exchange.remote(int(command)))
 
-    def close(self, patience: float) -> None:
-        """Waits up to `patience` seconds for the workers to be gone."""
-        if not self.outcome.done() and self._mail.controller:
-            with suppress(ray.exceptions.RayError):
-                (controller := ray.get(self._mail.controller[0], timeout=_LAST_SECONDS)).abort.remote()
-                if wait([self.outcome], patience).not_done:
+    def close(self, grace_seconds: float) -> None:
+        """Ends the run if it still runs. After `grace_seconds`, its processes are killed."""
+        with suppress(ray.exceptions.RayError):
+            controller = self._running_controller()
+            if controller is not None:
+                compat.abort_controller(controller)
+                if not self._ends_within(grace_seconds):
                     ray.kill(controller)
-            # A thread that is still inside Ray when that shuts down takes the process with it.
-            wait([self.outcome], _LAST_SECONDS)
+        # A thread that is still inside Ray when Ray shuts down takes the process with it.
+        self._ends_within(_CONTROLLER_SECONDS)
         ray.kill(self._mailbox)
         self._scratch.cleanup()
+
+    def _running_controller(self) -> Any:
+        """None if the run has ended. A controller that is still starting is waited for."""
+        for _ in range(round(_CONTROLLER_SECONDS / _POLL_SECONDS)):
+            if self.outcome.done():
+                break
+            reference = self.exchange(Command.CONTINUE).controller
+            if reference is not None:
+                return ray.get(reference, timeout=_CONTROLLER_SECONDS)
+            self._ends_within(_POLL_SECONDS)
+        return None
+
+    def _ends_within(self, seconds: float) -> bool:
+        return bool(wait([self.outcome], timeout=seconds).done)
+
+
+def _train_function(job: ray.ObjectRef, loader: ray.ObjectRef, mailbox: Any) -> Any:
+    def train_function() -> None:
+        with paused_garbage_collection():
+            from rayft.cluster.worker import train_worker
+        train_worker(job, loader, mailbox)
+
+    return train_function

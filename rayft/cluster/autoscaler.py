@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,10 +13,30 @@ import psutil
 import ray
 import yaml
 
+from rayft.cluster import compat
+
+logger = logging.getLogger(__name__)
+
 Resources = dict[str, float]
-HEAD = "node:__internal_head__"
+DEVICE_RESOURCES = ("GPU", "NPU")
+# Asking for this much of a marker resource picks a node, and leaves room for others who do the same.
+MARKER_AMOUNT = 0.001
+
 # KubeRay's default limit is 2**31 - 1.
-_MOST_NODES = 4096
+_MAX_NODES = 4096
+_READ_TIMEOUT_SECONDS = 60
+
+
+def device_resource(resources: Resources) -> str | None:
+    """`GPU` or `NPU`, if a node or a bundle has one of them."""
+    for name in DEVICE_RESOURCES:
+        if resources.get(name):
+            return name
+    return None
+
+
+def has_devices(resources: Resources) -> bool:
+    return device_resource(resources) is not None
 
 
 @dataclass(frozen=True)
@@ -24,58 +45,78 @@ class Autoscaler:
 
     nodes: list[Resources] = field(default_factory=list)
     limit: int = 0
-    # It exists, and its settings cannot be read.
+    # There is an autoscaler, but its settings cannot be read.
     opaque: bool = False
 
     @property
     def grows(self) -> bool:
         return self.opaque or bool(self.nodes)
 
-    def most(self, resource: str, having: str | None = None) -> int:
-        """How much of a resource it can bring. CPUs count only on nodes without devices, which cost far less."""
-        nodes = [node for node in self.nodes if not having or having in node]
-        nodes = [node for node in nodes if resource != "CPU" or not (node.get("GPU") or node.get("NPU"))]
-        return int(sum(sorted((node.get(resource, 0) for node in nodes), reverse=True)[: self.limit]))
+    def capacity(self, resource: str, having: str | None = None) -> int:
+        """How much of a resource it can bring, on nodes that also have the resource `having`."""
+        nodes = self.nodes
+        if having:
+            nodes = [node for node in nodes if having in node]
+        if resource == "CPU":
+            # Nodes with devices cost too much to be started for their CPUs.
+            nodes = [node for node in nodes if not has_devices(node)]
+        largest_first = sorted((node.get(resource, 0) for node in nodes), reverse=True)
+        return int(sum(largest_first[: self.limit]))
 
     @classmethod
-    def of(cls, settings: dict[str, Any]) -> Autoscaler:
-        limit = min(settings.get("max_workers", _MOST_NODES), _MOST_NODES)
-        nodes = [
-            pool["resources"]
-            for name, pool in settings["available_node_types"].items()
-            if name != settings["head_node_type"] and pool.get("resources")
-            for _ in range(min(pool.get("max_workers", limit), limit))
-        ]
-        return cls(nodes, limit)
+    def from_settings(cls, settings: dict[str, Any]) -> Autoscaler:
+        limit = min(settings.get("max_workers", _MAX_NODES), _MAX_NODES)
+        nodes = []
+        for name, pool in settings["available_node_types"].items():
+            if name != settings["head_node_type"] and pool.get("resources"):
+                pool_size = min(pool.get("max_workers", limit), limit)
+                nodes += [pool["resources"]] * pool_size
+        return cls(nodes=nodes, limit=limit)
 
 
 def find_autoscaler() -> Autoscaler:
-    context = ray.get_runtime_context()
-    head = next(node["NodeID"] for node in ray.nodes() if node["Alive"] and HEAD in node["Resources"])
+    heads = [node["NodeID"] for node in ray.nodes() if node["Alive"] and compat.HEAD in node["Resources"]]
+    if not heads:
+        return Autoscaler(opaque=True)
     try:
-        if head == context.get_node_id():
-            return _on_the_head()
-        return ray.get(ray.remote(num_cpus=0, resources={HEAD: 0.001})(_on_the_head).remote(), timeout=60)
-    except Exception as error:  # A file of another user's, Kubernetes' API, or a head without rayft.
-        print(f"The autoscaler's settings cannot be read: {error!r}")  # To the log.
+        if ray.get_runtime_context().get_node_id() in heads:
+            return _read_on_head()
+        task = ray.remote(num_cpus=0, resources={compat.HEAD: MARKER_AMOUNT})(_read_on_head)
+        return ray.get(task.remote(), timeout=_READ_TIMEOUT_SECONDS)
+    except Exception as error:  # A file of another user, Kubernetes' API, or a head without rayft.
+        logger.warning("The autoscaler's settings cannot be read: %r", error)
         return Autoscaler(opaque=True)
 
 
-def _on_the_head() -> Autoscaler:
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+def _read_on_head() -> Autoscaler:
+    """The autoscaler runs in Ray's monitor process, whose command line names the file with its settings."""
+    gcs_port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            words = process.cmdline()
-            flags = dict(word.partition("=")[::2] for word in words)
-            if "monitor.py" in map(os.path.basename, words) and flags.get("--gcs-address", "").endswith(f":{port}"):
-                if not (path := flags.get("--autoscaling-config")):
-                    return Autoscaler()
-                return Autoscaler.of(yaml.safe_load(Path(process.cwd(), os.path.expanduser(path)).read_text()))
-    # No monitor runs here, so the autoscaler is outside: in KubeRay's own container, or a platform's.
-    if "RAY_CLUSTER_NAMESPACE" not in os.environ:
-        return Autoscaler(opaque=True)
-    from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
+            flags = _monitor_flags(process)
+            if not flags.get("--gcs-address", "").endswith(f":{gcs_port}"):
+                continue
+            location = flags.get("--autoscaling-config")
+            if not location:
+                return Autoscaler()
+            path = Path(process.cwd(), os.path.expanduser(location))
+            return Autoscaler.from_settings(yaml.safe_load(path.read_text()))
 
-    return Autoscaler.of(
-        AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], os.environ["RAY_CLUSTER_NAMESPACE"])()
-    )
+    # No monitor runs here, so the autoscaler is outside: in KubeRay's own container, or a platform's.
+    if "RAY_CLUSTER_NAMESPACE" in os.environ:
+        settings = compat.kuberay_settings(os.environ["RAY_CLUSTER_NAME"], os.environ["RAY_CLUSTER_NAMESPACE"])
+        if settings:
+            return Autoscaler.from_settings(settings)
+    return Autoscaler(opaque=True)
+
+
+def _monitor_flags(process: psutil.Process) -> dict[str, str]:
+    """Empty for any process that is not a Ray monitor."""
+    words = process.cmdline()
+    if not any(os.path.basename(word) == "monitor.py" for word in words):
+        return {}
+    flags = {}
+    for word in words:
+        name, _, value = word.partition("=")
+        flags[name] = value
+    return flags

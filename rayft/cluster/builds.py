@@ -11,6 +11,9 @@ from rayft.errors import InputError
 # CUdevice_attribute, in cuda.h.
 _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
+# Compute capabilities.
+_TURING = (7, 5)
+_BLACKWELL = (10, 0)
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,30 @@ class Driver:
     capability: tuple[int, int]
 
 
+@dataclass(frozen=True)
+class _TorchBuild:
+    name: str
+    # What it needs of the driver.
+    cuda: tuple[int, int]
+    driver_release: int
+
+
+# The builds for CUDA 13 begin at Turing, and those for 12.6 end at Hopper.
+_CUDA_13_BUILD = _TorchBuild(name="cu130", cuda=(13, 0), driver_release=580)
+_CUDA_12_BUILD = _TorchBuild(name="cu126", cuda=(12, 0), driver_release=525)
+
+
 def ask_driver() -> Driver | None:
     """None without an NVIDIA card. torch cannot be asked: with an unfit build, it sees no card at all."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    version, device, major, minor = (ctypes.c_int() for _ in range(4))
+    version = ctypes.c_int()
+    device = ctypes.c_int()
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
+    # Each call returns 0 if it succeeds.
     failed = (
         library.cuInit(0)
         or library.cuDriverGetVersion(ctypes.byref(version))
@@ -36,7 +56,9 @@ def ask_driver() -> Driver | None:
     )
     if failed:
         return None
-    return Driver(cuda=(version.value // 1000, version.value % 1000 // 10), capability=(major.value, minor.value))
+    # version = 1000 * major + 10 * minor
+    cuda = (version.value // 1000, version.value % 1000 // 10)
+    return Driver(cuda=cuda, capability=(major.value, minor.value))
 
 
 def check_torch_build() -> None:
@@ -53,7 +75,8 @@ def check_torch_build() -> None:
         problem = f"has no kernels for this GPU, whose compute capability is {_dotted(driver.capability)}"
     else:
         return
-    raise InputError(f"torch {torch.__version__} {problem}. {_cure(driver, torch.__version__.partition('+')[0])}")
+    version = torch.__version__.partition("+")[0]
+    raise InputError(f"torch {torch.__version__} {problem}. {_how_to_fix(driver, version)}")
 
 
 def _dotted(version: tuple[int, int]) -> str:
@@ -63,16 +86,21 @@ def _dotted(version: tuple[int, int]) -> str:
 def _has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
     """Binary code (sm) runs on later cards of its own generation, and PTX (compute) on all later cards."""
     for kind, major, minor in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures)):
-        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
+        is_old_enough = (int(major), int(minor)) <= capability
+        is_same_generation = int(major) == capability[0]
+        if is_old_enough and (kind == "compute" or is_same_generation):
             return True
     return False
 
 
-def _cure(driver: Driver, version: str) -> str:
-    """Builds for CUDA 13 begin at Turing, and those for 12.6 end at Hopper."""
-    is_blackwell = driver.capability >= (10, 0)
-    takes_13 = is_blackwell or (driver.cuda >= (13, 0) and driver.capability >= (7, 5))
-    backend, cuda, release = ("cu130", (13, 0), 580) if takes_13 else ("cu126", (12, 0), 525)
-    command = f"pip install uv && python -m uv pip install --reinstall-package torch 'torch<={version}'"
-    first = f"Update the NVIDIA driver to release {release} or later. " if driver.cuda < cuda else ""
-    return f"{first}Install a build that fits, on every node: {command} --torch-backend {backend}"
+def _how_to_fix(driver: Driver, torch_version: str) -> str:
+    needs_cuda_13 = driver.capability >= _BLACKWELL
+    runs_cuda_13 = driver.cuda >= _CUDA_13_BUILD.cuda and driver.capability >= _TURING
+    build = _CUDA_13_BUILD if needs_cuda_13 or runs_cuda_13 else _CUDA_12_BUILD
+    fix = (
+        "Install a build that fits, on every node: pip install uv && python -m uv pip install "
+        f"--reinstall-package torch 'torch<={torch_version}' --torch-backend {build.name}"
+    )
+    if driver.cuda < build.cuda:
+        return f"Update the NVIDIA driver to release {build.driver_release} or later. {fix}"
+    return fix

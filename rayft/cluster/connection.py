@@ -1,56 +1,60 @@
-"""Joins a Ray cluster, or starts a private one that stays on this machine."""
+"""Connects the driver to Ray: to a cluster that exists, or to a private one on this machine."""
 
 from __future__ import annotations
 
 import json
 import os
-import secrets
-import signal
 import socket
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants
-from ray._private.services import RAYLET_EXECUTABLE, ConsolePopen
-from ray._private.utils import get_num_cpus, read_ray_address
-from ray._raylet import AuthenticationTokenLoader
 
-from rayft.cluster import setup_worker
-from rayft.cluster.autoscaler import HEAD, Autoscaler, Resources, find_autoscaler
+from rayft.cluster import compat
+from rayft.cluster.autoscaler import Autoscaler, Resources, find_autoscaler, has_devices
+from rayft.cluster.environment import temporary_environment
+from rayft.cluster.private_head import ADDRESS_FILE, PrivateHead
 from rayft.errors import InputError, first_line
 
-# Processes may share the cores of a private cluster, or two workers and a tokenizer could never run on two of them.
-PROCESSES_PER_CORE = 4
+_ANSWER_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Cluster:
     name: str
     cpus: int
-    # Of a private cluster: its folder, and the real cores behind its CPUs.
+    # Only a private cluster has these: its folder, and the real cores behind its CPUs.
     folder: Path | None = None
     cores: int | None = None
     autoscaler: Autoscaler = field(default_factory=Autoscaler)
 
-    def counted(self) -> Cluster:
+    @property
+    def private(self) -> bool:
+        return self.folder is not None
+
+    def with_current_cpus(self) -> Cluster:
         """With the CPUs that it has now, or that its autoscaler can bring if those are more."""
         nodes = cluster_nodes()
-        # CPUs that are no part of the pools that `most` counts.
-        others = sum(node.get("CPU", 0) for node in nodes if {HEAD, "GPU", "NPU"} & node.keys())
-        cpus = max(sum(node.get("CPU", 0) for node in nodes), others + self.autoscaler.most("CPU"))
-        return replace(self, cpus=int(cpus))
+        current = sum(node.get("CPU", 0) for node in nodes)
+        # `capacity` counts neither the head nor the nodes with devices.
+        outside_cpu_pools = sum(node.get("CPU", 0) for node in nodes if compat.HEAD in node or has_devices(node))
+        possible = outside_cpu_pools + self.autoscaler.capacity("CPU")
+        return replace(self, cpus=int(max(current, possible)))
 
 
-# The private cluster, while this process has one.
-_PRIVATE: list[Cluster] = []
+@dataclass
+class _PrivateRay:
+    """What this process has of a private Ray at the moment."""
+
+    head: PrivateHead | None = None
+    # Set while the driver is connected.
+    cluster: Cluster | None = None
+
+
+_current = _PrivateRay()
 
 
 def cluster_nodes() -> list[Resources]:
@@ -58,15 +62,16 @@ def cluster_nodes() -> list[Resources]:
 
 
 def find_head(address: str | None) -> str | None:
-    """The address to join, `local` for a private Ray, or None for the Ray that this process has already."""
+    """The address to join, `local` for a private Ray, or None for the Ray that this process is connected to."""
     if ray.is_initialized():
         return None
     address = address or os.environ.get("RAY_ADDRESS")
     if address and address != "auto":
         return address
     # A head that was killed leaves its address behind.
-    if (head := read_ray_address()) and _answers(head):
-        return head
+    last_address = _last_started_head()
+    if last_address and _answers(last_address):
+        return last_address
     if address:
         raise InputError("No Ray head runs on this machine. Start one, or leave --address out for a private Ray.")
     return "local"
@@ -74,32 +79,59 @@ def find_head(address: str | None) -> str | None:
 
 @contextmanager
 def connect(address: str | None) -> Iterator[Cluster]:
-    if (head := find_head(address)) is None:
-        yield _PRIVATE[0] if _PRIVATE else _describe("the Ray of this process")
-        return
-    with _private() if head == "local" else _joined(head) as cluster:
-        yield cluster
-
-
-def _describe(name: str, folder: Path | None = None, cores: int | None = None) -> Cluster:
-    return Cluster(name, 0, folder, cores, Autoscaler() if folder else find_autoscaler()).counted()
-
-
-def _answers(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    with suppress(OSError, ValueError, OverflowError), socket.create_connection((host.strip("[]"), int(port)), 5):
-        return True
-    return False
+    head = find_head(address)
+    if head is None:
+        yield _current.cluster or _describe("the Ray of this process")
+    elif head == "local":
+        with running_head() as started, _connect_privately(started) as cluster:
+            yield cluster
+    else:
+        with _join(head) as cluster:
+            yield cluster
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[Cluster]:
+def running_head() -> Iterator[PrivateHead]:
+    """Starts a private head, unless this process has one already. It does not wait for the head to be ready."""
+    if _current.head:
+        yield _current.head
+        return
+    with closing(PrivateHead()) as head:
+        _current.head = head
+        try:
+            yield head
+        finally:
+            _current.head = None
+
+
+@contextmanager
+def _connect_privately(head: PrivateHead) -> Iterator[Cluster]:
+    address = head.wait_for_address()
+    with ExitStack() as stack:
+        # The program may use another cluster, with another token, before this one and after it.
+        stack.callback(compat.reload_auth_token)
+        stack.enter_context(temporary_environment(head.driver_variables()))
+        compat.reload_auth_token()
+
+        stack.callback(ray.shutdown)
+        # The head has a HOME of its own, but the workers need the user's caches.
+        ray.init(address, runtime_env={"env_vars": {"HOME": str(Path.home())}})
+        cluster = Cluster(name="a private Ray", cpus=0, folder=head.folder, cores=head.cores)
+        _current.cluster = cluster.with_current_cpus()
+        try:
+            yield _current.cluster
+        finally:
+            _current.cluster = None
+
+
+@contextmanager
+def _join(address: str) -> Iterator[Cluster]:
     if "://" in address:
         raise InputError(
             "The address must be the head's HOST:PORT (usually port 6379), seen from a node of the cluster. "
             "From elsewhere, use `ray job submit -- rayft train ...`."
         )
-    # Ray itself would go on trying for many minutes.
+    # Ray itself would keep trying for many minutes.
     if not _answers(address):
         raise InputError(f"No Ray head answers at {address}. Check --address and RAY_ADDRESS, or use --address local.")
     try:
@@ -112,105 +144,36 @@ def _joined(address: str) -> Iterator[Cluster]:
         ray.shutdown()
 
 
+def _describe(name: str) -> Cluster:
+    return Cluster(name=name, cpus=0, autoscaler=find_autoscaler()).with_current_cpus()
+
+
+def _last_started_head() -> str | None:
+    """The address that the last `ray start` on this machine has left in Ray's default folder."""
+    system_folder = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    path = Path(os.environ.get("RAY_TMPDIR", system_folder), "ray", ADDRESS_FILE)
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return None
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _ANSWER_TIMEOUT_SECONDS).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
 def _hub_environment() -> dict[str, dict[str, str]]:
     """The driver's token must go to the driver's hub. The hub's client reads these once, as it is imported."""
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {}).get("env_vars", {})
-    names = [name for name in ("HF_ENDPOINT", "HF_HUB_OFFLINE") if name in os.environ and name not in job]
-    return {"env_vars": {name: os.environ[name] for name in names}} if names else {}
-
-
-def quiet_environment(home: Path) -> dict[str, str]:
-    """The variables under which a Ray head listens on loopback and calls nothing outside the machine.
-
-    Even with usage statistics off, a head asks the cloud metadata addresses where it runs, unless it finds this file.
-    """
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled://none",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
-        "NCCL_SOCKET_IFNAME": socket.if_indextoname(1),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-    }
-
-
-@contextmanager
-def _private() -> Iterator[Cluster]:
-    cores = min(int(get_num_cpus()), usable_cores())
-    # The path of a Unix socket has at most 103 bytes, and Ray's own part of it is 70.
-    parent = None if len(tempfile.gettempdir()) < 18 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="rayft-", dir=parent, ignore_cleanup_errors=True) as name:
-        folder, real_home = Path(name), str(Path.home())
-        environment = quiet_environment(folder) | {
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            # Python finds packages installed with `pip --user` through HOME.
-            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.join(real_home, ".local")),
-            # Idle workers started ahead would only compete with the real ones.
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            "RAY_enable_metrics_collection": "0",
-            # The stand-in for the dashboard's agent reads this pipe.
-            "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
-            # The supervisor watches for preemption.
-            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-        }
-        # Ray read its loopback variable when it was imported, which may have been long before.
-        with mock.patch.dict(os.environ, environment), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-            AuthenticationTokenLoader.instance().reset_cache()
-            try:
-                with _lean_and_apart():
-                    ray.init(
-                        "local",
-                        num_cpus=(PROCESSES_PER_CORE + 1) * cores,
-                        include_dashboard=False,
-                        runtime_env={"env_vars": {"HOME": real_home}},
-                        _temp_dir=name,
-                    )
-                os.environ["HOME"] = real_home
-                _PRIVATE.append(_describe("a private Ray", folder, cores))
-                yield _PRIVATE[0]
-            finally:
-                _PRIVATE.clear()
-                ray.shutdown()
-                AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextmanager
-def _lean_and_apart() -> Iterator[None]:
-    started: list[ConsolePopen] = []
-
-    def start(command: list[str], **options: Any) -> ConsolePopen:
-        command = command + _without_dashboard_agent() if command[0] == RAYLET_EXECUTABLE else command
-        # A signal to the whole process group must not end Ray before the run has saved. Ray still dies with the driver.
-        started.append(ConsolePopen(command, **options, start_new_session=sys.platform == "linux"))
-        return started[-1]
-
-    with (
-        # Told to leave the dashboard out, Ray still starts its process and loads its libraries: seconds of imports.
-        mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-        mock.patch("ray._private.node.Node.start_monitor"),
-        mock.patch("ray._private.services.ConsolePopen", start),
-        mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", setup_worker.__file__),
-    ):
-        try:
-            yield
-        except BaseException:
-            # Agents that have not yet reached their raylet would go on trying for a minute.
-            for process in started:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            raise
-
-
-def _without_dashboard_agent() -> list[str]:
-    """Flags for the raylet, which insists on an agent and waits for its ports. This one lives until its input ends."""
-    idle = subprocess.list2cmdline([sys.executable, "-S", "-c", "open(0).read()"])
-    ports = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
-    return [f"--dashboard_agent_command={idle}", *(f"--{port}=-1" for port in ports)]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    job_config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    # Ray refuses a variable that both the job and `ray.init` set.
+    set_by_job = job_config.get("runtime_env", {}).get("env_vars", {})
+    variables = {}
+    for name in ("HF_ENDPOINT", "HF_HUB_OFFLINE"):
+        if name in os.environ and name not in set_by_job:
+            variables[name] = os.environ[name]
+    return {"env_vars": variables} if variables else {}

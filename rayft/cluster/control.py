@@ -1,57 +1,113 @@
-"""The actor between the driver and one attempt's workers: events go up, and orders come down.
+"""The channel between the driver and one attempt's workers: events go up, and commands come down.
 
-It holds events as bytes and orders as numbers, so that its process need not import what they are.
+Between them is an actor, the mailbox. It holds events as bytes and commands as numbers, so that its process need not
+import their classes. For the same reason this file imports very little.
 """
 
 from __future__ import annotations
 
 import pickle
+import threading
 import time
-from dataclasses import dataclass, field, replace
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from rayft.data.placement import beside_this_process
 
+# The value of `Command.CONTINUE`.
+_NO_COMMAND = 0
+_HEARTBEAT_SECONDS = 0.5
 
-@dataclass
+
+@dataclass(frozen=True)
+class Heartbeat:
+    node_id: str
+    seconds_ago: float
+
+
+@dataclass(frozen=True)
 class Mail:
-    events: list[Any] = field(default_factory=list)
-    # For each rank that has started: its node, and the seconds since it last gave a sign of life.
-    ranks: dict[int, tuple[str, float]] = field(default_factory=dict)
-    controller: Any = None
+    """What the driver gets from the mailbox."""
 
-    def opened(self) -> Mail:
-        return replace(self, events=list(map(pickle.loads, self.events)))
+    pickled_events: list[bytes] = field(default_factory=list)
+    # By rank, for the workers that have started.
+    heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
+    # A reference to the handle of Ray Train's controller, once that has started.
+    controller: ray.ObjectRef | None = None
+
+    def events(self) -> list[Any]:
+        return [pickle.loads(event) for event in self.pickled_events]
 
 
 class Mailbox:
     def __init__(self) -> None:
         self._events: list[bytes] = []
-        self._seen: dict[int, tuple[str, float]] = {}
-        self._order, self._controller = 0, None
+        self._command = _NO_COMMAND
+        self._node_ids: dict[int, str] = {}
+        self._last_seen: dict[int, float] = {}
+        self._controller: ray.ObjectRef | None = None
 
     def post(self, event: bytes) -> None:
         self._events.append(event)
 
-    def introduce(self, controller: Any) -> None:
-        self._controller = controller
+    def register_controller(self, wrapped: list[ray.ObjectRef]) -> None:
+        """Ray would fetch a reference that is not in a list, and this process would import Ray Train to hold it."""
+        self._controller = wrapped[0]
 
-    def check_in(self, rank: int, node: str) -> int:
-        """Rank 0 gets each order, once."""
-        self._seen[rank] = (node, time.monotonic())
-        if rank:
-            return 0
-        order, self._order = self._order, 0
-        return order
+    def heartbeat(self, rank: int, node_id: str) -> int:
+        """Rank 0 gets each command, once."""
+        self._node_ids[rank] = node_id
+        self._last_seen[rank] = time.monotonic()
+        if rank != 0:
+            return _NO_COMMAND
+        command = self._command
+        self._command = _NO_COMMAND
+        return command
 
-    def exchange(self, order: int) -> Mail:
-        self._order, events, self._events = max(self._order, order), self._events, []
-        ranks = {rank: (node, time.monotonic() - seen) for rank, (node, seen) in self._seen.items()}
-        return Mail(events, ranks, self._controller)
+    def exchange(self, command: int) -> Mail:
+        # A higher command includes the lower ones.
+        self._command = max(self._command, command)
+        events = self._events
+        self._events = []
+        now = time.monotonic()
+        heartbeats = {
+            rank: Heartbeat(node_id=node_id, seconds_ago=now - self._last_seen[rank])
+            for rank, node_id in self._node_ids.items()
+        }
+        return Mail(pickled_events=events, heartbeats=heartbeats, controller=self._controller)
 
 
 def open_mailbox() -> Any:
-    """On the driver's node, so that it outlives any other."""
+    """On the driver's node, so that it outlives any other node."""
     return ray.remote(Mailbox).options(**beside_this_process()).remote()
+
+
+class WorkerChannel:
+    """A worker's end. A thread sends the heartbeats and fetches the commands, so that no step waits for the mailbox."""
+
+    def __init__(self, mailbox: Any, rank: int) -> None:
+        self._mailbox = mailbox
+        self._rank = rank
+        self._commands: deque[int] = deque()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+
+    def _send_heartbeats(self) -> None:
+        node_id = ray.get_runtime_context().get_node_id()
+        while True:
+            command = ray.get(self._mailbox.heartbeat.remote(self._rank, node_id))
+            if command != _NO_COMMAND:
+                self._commands.append(command)
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    def next_command(self) -> int:
+        return self._commands.popleft() if self._commands else _NO_COMMAND
+
+    def send(self, event: object) -> None:
+        self._mailbox.post.remote(pickle.dumps(event))
+
+    def send_and_wait(self, event: object) -> None:
+        """Calls to an actor keep their order, so when this returns, all earlier events of this rank have arrived."""
+        ray.get(self._mailbox.post.remote(pickle.dumps(event)))

@@ -1,4 +1,4 @@
-"""Finds out what the workers will run on: from the cluster, from this machine, or from `accelerator`."""
+"""Finds out what the workers will run on: from the cluster, from this machine, or from the setting `accelerator`."""
 
 from __future__ import annotations
 
@@ -6,32 +6,84 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import psutil
 import ray
-from ray._private.accelerators import get_accelerator_manager_for_resource
 
-from rayft.cluster.autoscaler import HEAD, Resources
+from rayft.cluster import compat
+from rayft.cluster.autoscaler import DEVICE_RESOURCES, MARKER_AMOUNT, Resources, device_resource
 from rayft.cluster.builds import check_torch_build
-from rayft.cluster.connection import PROCESSES_PER_CORE, Cluster, cluster_nodes, usable_cores
+from rayft.cluster.connection import Cluster, cluster_nodes
+from rayft.cluster.environment import usable_cores
+from rayft.cluster.private_head import PROCESSES_PER_CORE
 from rayft.errors import InputError, first_line
-from rayft.plan.accelerators import CPU, Hardware, by_name, from_probe, is_label, labelled, matching
+from rayft.plan.accelerators import CPU, Accelerator, Hardware, by_name, from_probe, is_label, labelled, matching
 
-LABEL = "accelerator_type:"
-_PROBE_SECONDS = 120
+# Ray marks the type of a node's devices with a resource, such as `accelerator_type:A100`.
+LABEL_PREFIX = "accelerator_type:"
+_PROBE_TIMEOUT_SECONDS = 120
+# From a resource and a label to a device's name, its memory and its bf16 support.
 Probe = Callable[[str, str | None], tuple[str, int, bool]]
 
 
-def this_machine() -> list[Resources]:
-    """What a Ray started here would detect."""
-    node: Resources = {"CPU": PROCESSES_PER_CORE * usable_cores(), "memory": psutil.virtual_memory().total}
-    for resource in ("GPU", "NPU"):
-        manager = get_accelerator_manager_for_resource(resource)
-        if manager and (count := manager.get_current_node_num_accelerators()):
-            visible = manager.get_current_process_visible_accelerator_ids()
-            node[resource] = count if visible is None else min(count, len(visible))
-            node |= {LABEL + label: 1} if (label := manager.get_current_node_accelerator_type()) else {}
-    return [node]
+class _DeviceType(NamedTuple):
+    resource: str
+    label: str | None
+
+
+def hardware_of(cluster: Cluster | None, wanted: str | None) -> Hardware:
+    """Without a cluster, what a private Ray on this machine would have."""
+    if cluster is None:
+        return find_hardware(wanted, [_this_machine()], describe_device)
+    if cluster.private:
+        return find_hardware(wanted, [_this_machine()], _probe_in_cluster)
+    return find_hardware(wanted, cluster_nodes(), _probe_in_cluster, cluster.autoscaler.nodes)
+
+
+def find_hardware(
+    wanted: str | None, nodes: list[Resources], probe: Probe, future_nodes: Sequence[Resources] = ()
+) -> Hardware:
+    """`future_nodes` are those that an autoscaler can bring."""
+    present = _group_by_device_type(nodes)
+    future = _group_by_device_type(future_nodes)
+    use_cpu = matching(wanted) == [CPU] if wanted else not (present or future)
+    if use_cpu:
+        host_bytes = sum(_memory(node) for node in nodes if node.get("CPU"))
+        return Hardware(CPU, host_bytes=host_bytes or psutil.virtual_memory().total)
+
+    suitable = [kind for kind in present if _is_wanted(kind.label, wanted)]
+    if not suitable:
+        return _absent_hardware(wanted, future)
+
+    def size(kind: _DeviceType) -> tuple[float, str]:
+        return sum(node[kind.resource] for node in present[kind]), kind.label or ""
+
+    # Ranks wait for each other in every step, so they all get one type of device: the one that there is most of.
+    chosen = max(suitable, key=size)
+    return _identify(_count_devices(chosen, present[chosen]), chosen, wanted, probe)
+
+
+def worker_bundle(hardware: Hardware) -> Resources:
+    """The resources of one worker."""
+    bundle: Resources = {"CPU": 1, hardware.accelerator.resource: 1}
+    if hardware.label:
+        bundle[LABEL_PREFIX + hardware.label] = MARKER_AMOUNT
+    return bundle
+
+
+def accelerator_label(node: Resources) -> str | None:
+    for name in node:
+        if name.startswith(LABEL_PREFIX):
+            return name.removeprefix(LABEL_PREFIX)
+    return None
+
+
+def one_device(resource: str) -> dict[str, Any]:
+    """The options of a task that needs one GPU or one NPU."""
+    if resource == "GPU":
+        return {"num_gpus": 1, "resources": {}}
+    return {"resources": {resource: 1}}
 
 
 def describe_device(resource: str, label: str | None = None) -> tuple[str, int, bool]:
@@ -48,94 +100,111 @@ def describe_device(resource: str, label: str | None = None) -> tuple[str, int, 
     return properties.name, properties.total_memory, torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def probe_in_cluster(resource: str, label: str | None) -> tuple[str, int, bool]:
-    resources = ({} if resource == "GPU" else {resource: 1}) | ({LABEL + label: 0.001} if label else {})
-    # One call per process, so that the device is let go of.
-    task = ray.remote(num_cpus=0, num_gpus=int(resource == "GPU"), resources=resources, max_calls=1)(describe_device)
+def _probe_in_cluster(resource: str, label: str | None) -> tuple[str, int, bool]:
+    options = one_device(resource)
+    if label:
+        options["resources"][LABEL_PREFIX + label] = MARKER_AMOUNT
+    # The process ends after one call, which releases the device.
+    answer = ray.remote(num_cpus=0, max_calls=1, **options)(describe_device).remote(resource)
     try:
-        return ray.get(answer := task.remote(resource), timeout=_PROBE_SECONDS)
+        return ray.get(answer, timeout=_PROBE_TIMEOUT_SECONDS)
     except ray.exceptions.GetTimeoutError:
         ray.cancel(answer)
-        raise RuntimeError(f"none was free for {_PROBE_SECONDS} seconds") from None
+        raise RuntimeError(f"none was free for {_PROBE_TIMEOUT_SECONDS} seconds") from None
 
 
-def worker_bundle(hardware: Hardware) -> Resources:
-    return {"CPU": 1, hardware.accelerator.resource: 1} | ({LABEL + hardware.label: 0.001} if hardware.label else {})
+def _this_machine() -> Resources:
+    """What a Ray that is started here would detect."""
+    node: Resources = {"CPU": PROCESSES_PER_CORE * usable_cores(), "memory": psutil.virtual_memory().total}
+    for resource in DEVICE_RESOURCES:
+        count, label = compat.local_accelerators(resource)
+        if count:
+            node[resource] = count
+        if label:
+            node[LABEL_PREFIX + label] = 1
+    return node
 
 
-def _by_device(nodes: Sequence[Resources]) -> dict[tuple[str, str | None], list[Resources]]:
+def _group_by_device_type(nodes: Sequence[Resources]) -> dict[_DeviceType, list[Resources]]:
     groups = defaultdict(list)
     for node in nodes:
-        if resource := next((name for name in ("GPU", "NPU") if node.get(name)), None):
-            label = next((name.removeprefix(LABEL) for name in node if name.startswith(LABEL)), None)
-            groups[resource, label].append(node)
+        resource = device_resource(node)
+        if resource:
+            groups[_DeviceType(resource=resource, label=accelerator_label(node))].append(node)
     return groups
 
 
-def hardware_of(cluster: Cluster | None, wanted: str | None) -> Hardware:
-    """Without a cluster, what a private Ray on this machine would have."""
-    if cluster is None:
-        return find_hardware(wanted, this_machine(), describe_device)
-    if cluster.folder:
-        return find_hardware(wanted, this_machine(), probe_in_cluster)
-    return find_hardware(wanted, cluster_nodes(), probe_in_cluster, cluster.autoscaler.nodes)
+def _is_wanted(label: str | None, wanted: str | None) -> bool:
+    if not wanted or label == wanted:
+        return True
+    return any(card in matching(wanted) for card in labelled(label or ""))
 
 
-def find_hardware(
-    wanted: str | None, nodes: list[Resources], probe: Probe, coming: Sequence[Resources] = ()
-) -> Hardware:
-    """`coming` are the nodes that an autoscaler can bring."""
-    groups, pools = _by_device(nodes), _by_device(coming)
-    if (wanted and matching(wanted) == [CPU]) or not (wanted or groups or pools):
-        hosts = [node for node in nodes if node.get("CPU")]
-        return Hardware(CPU, host_bytes=sum(map(_memory, hosts)) or psutil.virtual_memory().total)
+def _absent_hardware(wanted: str | None, future: dict[_DeviceType, list[Resources]]) -> Hardware:
+    """For devices that no node has now, and that therefore cannot be probed."""
+    for kind, pool in future.items():
+        if kind.label and _is_wanted(kind.label, wanted):
+            named = matching(wanted) if wanted else []
+            candidates = named or labelled(kind.label)
+            card = candidates[0] if candidates else by_name(wanted or kind.label)
+            per_node = int(pool[0][kind.resource])
+            return Hardware(card, count=per_node, label=kind.label, per_node=per_node)
+    if not wanted:
+        raise InputError(
+            "The autoscaler's devices have no type, so nothing can be planned for them. Add a resource such as "
+            f'"{LABEL_PREFIX}A100": 1 to their node type, or use --accelerator cpu.'
+        )
+    card = by_name(wanted)
+    label = next((label for label in card.labels if is_label(wanted, label)), card.labels[0])
+    return Hardware(card, label=label)
 
-    cards = matching(wanted) if wanted else []
 
-    def fits(label: str | None) -> bool:
-        return not wanted or label == wanted or bool({*labelled(label or "")} & {*cards})
+def _count_devices(kind: _DeviceType, nodes: list[Resources]) -> Hardware:
+    """Everything but the accelerator, which `_identify` fills in."""
+    usable = [int(min(node[kind.resource], node.get("CPU", 0))) for node in nodes]
+    unusable = int(sum(node[kind.resource] for node in nodes)) - sum(usable)
+    warnings = []
+    if unusable:
+        name = kind.label or kind.resource
+        warnings.append(
+            f"{unusable} x {name} cannot be used: each worker also needs a CPU of its node. See --num-cpus."
+        )
+    return Hardware(
+        accelerator=CPU,
+        count=sum(usable),
+        host_bytes=int(min(_memory(node) // node[kind.resource] for node in nodes)),
+        label=kind.label,
+        warnings=tuple(warnings),
+        on_the_head=sum(count for count, node in zip(usable, nodes, strict=True) if compat.HEAD in node),
+        per_node=max(1, math.gcd(*usable)),
+    )
 
-    if not (fitting := [key for key in groups if fits(key[1])]):
-        if offered := [key for key in pools if key[1] and fits(key[1])]:
-            resource, label = offered[0]
-            card = (cards or labelled(label or "") or [by_name(wanted or label or "")])[0]
-            per_node = int(pools[resource, label][0][resource])
-            return Hardware(card, count=per_node, label=label, per_node=per_node)
-        if not wanted:
-            raise InputError(
-                "The autoscaler's devices have no type, so nothing can be planned for them. Add a resource such as "
-                f'"{LABEL}A100": 1 to their node type, or use --accelerator cpu.'
-            )
-        card = by_name(wanted)
-        return Hardware(card, label=next((name for name in card.labels if is_label(wanted, name)), card.labels[0]))
-    # Ranks wait for each other in every step, so they all get one kind of device: the one that there is most of.
-    resource, label = max(fitting, key=lambda key: (sum(node[key[0]] for node in groups[key]), key[1] or ""))
-    chosen = groups[resource, label]
-    # A name that only repeats the label does not tell which of the label's cards is there.
-    if not wanted or is_label(wanted, label or ""):
-        cards = list(dict.fromkeys([*cards, *labelled(label or "")]))
-    usable = [int(min(node[resource], node.get("CPU", 0))) for node in chosen]
-    idle = int(sum(node[resource] for node in chosen)) - sum(usable)
-    lack = f"{idle} x {label or resource} cannot be used: each worker also needs a CPU of its node. See --num-cpus."
-    host = int(min(_memory(node) // node[resource] for node in chosen))
-    on_the_head = sum(count for count, node in zip(usable, chosen, strict=True) if HEAD in node)
-    per_node = max(1, math.gcd(*usable))
-    hardware = Hardware(CPU, sum(usable), host, label, (lack,) * bool(idle), on_the_head, per_node)
+
+def _identify(hardware: Hardware, kind: _DeviceType, wanted: str | None, probe: Probe) -> Hardware:
+    """Finds the card in rayft's table. A device is probed unless exactly one card fits."""
+    cards = _candidate_cards(kind.label, wanted)
     if len(cards) == 1:
         return replace(hardware, accelerator=cards[0])
     try:
-        return replace(hardware, accelerator=from_probe(label, resource, *probe(resource, label)))
-    except Exception as error:  # It ran on another node, under a driver that may raise anything.
+        name, memory_bytes, bf16 = probe(kind.resource, kind.label)
+        return replace(hardware, accelerator=from_probe(kind.label, kind.resource, name, memory_bytes, bf16))
+    except Exception as error:  # It ran on another node, under a device driver that may raise anything.
         problem = first_line(getattr(error, "cause", error))
-        if cards:
-            guess = (
-                f"Probing the {label} failed ({problem}), so the plan is for the {cards[0].name}. See --accelerator."
-            )
-            return replace(hardware, accelerator=cards[0], warnings=(*hardware.warnings, guess))
-        cure = "Name one like it with --accelerator, or use --accelerator cpu."
-        raise InputError(
-            f"The {label or resource} is not in rayft's table, and probing it failed: {problem}\n{cure}"
-        ) from error
+        if not cards:
+            raise InputError(
+                f"The {kind.label or kind.resource} is not in rayft's table, and probing it failed: {problem}\n"
+                "Name one like it with --accelerator, or use --accelerator cpu."
+            ) from error
+    guess = f"Probing the {kind.label} failed ({problem}), so the plan is for the {cards[0].name}. See --accelerator."
+    return replace(hardware, accelerator=cards[0], warnings=(*hardware.warnings, guess))
+
+
+def _candidate_cards(label: str | None, wanted: str | None) -> list[Accelerator]:
+    cards = matching(wanted) if wanted else []
+    # A name that only repeats the label does not tell which of the label's cards is there.
+    if not wanted or is_label(wanted, label or ""):
+        return cards + [card for card in labelled(label or "") if card not in cards]
+    return cards
 
 
 def _memory(node: Resources) -> int:

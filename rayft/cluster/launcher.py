@@ -1,4 +1,4 @@
-"""Fits a planned job to the cluster: the sums, the room, the nodes, and then each attempt."""
+"""Checks resources, reserves a placement group, checks the nodes and starts the workers."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from rayft.cluster import compat
 from rayft.cluster.attempt import Attempt
-from rayft.cluster.autoscaler import Resources
 from rayft.cluster.budget import check_devices, size_pool
 from rayft.cluster.builds import check_torch_build
 from rayft.cluster.connection import Cluster
 from rayft.cluster.hardware import worker_bundle
-from rayft.cluster.nodes import Needs, NodeChecks, spread
+from rayft.cluster.node_access import NodeNeeds, sample_files
+from rayft.cluster.nodes import NodeChecks
 from rayft.cluster.reservation import Reservation
 from rayft.credentials import Credentials
 from rayft.data.loader import LoaderSpec
 from rayft.data.placement import PoolSize
-from rayft.data.pool import start_bookkeepers
 from rayft.data.startup import Data
 from rayft.events import Event, Phase
 from rayft.plan.accelerators import Hardware
 from rayft.plan.choice import partitioner_for
 from rayft.trainer.job import EvaluationJob, Job, TrainingJob
 
-# Those whose objects travel between the nodes, or that decide the numbers.
+# All nodes need the same version of these: their objects travel between the nodes, or they decide the numbers.
 _PACKAGES = ("torch", "transformers", "peft", "tokenizers", "pyarrow", "pydantic")
 
 
@@ -41,74 +41,105 @@ class LaunchSpec:
 class Launcher:
     def __init__(self, spec: LaunchSpec, cluster: Cluster) -> None:
         self.job = spec.job
-        self.data = spec.data
-        self.plan = spec.job.plan
-        self.hardware = spec.hardware
-        self.reserved_cpus = spec.reserved_cpus
         self.cluster = cluster
-
-    def _size_pool(self, workers: int, cluster: Cluster) -> tuple[PoolSize, list[str]]:
-        on_devices = not self.hardware.accelerator.is_cpu
-        return size_pool(cluster, workers, on_devices, self.job.config.dataset_num_proc, self.reserved_cpus)
-
-    def _pool(self, workers: int) -> PoolSize:
-        cluster = self.cluster.counted()
-        # A cluster that has lost a node is expected to get it back.
-        return self._size_pool(workers, replace(cluster, cpus=max(cluster.cpus, workers + self.reserved_cpus)))[0]
+        self.worker_bundle = worker_bundle(spec.hardware)
+        self._config = spec.job.config
+        self._data = spec.data
+        self._hardware = spec.hardware
+        self._reserved_cpus = spec.reserved_cpus
 
     def check(self) -> list[str]:
         """Refuses what the cluster can never give. Returns warnings."""
-        fewest, most = self.job.config.worker_range()
-        check_devices(self.cluster, fewest, self.hardware)
-        # The nodes of any other cluster get this check with their others.
-        if self.cluster.folder and self.hardware.accelerator.resource == "GPU":
+        accelerator = self._hardware.accelerator
+        min_workers, max_workers = self._config.worker_range()
+        check_devices(self.cluster, min_workers, self._hardware)
+        # On any other cluster, this is one of the checks of each node.
+        if self.cluster.private and accelerator.resource == "GPU":
             check_torch_build()
-        # A private cluster never grows, so it must have room for the most.
-        warnings = self._size_pool(most if self.cluster.folder else fewest, self.cluster)[1]
-        if self.cluster.autoscaler.opaque and self.hardware.accelerator.is_cpu and not self.job.config.accelerator:
+        # A private cluster never grows, so it must have room for the most workers.
+        _, warnings = self._size_pool(max_workers if self.cluster.private else min_workers, self.cluster)
+        if self.cluster.autoscaler.opaque and accelerator.is_cpu and not self._config.accelerator:
             warnings.append("The cluster has no device now. If its autoscaler has some, name one with --accelerator.")
         return warnings
 
-    def make_room(self, held: ExitStack) -> Iterator[Event | None]:
-        """Waits until the fewest workers and a tokenizer have room on nodes that pass their checks."""
-        if self.cluster.folder:
+    def reserve(self, reservations: ExitStack) -> Iterator[Event | None]:
+        """Waits until the fewest workers and a tokenizer have room on nodes that pass their checks.
+
+        The room is held until `reservations` is closed.
+        """
+        if self.cluster.private:
             return
         if self.cluster.autoscaler.grows:
-            start_bookkeepers()
-        config, card = self.job.config, self.hardware.accelerator
-        fewest, most = config.worker_range()
-        tokenizers: list[Resources] = [{"CPU": 1}] * self._pool(most).cpus_each
-        places = held.enter_context(closing(Reservation([worker_bundle(self.hardware)] * fewest + tokenizers)))
-        what = f"{fewest} x {card.name}" + " and a tokenizer" * len(tokenizers)
-        yield from places.wait(what, self.cluster, config.wait_minutes)
+            compat.start_bookkeepers()
+        min_workers, _ = self._config.worker_range()
+        bundles = [self.worker_bundle] * min_workers
+        what = f"{min_workers} x {self._hardware.accelerator.name}"
+        if self._pool_size().cpus_each:
+            bundles.append({"CPU": 1})
+            what += " and a tokenizer"
+
+        reservation = reservations.enter_context(closing(Reservation(bundles)))
+        yield from reservation.wait(what, self.cluster, self._config.wait_minutes)
         yield Phase("checking the nodes")
-        yield from self._checks.run(places.group, places.nodes()[:fewest], config.wait_minutes)
+        worker_nodes = reservation.node_ids()[:min_workers]
+        yield from self._node_checks.run(reservation.group, worker_nodes, self._config.wait_minutes)
+
+    def start(self, workers: int) -> Attempt:
+        loader_spec = LoaderSpec(
+            config=self._config,
+            train=self._data.train if isinstance(self.job, TrainingJob) else None,
+            validation=self._data.validation,
+            tokenizer_spec=self._data.tokenizer_spec,
+            rules=self._data.rules,
+            pool=self._pool_size(),
+        )
+        return Attempt(
+            job=self.job,
+            loader_spec=loader_spec,
+            partitioner=partitioner_for(self.job.plan, self.job.outline.capabilities.padding_free, workers),
+            hardware=self._hardware,
+            cluster=self.cluster,
+        )
+
+    def _pool_size(self) -> PoolSize:
+        """The tokenizers leave room for all the workers that an elastic run may still get."""
+        _, max_workers = self._config.worker_range()
+        cluster = self.cluster.with_current_cpus()
+        # A cluster that has lost a node is expected to get it back.
+        cpus = max(cluster.cpus, max_workers + self._reserved_cpus)
+        size, _ = self._size_pool(max_workers, replace(cluster, cpus=cpus))
+        return size
+
+    def _size_pool(self, workers: int, cluster: Cluster) -> tuple[PoolSize, list[str]]:
+        return size_pool(
+            cluster,
+            workers,
+            on_gpus=not self._hardware.accelerator.is_cpu,
+            asked=self._config.dataset_num_proc,
+            reserved=self._reserved_cpus,
+        )
 
     @cached_property
-    def _checks(self) -> NodeChecks:
-        config, evaluated = self.job.config, self.job.model if isinstance(self.job, EvaluationJob) else None
-        files = [spread({file.location: file.size for file in sample.source.files}) for sample in self.data.samples]
-        needs = Needs(
-            *(Credentials.here(), _PACKAGES + ("bitsandbytes",) * bool(config.quant_bits)),
-            data={location: size for source in files for location, size in source.items()},
+    def _node_checks(self) -> NodeChecks:
+        config = self._config
+        data_files = {}
+        for sample in self._data.samples:
+            data_files.update(sample_files({file.location: file.size for file in sample.source.files}))
+
+        output_dir: str | None = config.output_dir
+        weights = config.resume_from_checkpoint
+        if isinstance(self.job, EvaluationJob):
+            output_dir = None
+            if self.job.model.kind != "model":
+                weights = self.job.model.location
+
+        needs = NodeNeeds(
+            credentials=Credentials.here(),
+            data_files=data_files,
             model=config.model,
             revision=config.model_revision or None,
-            output_dir=None if evaluated else config.output_dir,
-            start=evaluated.location if evaluated and evaluated.kind != "model" else config.resume_from_checkpoint,
+            output_dir=output_dir,
+            weights=weights,
         )
-        return NodeChecks(needs, worker_bundle(self.hardware))
-
-    def attempt(self, workers: int) -> Attempt:
-        config, data = self.job.config, self.data
-        # Tokenizers leave room for the workers that an elastic run may still get.
-        pool = self._pool(config.worker_range()[1])
-        order = LoaderSpec(
-            config,
-            data.train if isinstance(self.job, TrainingJob) else None,
-            data.validation,
-            data.tokenizer_spec,
-            data.rules,
-            pool,
-        )
-        partitioner = partitioner_for(self.plan, self.job.outline.capabilities.padding_free, workers)
-        return Attempt(self.job, order, partitioner, self.hardware, self.cluster)
+        packages = (*_PACKAGES, "bitsandbytes") if config.quant_bits else _PACKAGES
+        return NodeChecks(needs, packages, self.worker_bundle)

@@ -1,65 +1,95 @@
-"""Holds room in the cluster. An autoscaler brings nodes for it, and it is given back if the driver dies."""
+"""Counts and reserves room in the cluster."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import ray
 
-from rayft.cluster.autoscaler import Resources
+from rayft.cluster import compat
+from rayft.cluster.autoscaler import DEVICE_RESOURCES, Resources
 from rayft.cluster.connection import Cluster, cluster_nodes
 from rayft.errors import TrainingError
 from rayft.events import Event, Notice, Phase
 
 _POLL_SECONDS = 0.1
+# A shorter wait is not worth a message.
 _QUIET_SECONDS = 3
 
 
+def total_slots(bundle: Resources) -> int:
+    """How many of this bundle the cluster's nodes could hold if they were idle."""
+    return _count_slots(bundle, cluster_nodes())
+
+
+def free_slots(bundle: Resources) -> int:
+    """How many of this bundle fit now, on nodes that are not about to be preempted."""
+    draining = compat.draining_nodes()
+    free = compat.free_resources_per_node()
+    return _count_slots(bundle, [resources for node_id, resources in free.items() if node_id not in draining])
+
+
+def _count_slots(bundle: Resources, nodes: Iterable[Resources]) -> int:
+    slots = 0
+    for node in nodes:
+        slots += int(min(node.get(name, 0) / amount for name, amount in bundle.items()))
+    return slots
+
+
 class Reservation:
+    """A placement group. An autoscaler brings nodes for it, and Ray removes it if the driver dies."""
+
     def __init__(self, bundles: list[Resources]) -> None:
-        self.bundles, self.group = bundles, ray.util.placement_group(bundles)
-        self._held = True
+        self.bundles = bundles
+        self.group = ray.util.placement_group(bundles)
+        self._closed = False
 
     @property
     def ready(self) -> bool:
         return ray.util.placement_group_table(self.group)["state"] == "CREATED"
 
-    def nodes(self) -> list[str]:
+    def node_ids(self) -> list[str]:
         """The node of each bundle."""
-        nodes = ray.util.placement_group_table(self.group)["bundles_to_node_id"]
-        return [nodes[index] for index in range(len(self.bundles))]
+        by_bundle = ray.util.placement_group_table(self.group)["bundles_to_node_id"]
+        return [by_bundle[index] for index in range(len(self.bundles))]
 
     def wait(self, what: str, cluster: Cluster, minutes: float) -> Iterator[Event | None]:
         """Says what it waits for, unless the room is there at once."""
-        started, told = time.monotonic(), False
+        if cluster.autoscaler.grows:
+            source = "the autoscaler to bring nodes"
+            fix = "Check the cloud's quota and spot capacity with `ray status`"
+        else:
+            source = "the cluster to have room"
+            fix = "See with `ray status` what holds them"
+
+        started = time.monotonic()
+        announced = False
         while not self.ready:
-            if (waited := time.monotonic() - started) > 60 * minutes:
-                cure = (
-                    "Check the cloud's quota and spot capacity with `ray status`"
-                    if cluster.autoscaler.grows
-                    else "See with `ray status` what holds them"
-                )
+            waited = time.monotonic() - started
+            if waited > 60 * minutes:
                 raise TrainingError(
-                    f"Gave up waiting for {what} after wait_minutes, {minutes:g}: {self._sums()}. {cure}."
+                    f"Gave up waiting for {what} after wait_minutes, {minutes:g}: {self._describe_shortage()}. {fix}."
                 )
-            if waited > _QUIET_SECONDS and not told:
-                source = "the autoscaler to bring nodes" if cluster.autoscaler.grows else "the cluster to have room"
-                yield Notice(f"Waiting up to {minutes:g} minutes for {source} for {what}: {self._sums()}.", False)
+            if waited > _QUIET_SECONDS and not announced:
+                text = f"Waiting up to {minutes:g} minutes for {source} for {what}: {self._describe_shortage()}."
+                yield Notice(text, warning=False)
                 yield Phase(f"waiting for {what}")
-                told = True
+                announced = True
             yield None
             time.sleep(_POLL_SECONDS)
 
-    def _sums(self) -> str:
-        free, sums = ray.available_resources(), []
-        for name in ("GPU", "NPU", "CPU"):
-            if needed := sum(bundle.get(name, 0) for bundle in self.bundles):
+    def _describe_shortage(self) -> str:
+        free = ray.available_resources()
+        parts = []
+        for name in (*DEVICE_RESOURCES, "CPU"):
+            needed = sum(bundle.get(name, 0) for bundle in self.bundles)
+            if needed:
                 total = sum(node.get(name, 0) for node in cluster_nodes())
-                sums.append(f"{needed:g} {name} needed, {free.get(name, 0):g} of {total:g} free")
-        return "; ".join(sums)
+                parts.append(f"{needed:g} {name} needed, {free.get(name, 0):g} of {total:g} free")
+        return "; ".join(parts)
 
     def close(self) -> None:
-        if self._held:
-            self._held = False
+        if not self._closed:
+            self._closed = True
             ray.util.remove_placement_group(self.group)

@@ -1,4 +1,4 @@
-"""The function that Ray Train runs on each worker: it connects the loop to the feed and to the driver."""
+"""What Ray Train runs on each worker: it connects the job to the data and to the driver."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 import socket
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -16,85 +16,103 @@ import torch
 import torch.distributed as dist
 
 from rayft import storage
+from rayft.checkpoint.events import Saved
 from rayft.checkpoint.lease import LEASE_FILE
-from rayft.cluster.connection import usable_cores
-from rayft.cluster.line import Line
+from rayft.cluster.control import WorkerChannel
+from rayft.cluster.environment import usable_cores
 from rayft.data.examples import Cursor, RankBatch
 from rayft.data.loader import LoaderSpec, receive, start_coordinator
+from rayft.data.partition import Partitioner
 from rayft.data.rejects import RowStats
 from rayft.engine.collectives import from_all_ranks
 from rayft.errors import Fault, InputError, TrainingError, first_line
-from rayft.events import Ended, Failure
+from rayft.events import Command, Ended, Event, Failure
+from rayft.trainer.job import Job, TrainingJob, WorkerContext
+from rayft.trainer.worker import run_job
 
-# The cause of these lies with another rank, which either tells it or has died.
+# The cause of these errors lies with another rank, which either reports it or has died.
 _PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """`job` and `order` are large, and all workers fetch the same copy."""
-
-    job: ray.ObjectRef
-    order: ray.ObjectRef
-    mailbox: Any
-    # Whether the job writes to output_dir, as an evaluation does not.
-    writes: bool
-
-
-def train_worker(assignment: Assignment) -> None:
-    context = ray.train.get_context()
-    rank = context.get_world_rank()
-    line = Line(assignment.mailbox, rank)
+def train_worker(job_ref: ray.ObjectRef, loader_ref: ray.ObjectRef, mailbox: Any) -> None:
+    rank = ray.train.get_context().get_world_rank()
+    channel = WorkerChannel(mailbox, rank)
     try:
-        order: LoaderSpec
-        order, partitioner = ray.get(assignment.order)
-        order.credentials.adopt()
-        # This node may have joined since the others were checked.
-        if assignment.writes and not storage.exists(storage.join(folder := order.config.output_dir, LEASE_FILE)):
-            raise InputError(
-                f"Worker {rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
-            )
-
-        def open_feed(cursor: Cursor, row_stats: RowStats, can_share: bool) -> Iterator[RankBatch]:
-            checked = replace(partitioner, share_prefixes=partitioner.share_prefixes and can_share)
-            feed = start_coordinator(order, checked, cursor, row_stats) if rank == 0 else None
-            # Ray Train's own broadcast goes through an actor that may still be starting.
-            return receive(from_all_ranks(feed)[0], rank)
-
-        device = ray.train.torch.get_device()
-        if device.type == "cpu" or order.config.offload:
-            _use_all_cores(context.get_local_world_size())
-        if device.type != "cpu":
-            torch.get_device_module(device).set_device(device)
-
-        from rayft.trainer.job import WorkerContext
-        from rayft.trainer.worker import run_job
-
-        finished = run_job(
-            ray.get(assignment.job),
-            WorkerContext(device=device, open_loader=open_feed, emit=line.emit, next_command=line.order),
-        )
-        if rank == 0:
-            line.deliver(Ended(finished))
+        loader_spec, partitioner = ray.get(loader_ref)
+        loader_spec.credentials.adopt()
+        worker = _Worker(rank=rank, channel=channel, loader_spec=loader_spec, partitioner=partitioner)
+        worker.run(ray.get(job_ref))
     except Exception as error:
-        # Told at once, because the other ranks are about to fail too, with errors that hide this one.
-        if not _PEER_LOST.search(str(error)) or isinstance(error, InputError | TrainingError):
-            line.deliver(_failure(error, rank))
+        # Reported at once, because the other ranks are about to fail too, with errors that hide this one.
+        if isinstance(error, InputError | TrainingError) or not _PEER_LOST.search(str(error)):
+            channel.send_and_wait(_describe_failure(error, rank))
         raise
 
 
-def _failure(error: Exception, rank: int) -> Failure:
+class _Worker:
+    def __init__(self, *, rank: int, channel: WorkerChannel, loader_spec: LoaderSpec, partitioner: Partitioner) -> None:
+        self._rank = rank
+        self._channel = channel
+        self._loader_spec = loader_spec
+        self._partitioner = partitioner
+
+    def run(self, job: Job) -> None:
+        if isinstance(job, TrainingJob):
+            self._check_output_dir(job.config.output_dir)
+        device = ray.train.torch.get_device()
+        if device.type == "cpu" or job.config.offload:
+            _use_all_cores()
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)
+
+        context = WorkerContext(
+            device=device, open_loader=self._open_loader, emit=self._emit, next_command=self._next_command
+        )
+        finished = run_job(job, context)
+        if self._rank == 0:
+            self._channel.send_and_wait(Ended(finished))
+
+    def _check_output_dir(self, folder: str) -> None:
+        """This node may have joined after the others were checked."""
+        if not storage.exists(storage.join(folder, LEASE_FILE)):
+            raise InputError(
+                f"Worker {self._rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
+            )
+
+    def _open_loader(self, cursor: Cursor, row_stats: RowStats, can_share_prefixes: bool) -> Iterator[RankBatch]:
+        coordinator = None
+        if self._rank == 0:
+            share_prefixes = self._partitioner.share_prefixes and can_share_prefixes
+            partitioner = replace(self._partitioner, share_prefixes=share_prefixes)
+            coordinator = start_coordinator(self._loader_spec, partitioner, cursor, row_stats)
+        # Ray Train's own broadcast goes through an actor that may still be starting.
+        return receive(from_all_ranks(coordinator)[0], self._rank)
+
+    def _emit(self, event: Event) -> None:
+        """Every rank reports its part of a checkpoint. All other events come from rank 0."""
+        if isinstance(event, Saved):
+            self._channel.send_and_wait(event)
+        elif self._rank == 0:
+            self._channel.send(event)
+
+    def _next_command(self) -> Command:
+        return Command(self._channel.next_command())
+
+
+def _describe_failure(error: Exception, rank: int) -> Failure:
     if isinstance(error, InputError | TrainingError):
-        return Failure(str(error), type(error))
+        return Failure(text=str(error), kind=type(error))
     if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
-        return Failure("The feed died, perhaps with its node.", Fault)
+        return Failure(text="The data coordinator died, perhaps with its node.", kind=Fault)
     if isinstance(error, dist.DistError | torch.AcceleratorError):
-        return Failure(f"The device or the network of worker {rank} failed: {first_line(error)}", Fault)
-    return Failure(f"Worker {rank} failed:\n{traceback.format_exc().rstrip()}", TrainingError)
+        return Failure(text=f"The device or the network of worker {rank} failed: {first_line(error)}", kind=Fault)
+    return Failure(text=f"Worker {rank} failed:\n{traceback.format_exc().rstrip()}", kind=TrainingError)
 
 
-def _use_all_cores(workers_on_node: int) -> None:
-    """Ray gives a worker one thread."""
-    node = ray.get_runtime_context().get_node_id()
-    cpus = next(int(entry["Resources"]["CPU"]) for entry in ray.nodes() if entry["NodeID"] == node)
-    torch.set_num_threads(max(1, min(cpus, usable_cores()) // workers_on_node))
+def _use_all_cores() -> None:
+    """Ray gives a worker one thread. This divides the node's cores among its workers."""
+    node_id = ray.get_runtime_context().get_node_id()
+    node_cpus = next(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["NodeID"] == node_id)
+    cores = min(node_cpus, usable_cores())
+    workers_on_node = ray.train.get_context().get_local_world_size()
+    torch.set_num_threads(max(1, cores // workers_on_node))

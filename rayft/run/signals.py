@@ -11,21 +11,25 @@ from dataclasses import dataclass
 
 @dataclass
 class Interruption:
-    """While there is work to save, the first signal only sets `asked`. Any other raises KeyboardInterrupt."""
+    """While there is work to save, the first signal only sets `requested`. Any other raises KeyboardInterrupt."""
 
-    has_work: bool = False
-    asked: bool = False
+    has_work_to_save: bool = False
+    requested: bool = False
 
-    def _receive(self, *_: object) -> None:
-        if self.asked or not self.has_work:
+    def handle_signal(self, *_: object) -> None:
+        if self.requested or not self.has_work_to_save:
             raise KeyboardInterrupt
-        self.asked = True
+        self.requested = True
 
 
 @contextmanager
 def interruptible() -> Iterator[Interruption]:
     interruption = Interruption()
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, interruption._receive) or signal.SIG_DFL)
+        # Python lets only the main thread handle signals.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # It is None if the earlier handler was not installed from Python.
+                earlier = signal.signal(number, interruption.handle_signal)
+                stack.callback(signal.signal, number, earlier or signal.SIG_DFL)
         yield interruption

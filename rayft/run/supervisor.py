@@ -1,179 +1,233 @@
-"""Keeps a run going: it starts the workers again after a fault, and when their number can change."""
+"""Keeps a run going: it restarts the workers after a fault, and when their number can change."""
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-
-import ray
 
 from rayft.cluster.attempt import Attempt
-from rayft.cluster.autoscaler import Resources
-from rayft.cluster.connection import cluster_nodes
+from rayft.cluster.compat import draining_nodes
 from rayft.cluster.control import Mail
-from rayft.cluster.hardware import worker_bundle
 from rayft.cluster.launcher import Launcher
-from rayft.cluster.reservation import Reservation
+from rayft.cluster.reservation import Reservation, free_slots, total_slots
 from rayft.errors import Fault, TrainingError
 from rayft.events import Command, Ended, Event, Failure, Metrics, Notice, Phase
 from rayft.run.signals import Interruption, interruptible
 
+logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.2
+# Nodes report their state only now and then.
+_CLUSTER_POLL_SECONDS = 1
 # How long a change in the cluster must last before it counts.
 _SETTLE_SECONDS = 5
 _SCHEDULING_SECONDS = 120
-
-
-@dataclass
-class _Progress:
-    """What is known of the running attempt."""
-
-    heard_at: float
-    # The room that is asked for, for each further worker that is wanted.
-    held: ExitStack
-    wanted: list[Reservation] = field(default_factory=list)
-    # Since when a further worker has had room, and when the cluster was last looked at.
-    room_since: float | None = None
-    looked_at: float = 0.0
-    training: bool = False
-    stepped: bool = False
-    preempted: bool = False
-    stopping: bool = False
+# How long the workers get to end by themselves. Before a restart they get longer, since their resources are needed.
+_EXIT_GRACE_SECONDS = 5
+_RESTART_GRACE_SECONDS = 90
 
 
 class Supervisor:
     def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._config, self._worker = launcher, launcher.job.config, worker_bundle(launcher.hardware)
-        self._fewest, self._most = self._config.worker_range()
-        # Workers come and go in the groups that split a sequence.
-        self._group = launcher.plan.sequence_parallel_size
+        self._launcher = launcher
+        self._config = launcher.job.config
+        self._min_workers, self._max_workers = self._config.worker_range()
+        self._failures = 0
 
     def events(self) -> Generator[Event | None]:
         """The workers' events until the run is done, and None several times a second."""
-        failures = 0
-        with interruptible() as interruption, ExitStack() as held:
+        with interruptible() as interruption:
             while True:
-                yield from self._launcher.make_room(held)
-                workers = self._choose_workers()
-                # Well before the trainer asks for the same room, or an autoscaler would bring it twice.
-                held.close()
-                if self._fewest < self._most:
-                    yield Notice(f"Training on {workers} of at most {self._most} workers.", warning=False)
-                yield Phase("waiting for Ray to start the workers")
-                attempt, progress, patience = self._launcher.attempt(workers), _Progress(time.monotonic(), held), 5
-                try:
-                    if (yield from self._follow(attempt, progress, interruption)):
-                        return
-                    patience = 90
-                except Fault as fault:
-                    failures += not progress.preempted
-                    if failures > self._config.max_failures:
-                        limit = f"That was failure {failures}, and max_failures is {self._config.max_failures}."
-                        raise TrainingError(f"{fault}\n{limit}") from None
-                    patience = 90
-                    yield Notice(f"{fault} Starting again from the last checkpoint.")
-                finally:
-                    interruption.has_work = False
-                    held.close()
-                    attempt.close(5 if interruption.asked else patience)
-                if interruption.asked:
+                # The room is released before Ray Train asks for it, or an autoscaler would bring it twice.
+                with ExitStack() as reservations:
+                    yield from self._launcher.reserve(reservations)
+                    workers = self._choose_workers()
+                if self._min_workers < self._max_workers:
+                    yield Notice(f"Training on {workers} of at most {self._max_workers} workers.", warning=False)
+
+                finished = yield from self._run_attempt(workers, interruption)
+                if finished:
+                    return
+                if interruption.requested:
                     raise KeyboardInterrupt
 
-    def _follow(
-        self, attempt: Attempt, progress: _Progress, interruption: Interruption
-    ) -> Generator[Event | None, None, bool]:
-        """Returns whether the run is finished, as opposed to stopped."""
-        order, finished = Command.CONTINUE, False
+    def _run_attempt(self, workers: int, interruption: Interruption) -> Generator[Event | None, None, bool]:
+        """Returns whether the run is finished."""
+        yield Phase("waiting for Ray to start the workers")
+        attempt = self._launcher.start(workers)
+        monitor = _AttemptMonitor(self._launcher, attempt, interruption)
+        will_restart = False
+        try:
+            finished = yield from monitor.follow()
+            will_restart = not finished
+            return finished
+        except Fault as fault:
+            if not monitor.preempted:
+                self._count_failure(fault)
+            will_restart = True
+            yield Notice(f"{fault} Starting again from the last checkpoint.")
+            return False
+        finally:
+            interruption.has_work_to_save = False
+            monitor.close()
+            will_restart = will_restart and not interruption.requested
+            attempt.close(_RESTART_GRACE_SECONDS if will_restart else _EXIT_GRACE_SECONDS)
+
+    def _count_failure(self, fault: Fault) -> None:
+        self._failures += 1
+        if self._failures > self._config.max_failures:
+            limit = f"That was failure {self._failures}, and max_failures is {self._config.max_failures}."
+            raise TrainingError(f"{fault}\n{limit}") from None
+
+    def _choose_workers(self) -> int:
+        """As many as fit into the reserved slots and the free ones."""
+        if self._min_workers == self._max_workers:
+            return self._min_workers
+        bundle = self._launcher.worker_bundle
+        reserved = 0 if self._launcher.cluster.private else self._min_workers
+
+        # The workers of the previous attempt take a moment to release their slots.
+        deadline = time.monotonic() + 2 * _SETTLE_SECONDS
         while True:
-            ended, mail = attempt.outcome.done(), attempt.exchange(order)
-            for event in mail.events:
-                progress.heard_at = time.monotonic()
-                if isinstance(event, Failure):
-                    raise event.kind(event.text)
-                if isinstance(event, Ended):
-                    finished = event.finished
-                elif isinstance(event, Phase):
-                    progress.training = event.can_stall
-                elif isinstance(event, Metrics):
-                    progress.stepped = interruption.has_work = True
+            time.sleep(_CLUSTER_POLL_SECONDS)
+            slots = reserved + free_slots(bundle)
+            if slots >= min(self._max_workers, total_slots(bundle)) or time.monotonic() > deadline:
+                break
+
+        # Workers come and go in whole sequence-parallel groups.
+        sp_size = self._launcher.job.plan.sequence_parallel_size
+        workers = slots // sp_size * sp_size
+        return max(self._min_workers, min(self._max_workers, workers))
+
+
+class _AttemptMonitor:
+    """Passes on one attempt's events, watches its health, and tells it when to save or to stop."""
+
+    def __init__(self, launcher: Launcher, attempt: Attempt, interruption: Interruption) -> None:
+        self.preempted = False
+        self._launcher = launcher
+        self._config = launcher.job.config
+        self._min_workers, self._max_workers = self._config.worker_range()
+        self._attempt = attempt
+        self._interruption = interruption
+
+        self._last_event_time = time.monotonic()
+        self._last_cluster_poll_time = 0.0
+        self._can_stall = False
+        self._has_stepped = False
+        self._finished = False
+        self._stopping = False
+        self._next_command = Command.CONTINUE
+
+        # An elastic run asks for one reservation per missing worker.
+        self._reservations: list[Reservation] = []
+        self._exit_stack = ExitStack()
+        self._has_room_since: float | None = None
+
+    def follow(self) -> Generator[Event | None, None, bool]:
+        """Returns whether the run is finished, as opposed to stopped."""
+        while True:
+            # Read before the mail, so that an attempt that has ended has no events left.
+            has_ended = self._attempt.outcome.done()
+            mail = self._attempt.exchange(self._next_command)
+            self._next_command = Command.CONTINUE
+            for event in mail.events():
+                self._record(event)
                 yield event
-            if ended and (error := attempt.outcome.exception()) and not finished:
-                print(error)  # To the log.
-                raise Fault("A worker died, perhaps with its node or for lack of host memory (see run.log).")
-            if ended:
-                return finished
-            self._check_for_stall(mail, progress)
-            if not mail.ranks and self._cannot_be_scheduled(attempt, progress):
+            if has_ended:
+                self._check_outcome()
+                return self._finished
+
+            self._check_for_stall(mail)
+            if not mail.heartbeats and self._cannot_be_scheduled():
                 return False
-            orders = list(self._orders(attempt, mail, progress, interruption))
-            order = max((order for order, _ in orders), default=Command.CONTINUE)
-            progress.stopping |= order == Command.STOP
-            yield from (Notice(text, warning=False) for _, text in orders)
+            if not self._stopping:
+                yield from self._decide_command(mail)
             yield None
             time.sleep(_POLL_SECONDS)
 
-    def _orders(
-        self, attempt: Attempt, mail: Mail, progress: _Progress, interruption: Interruption
-    ) -> Iterator[tuple[Command, str]]:
-        now = time.monotonic()
-        if progress.stopping:
-            return
-        if interruption.asked:
-            yield Command.STOP, "Saving after this step, and then stopping. Interrupt again to stop at once."
-            return
-        if now - progress.looked_at < 1:
-            return
-        progress.looked_at = now
-        if not progress.preempted and _draining_nodes() & {node for node, _ in mail.ranks.values()}:
-            progress.preempted = True
-            yield Command.SAVE, "A worker's node is about to be taken away, so the next step is saved."
-        if attempt.workers < self._most and progress.stepped:
-            progress.wanted = progress.wanted or [
-                progress.held.enter_context(closing(Reservation([self._worker])))
-                for _ in range(attempt.workers, self._most)
-            ]
-            has_room = sum(place.ready for place in progress.wanted) >= self._group
-            progress.room_since = (progress.room_since or now) if has_room else None
-            if progress.room_since and now - progress.room_since > _SETTLE_SECONDS:
-                yield Command.STOP, "There is room for more workers. Saving after this step, to go on with them."
+    def close(self) -> None:
+        self._exit_stack.close()
 
-    def _check_for_stall(self, mail: Mail, progress: _Progress) -> None:
+    def _record(self, event: Event) -> None:
+        self._last_event_time = time.monotonic()
+        if isinstance(event, Failure):
+            raise event.kind(event.text)
+        if isinstance(event, Ended):
+            self._finished = event.finished
+        elif isinstance(event, Phase):
+            self._can_stall = event.can_stall
+        elif isinstance(event, Metrics):
+            self._has_stepped = True
+            self._interruption.has_work_to_save = True
+
+    def _check_outcome(self) -> None:
+        error = self._attempt.outcome.exception()
+        if error and not self._finished:
+            logger.error("%s", error)
+            raise Fault("A worker died, perhaps with its node or for lack of host memory (see run.log).")
+
+    def _check_for_stall(self, mail: Mail) -> None:
         minutes = self._config.stall_minutes
-        silent = [str(rank) for rank, (_, seconds) in sorted(mail.ranks.items()) if seconds > 30 * minutes]
+        limit = 60 * minutes
+        if time.monotonic() - self._last_event_time <= limit:
+            return
+        silent = [str(rank) for rank, beat in sorted(mail.heartbeats.items()) if beat.seconds_ago > limit / 2]
+        stalled = f"The run has stalled: no step ended within stall_minutes, {minutes:g}."
+        if silent:
+            raise Fault(f"{stalled} Worker {', '.join(silent)} does not answer.")
         # Loading and saving take as long as they take, provided that every worker is alive.
-        if (progress.training or silent) and time.monotonic() - progress.heard_at > 60 * minutes:
-            who = f"Worker {', '.join(silent)} does not answer." if silent else "If steps are that slow, raise it."
-            raise Fault(f"The run has stalled: no step ended within stall_minutes, {minutes:g}. {who}")
+        if self._can_stall:
+            raise Fault(f"{stalled} If steps are that slow, raise it.")
 
-    def _cannot_be_scheduled(self, attempt: Attempt, progress: _Progress) -> bool:
-        """Since room was made, the cluster may have shrunk, or another job may have taken it."""
-        waited = time.monotonic() - progress.heard_at
+    def _cannot_be_scheduled(self) -> bool:
+        """Since the reservation, the cluster may have shrunk, or another job may have taken the room."""
+        waited = time.monotonic() - self._last_event_time
         if waited > max(_SCHEDULING_SECONDS, 60 * self._config.wait_minutes):
             raise TrainingError("Ray did not start the workers within wait_minutes. See run.log and `ray status`.")
-        shrunk = self._places(cluster_nodes()) < attempt.workers
-        return shrunk or (attempt.workers > self._fewest and waited > _SCHEDULING_SECONDS)
+        has_shrunk = total_slots(self._launcher.worker_bundle) < self._attempt.workers
+        can_do_with_fewer = self._attempt.workers > self._min_workers
+        return has_shrunk or (can_do_with_fewer and waited > _SCHEDULING_SECONDS)
 
-    def _choose_workers(self) -> int:
-        """The places that are held, and the free ones."""
-        held = 0 if self._launcher.cluster.folder else self._fewest
-        # The workers of the attempt before take a moment to give their places back.
-        deadline = time.monotonic() + 2 * _SETTLE_SECONDS
-        while self._fewest < self._most and time.monotonic() < deadline:
-            time.sleep(5 * _POLL_SECONDS)  # Nodes report what is free only now and then.
-            if held + self._free_places() >= min(self._most, self._places(cluster_nodes())):
-                break
-        return max(self._fewest, min(self._most, (held + self._free_places()) // self._group * self._group))
+    def _decide_command(self, mail: Mail) -> Iterator[Notice]:
+        if self._interruption.requested:
+            yield self._send(
+                Command.STOP, "Saving after this step, and then stopping. Interrupt again to stop at once."
+            )
+            return
+        if time.monotonic() - self._last_cluster_poll_time < _CLUSTER_POLL_SECONDS:
+            return
+        self._last_cluster_poll_time = time.monotonic()
 
-    def _free_places(self) -> int:
-        free, draining = ray._private.state.available_resources_per_node(), _draining_nodes()
-        return self._places([resources for node, resources in free.items() if node not in draining])
+        worker_nodes = {beat.node_id for beat in mail.heartbeats.values()}
+        if not self.preempted and worker_nodes & draining_nodes():
+            self.preempted = True
+            yield self._send(Command.SAVE, "A worker's node is about to be taken away, so the next step is saved.")
+        if self._can_grow():
+            yield self._send(
+                Command.STOP, "There is room for more workers. Saving after this step, to resume with them."
+            )
 
-    def _places(self, nodes: list[Resources]) -> int:
-        return sum(int(min(node.get(name, 0) / size for name, size in self._worker.items())) for node in nodes)
+    def _send(self, command: Command, explanation: str) -> Notice:
+        self._next_command = command
+        self._stopping = command == Command.STOP
+        return Notice(explanation, warning=False)
 
+    def _can_grow(self) -> bool:
+        """Whether one more sequence-parallel group of workers has had room for some time."""
+        missing = self._max_workers - self._attempt.workers
+        if not missing or not self._has_stepped:
+            return False
+        while len(self._reservations) < missing:
+            reservation = Reservation([self._launcher.worker_bundle])
+            self._reservations.append(self._exit_stack.enter_context(closing(reservation)))
 
-def _draining_nodes() -> set[str]:
-    """Ray Train's `get_preemption_info` tells the same, but is a barrier through an actor in every step."""
-    return set(ray._private.state.state.get_draining_nodes())
+        ready = sum(reservation.ready for reservation in self._reservations)
+        if ready < self._launcher.job.plan.sequence_parallel_size:
+            self._has_room_since = None
+            return False
+        if self._has_room_since is None:
+            self._has_room_since = time.monotonic()
+        return time.monotonic() - self._has_room_since > _SETTLE_SECONDS

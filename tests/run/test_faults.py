@@ -16,7 +16,7 @@ from rayft import storage
 
 pytestmark = pytest.mark.ray
 chaos = pytest.mark.chaos
-ACTORS = {"worker": "RayTrainWorker", "tokenizer": "MapWorker", "feed": "ray::Coordinator"}
+ACTORS = {"worker": "RayTrainWorker", "tokenizer": "MapWorker", "coordinator": "ray::Coordinator"}
 FIGURES = ("step", "loss", "grad_norm", "eval_loss", "learning_rate", "examples", "tokens", "epoch")
 
 
@@ -106,7 +106,7 @@ def test_a_tokenizer_and_a_worker_die_and_the_run_heals(head, new_run):
     run.wait_for_step(60)
     run.kill("worker")
     stdout = run.finish()
-    assert "A worker died" in stdout and "Going on from" in stdout
+    assert "A worker died" in stdout and "Resuming from" in stdout
 
 
 @chaos
@@ -143,13 +143,13 @@ def test_the_whole_cycle_on_s3(s3, new_run):
         run.start()
         run.wait(lambda: storage.children("s3://bucket/cycle/checkpoints")[1:])
         run.process.send_signal(signal.SIGTERM)
-        assert "the same command goes on" in run.process.communicate(timeout=90)[1]
+        assert "Run the same command to resume." in run.process.communicate(timeout=90)[1]
         assert run.process.returncode == 1
         run.start()
         newest = storage.children("s3://bucket/cycle/checkpoints")[-1]
         run.wait(lambda: storage.children("s3://bucket/cycle/checkpoints")[0] > newest)
         run.kill("job")
-        assert "Going on from s3://bucket/cycle/checkpoints/" in run.finish()
+        assert "Resuming from s3://bucket/cycle/checkpoints/" in run.finish()
         assert len(storage.children("s3://bucket/cycle/checkpoints")) == 2
         run.start()
         assert "already finished" in run.process.communicate()[0]

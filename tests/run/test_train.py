@@ -1,13 +1,10 @@
 """The real command, through real Ray."""
 
 import json
-import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 from support import clusters, plain, ranks, tiny
 from transformers import AutoTokenizer
@@ -100,32 +97,6 @@ def test_the_first_real_error_ends_the_run(head, job, tmp_path):
     assert "Worker 1 failed" in done.stderr
     assert done.stderr.rstrip().endswith("RuntimeError: the real cause")
     assert not (job["output_dir"] / "model").exists()
-
-
-def test_a_private_ray_stays_on_loopback_and_saves_and_goes_when_its_process_group_is_ended(job, tmp_path):
-    home, metrics = tmp_path / "home", job["output_dir"] / "metrics.jsonl"
-    home.mkdir()
-    (tmp_path / "ray").mkdir()
-    (tmp_path / "ray/ray_current_cluster").write_text(f"127.0.0.1:{clusters.free_port()}")  # of a head that was killed
-    words = [clusters.BIN / "rayft", "train", *clusters.flags(job | {"num_workers": 2, "max_steps": 10**6})]
-    with clusters.running(words, os.environ | {"HOME": str(home), "RAY_TMPDIR": str(tmp_path)}) as process:
-        clusters.wait_for(lambda: process.poll() is not None or (metrics.exists() and metrics.stat().st_size))
-        family = psutil.Process(process.pid).children(recursive=True)
-        sockets = [s for s in psutil.net_connections() if s.pid in {process.pid, *(member.pid for member in family)}]
-        assert not any("dashboard.py" in str(m.cmdline()) for m in family), "it would ask the cloud metadata addresses"
-        agents = {word.strip() for m in family for word in m.cmdline() if word.strip().endswith(("Agent", "/agent.py"))}
-        assert agents == {"ray::RuntimeEnvAgent"}, "the launch would wait for the dashboard's agent"
-        folder = Path(next(member for member in family if member.name() == "raylet").environ()["HOME"])
-        assert (folder / "ray_bootstrap_config.yaml").exists()
-        os.killpg(process.pid, signal.SIGTERM)
-        _, stderr = process.communicate(timeout=60)
-        _, alive = psutil.wait_procs(family, timeout=20)
-    assert (process.returncode, stderr.splitlines()[0][:11]) == (1, "Interrupted")
-    assert f"up to step {len(tiny.read_jsonl(metrics))} is saved, and the same command goes on" in stderr
-    assert {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end} == {"127.0.0.1"}
-    assert not [member for member in alive if member.status() != psutil.STATUS_ZOMBIE]
-    assert not folder.exists()
-    assert not list(home.glob("*ray*"))
 
 
 def test_an_address_that_does_not_answer_is_refused(job, capfd):

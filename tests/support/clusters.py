@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from rayft.cluster.connection import quiet_environment
+from rayft.cluster.private_head import quiet_environment
 
 BIN = Path(sys.executable).parent
 

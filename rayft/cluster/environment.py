@@ -1,0 +1,66 @@
+"""How the processes of a run are set up: their environment variables, their cores and their imports."""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Huge pages spare tensors on the CPU most page faults.
+_CPU_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_DEVICE_DEFAULTS = {
+    # Every micro-batch has another length, which would fragment segments of a fixed size.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
+    # HCCL has timeouts of its own, in seconds. The first is the most that it takes, and the second just under torch's.
+    "HCCL_CONNECT_TIMEOUT": "7200",
+    "HCCL_EXEC_TIMEOUT": "14340",
+}
+
+
+def worker_variables(on_cpu: bool) -> dict[str, str]:
+    """Libraries read these as a process starts. A value in the driver's environment replaces rayft's default."""
+    defaults = dict(_CPU_DEFAULTS if on_cpu else _DEVICE_DEFAULTS)
+    if not on_cpu and "PYTORCH_ALLOC_CONF" in os.environ:
+        # torch's newer name for the same setting.
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = os.environ["PYTORCH_ALLOC_CONF"]
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+@contextmanager
+def temporary_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets variables. At the end it undoes every change of `os.environ`, also those that Ray has made."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def paused_garbage_collection() -> Iterator[None]:
+    """For large imports, during which the collector would search the growing heap again and again, and find nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def free_port(host: str) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family) as probe:
+        probe.bind((host, 0))
+        return probe.getsockname()[1]
