@@ -61,6 +61,5 @@ $(OLDEST)/.installed: pyproject.toml
 	$(OLDEST)/bin/pip install --quiet uv
 	$(OLDEST)/bin/uv pip compile --quiet --python $(OLDEST) --resolution lowest-direct --no-deps \
 		--output-file $(OLDEST)/oldest.txt pyproject.toml
-	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --compile-bytecode \
-		--constraint $(OLDEST)/oldest.txt --editable '.[test]'
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/oldest.txt --editable '.[test]'
 	touch $@

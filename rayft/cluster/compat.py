@@ -119,7 +119,7 @@ def abort_controller(controller: Any) -> None:
     """Asks Ray Train's controller to end its run, and to give back its placement group and its request for nodes.
 
     Ray Train offers this only as a handler of Ctrl-C. Fallback: the controller is killed. Its workers die with it,
-    Ray Train's cleaner removes the placement group, and the request expires after three minutes.
+    the request expires after three minutes, and the placement group may stay until the driver ends.
     """
     with _if_available("abort a run of Ray Train"):
         controller.abort.remote()

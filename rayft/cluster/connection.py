@@ -114,8 +114,13 @@ def _connect_privately(head: PrivateHead) -> Iterator[Cluster]:
         compat.reload_auth_token()
 
         stack.callback(ray.shutdown)
-        # The head has a HOME of its own, but the workers need the user's caches.
-        ray.init(address, runtime_env={"env_vars": {"HOME": str(Path.home())}})
+        variables = {
+            # The head has a HOME of its own, but the workers need the user's caches.
+            "HOME": str(Path.home()),
+            # Ray Train asks for the cluster's state, and would otherwise ask any head that it finds on this machine.
+            "RAY_ADDRESS": address,
+        }
+        ray.init(address, runtime_env={"env_vars": variables})
         cluster = Cluster(name="a private Ray", cpus=0, folder=head.folder, cores=head.cores)
         _current.cluster = cluster.with_current_cpus()
         try:

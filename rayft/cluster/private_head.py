@@ -96,8 +96,8 @@ class PrivateHead:
     def _environment(self) -> dict[str, str]:
         environment = os.environ | quiet_environment(self.folder) | self.driver_variables()
         # These would lead the head to another cluster.
-        environment.pop("RAY_ADDRESS", None)
-        environment.pop("RAY_REDIS_ADDRESS", None)
+        for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS"):
+            environment.pop(name, None)
         return environment | {
             # Python would look for the packages of `pip install --user` in the new HOME.
             "PYTHONUSERBASE": site.getuserbase(),
