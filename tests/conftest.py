@@ -44,7 +44,8 @@ def plan(tmp_path, capfd):
     def plan(model, words, status=0, recipe=None):
         shapes.config(model).save_pretrained(tmp_path)
         flags = ["--model", str(tmp_path), "--json", "--address", "local", *shlex.split(words)]
-        assert main(["plan", *[str(recipe)] * bool(recipe), *flags]) == status
+        recipes = [str(recipe)] if recipe else []
+        assert main(["plan", *recipes, *flags]) == status
         output = capfd.readouterr()
         if status:
             return output.err

@@ -61,7 +61,15 @@ def local_accelerators(resource: str) -> tuple[int, str | None]:
     return (devices.device_count() if devices else 0), None
 
 
-def reload_auth_token() -> None:
+def reload_auth_mode() -> None:
+    """Makes Ray read RAY_AUTH_MODE again. Fallback: the mode from Ray's import, which in 2.61 is `token`."""
+    with _if_available("change the auth mode of this process"):
+        from ray._raylet import Config
+
+        Config.initialize("")
+
+
+def forget_auth_token() -> None:
     """Makes Ray read its token from the environment again. Fallback: the process keeps the first token that it read."""
     with _if_available("change the auth token of this process"):
         from ray._raylet import AuthenticationTokenLoader

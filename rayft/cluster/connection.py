@@ -109,9 +109,12 @@ def _connect_privately(head: PrivateHead) -> Iterator[Cluster]:
     address = head.wait_for_address()
     with ExitStack() as stack:
         # The program may use another cluster, with another token, before this one and after it.
-        stack.callback(compat.reload_auth_token)
+        stack.callback(compat.reload_auth_mode)
         stack.enter_context(temporary_environment(head.driver_variables()))
-        compat.reload_auth_token()
+        compat.reload_auth_mode()
+        compat.forget_auth_token()
+        # While the token is still set: a last thread of Ray's that finds no token would abort the process.
+        stack.callback(compat.forget_auth_token)
 
         stack.callback(ray.shutdown)
         variables = {

@@ -110,6 +110,7 @@ class PrivateHead:
     def driver_variables(self) -> dict[str, str]:
         """What a process needs in its environment while it is connected to this head."""
         return quiet_variables() | {
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": _TOKEN,
             # The supervisor watches for preemption.
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",

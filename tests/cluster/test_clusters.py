@@ -24,7 +24,8 @@ TOKEN = "hf_made_up_for_this_test"
 @pytest.fixture
 def project(model_dir, tmp_path):
     """A user's folder, in which every path is relative."""
-    shutil.copytree(model_dir(), (folder := tmp_path / "project") / "tiny")
+    folder = tmp_path / "project"
+    shutil.copytree(model_dir(), folder / "tiny")
     tiny.write_jsonl(folder / "rows.jsonl", tiny.numbered(40))
     recipe = {"model": "tiny", "dataset": "rows.jsonl", "global_batch_size": 8, "learning_rate": 1e-3, "max_steps": 5}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
@@ -59,7 +60,7 @@ def test_a_job_s_files_reach_another_node_and_its_output_lasts(project):
 
 
 @chaos
-def test_a_job_fails_with_its_cause_and_a_stopped_one_goes_on(project):
+def test_a_job_fails_with_its_cause_and_a_stopped_one_resumes(project):
     with clusters.head(cpus=2, jobs=True) as head:
         diverging = clusters.submit(
             head, project, "train", "recipe.yaml", "--learning_rate", "1e30", "--output_dir", "x"
@@ -68,7 +69,8 @@ def test_a_job_fails_with_its_cause_and_a_stopped_one_goes_on(project):
         assert (status, "Lower --learning_rate" in message) == ("FAILED", True), message
 
         words = ["train", "recipe.yaml", "--max_steps", "600", "--save_steps", "20", "--save_total_limit", "2"]
-        first, output = clusters.submit(head, project, *words), Path(head["HOME"], "rayft/output")
+        first = clusters.submit(head, project, *words)
+        output = Path(head["HOME"], "rayft/output")
         clusters.wait_for(lambda: list(output.glob("checkpoints/*/checkpoint.json")))
         clusters.ray_job(head, "stop", first)
         assert clusters.job_ending(head, first)[0] == "STOPPED"
@@ -118,7 +120,8 @@ def test_an_autoscaler_brings_the_nodes_and_takes_them_away(s3, project):
 @chaos
 def test_nodes_that_cannot_do_the_work_are_named(project, tmp_path):
     """A path through /proc/self/cwd is another folder on each node, as one on a local disk is."""
-    (package := tmp_path / "old/peft-0.0.1.dist-info").mkdir(parents=True)
+    package = tmp_path / "old/peft-0.0.1.dist-info"
+    package.mkdir(parents=True)
     (package / "METADATA").write_text("Name: peft\nVersion: 0.0.1\n")
     paths = {"model": "tiny", "dataset": "rows.jsonl", "output_dir": "out"}
     words = clusters.flags({name: f"/proc/self/cwd/{path}" for name, path in paths.items()})
@@ -167,7 +170,8 @@ def test_a_full_cluster_is_waited_for_and_keys_reach_the_workers_alone(project):
 @pytest.fixture
 def bare(tmp_path):
     """A copy of the source in a repository, and an environment that has rayft's dependencies but not rayft."""
-    source, venv = tmp_path / "source", tmp_path / "venv"
+    source = tmp_path / "source"
+    venv = tmp_path / "venv"
     for name in ("rayft", "jobs"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "constraints.txt", "README.md", "LICENSE"):
@@ -213,8 +217,9 @@ def test_the_runtime_environment_installs_rayft_on_a_cluster_that_lacks_it(bare,
         plain.assert_same_steps(tiny.read_jsonl(Path(head["HOME"], "rayft/output/metrics.jsonl")), local_run(project))
 
 
+# Reads as fast as it can, and then slowly. It prints the sizes that the pool goes through.
 POOL = """
-import sys, time, ray
+import json, sys, time, ray
 from rayft import Config
 from rayft.data.pool import TokenizerPool
 from rayft.data.placement import PoolSize
@@ -224,10 +229,20 @@ data = open_data(Config(model=sys.argv[1], dataset=sys.argv[2]))
 ray.init()
 windows = (window for epoch in range(10**6) for window in data.train.windows(epoch))
 encoded = TokenizerPool(data.tokenizer_spec, data.rules, PoolSize(1, 2)).map(windows)
-for pause, size in ((0, 2), (3, 1)):
-    while 3 - ray.available_resources().get("CPU", 0) != size:
+
+def read(pause, stop_at, seconds):
+    sizes = []
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and stop_at not in sizes:
         next(encoded)
         time.sleep(pause)
+        sizes.append(ray.cluster_resources()["CPU"] - ray.available_resources().get("CPU", 0))
+    return sizes
+
+growing = read(pause=0, stop_at=2, seconds=90)
+busy = read(pause=0, stop_at=None, seconds=10)
+idle = read(pause=3, stop_at=1, seconds=120)
+print(json.dumps({"growing": growing, "busy": busy, "idle": idle}))
 """
 
 
@@ -237,3 +252,7 @@ def test_the_tokenizer_pool_grows_under_demand_and_shrinks_after_it(model_dir, t
     with clusters.head(cpus=3) as head:
         done = clusters.run([sys.executable, "-c", POOL, model_dir(), rows], head)
     assert done.returncode == 0, done.stderr
+    sizes = json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"growing"')))
+    assert sizes["growing"][-1] == 2, "it did not grow while the reader waited"
+    assert max(sizes["busy"]) == 2, "the cluster has room for 3, but the limit is 2"
+    assert sizes["idle"][-1] == 1, "it did not shrink when the reader became slow"

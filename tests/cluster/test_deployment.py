@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,12 @@ from support import tiny
 
 from rayft import Config, InputError, storage
 from rayft.cli import main
-from rayft.cluster.autoscaler import HEAD, Autoscaler
+from rayft.cluster.autoscaler import Autoscaler
 from rayft.cluster.budget import check_devices
+from rayft.cluster.compat import HEAD
 from rayft.cluster.connection import Cluster
 from rayft.cluster.hardware import find_hardware
-from rayft.cluster.nodes import Needs, problems
+from rayft.cluster.node_access import NodeNeeds, find_problems
 from rayft.credentials import Credentials, redact
 from rayft.paths import with_absolute_paths
 from rayft.report.logs import captured_output
@@ -45,8 +47,9 @@ def test_cloud_clusters_scale_from_zero_to_devices_that_rayft_knows(name, card):
     types = settings["available_node_types"]
     assert types[settings["head_node_type"]]["resources"]["CPU"] == 0
     assert not any(pool.get("min_workers") for pool in types.values())
-    autoscaler = Autoscaler.of(settings)
-    assert autoscaler.most("GPU", f"accelerator_type:{card}") == 32 and autoscaler.most("CPU") >= 32
+    autoscaler = Autoscaler.from_settings(settings)
+    assert autoscaler.capacity("GPU", having=f"accelerator_type:{card}") == 32
+    assert autoscaler.capacity("CPU") >= 32
     assert find_hardware(None, [], None, autoscaler.nodes).accelerator.name == card
 
 
@@ -57,7 +60,8 @@ def test_the_images_have_the_tested_ray():
 
 @pytest.fixture
 def job_folder(tmp_path, monkeypatch):
-    (folder := tmp_path / "head/runtime_resources/working_dir_files/_ray_pkg_1").mkdir(parents=True)
+    folder = tmp_path / "head/runtime_resources/working_dir_files/_ray_pkg_1"
+    folder.mkdir(parents=True)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HOME", str(tmp_path))
     return folder
@@ -74,7 +78,8 @@ def test_no_command_writes_into_a_job_s_folder_and_the_next_job_finds_its_output
 
 
 def test_a_job_samples_earlier_output_and_refuses_a_name_that_could_mean_two_things(job_folder, tmp_path):
-    (earlier := tmp_path / "rayft/output").mkdir(parents=True)
+    earlier = tmp_path / "rayft/output"
+    earlier.mkdir(parents=True)
     assert with_absolute_paths(Config(model="m", dataset="output#9")).dataset == [f"{earlier}#9"]
     (job_folder / "output").mkdir()
     with pytest.raises(InputError, match="was shipped with this job, and an earlier job wrote"):
@@ -100,26 +105,30 @@ def test_the_token_of_a_login_is_masked(monkeypatch):
 
 
 def test_a_shipped_file_is_read_from_this_node_s_copy(job_folder, tmp_path, monkeypatch):
-    (copy := tmp_path / "node/runtime_resources/working_dir_files/_ray_pkg_1").mkdir(parents=True)
+    copy = tmp_path / "node/runtime_resources/working_dir_files/_ray_pkg_1"
+    copy.mkdir(parents=True)
     (copy / "rows.jsonl").write_text("here")
     monkeypatch.setattr(sys, "path", [*sys.path, str(copy)])
     assert storage.read(storage.absolute("rows.jsonl")) == b"here"
 
 
-def test_a_node_tells_each_thing_that_it_lacks(model_dir, tmp_path):
-    (tmp_path / "lease.json").write_text("{}")
-    data = {str(tmp_path / "lease.json"): 2}
-    assert not list(problems(Needs(Credentials(), (), data, model_dir(), None, str(tmp_path), None)))
-    assert [path.name for path in tmp_path.iterdir()] == ["lease.json"]
-    data = dict.fromkeys([*data, "/absent.jsonl"], 3)
-    told = list(problems(Needs(Credentials(), (), data, "/model", None, "/output", None)))
+def test_a_node_reports_each_thing_that_it_lacks(model_dir, tmp_path):
+    lease = tmp_path / "lease.json"
+    lease.write_text("{}")
+    met = NodeNeeds(credentials=Credentials(), data_files={str(lease): 2}, model=model_dir(), output_dir=str(tmp_path))
+    assert find_problems(met) == []
+    assert list(tmp_path.iterdir()) == [lease]
+
+    unmet = replace(met, data_files={str(lease): 3, "/absent.jsonl": 3}, model="/model", output_dir="/output")
     wanted = ["has 2 bytes, not 3", "cannot read /absent.jsonl", "the model /model", "does not share output_dir"]
-    assert [part in line for part, line in zip(wanted, told, strict=True)] == [True] * 4
-    assert len(list(problems(Needs(Credentials(), (), data, "/model", None, "/output", None, is_worker=False)))) == 2
+    for part, problem in zip(wanted, find_problems(unmet), strict=True):
+        assert part in problem
+    assert len(find_problems(replace(unmet, is_worker=False))) == 2
 
 
 def test_keys_stay_out_of_logs_and_errors(monkeypatch, capfd):
-    monkeypatch.setenv("HF_TOKEN", key := "hf_made_up_for_this_test")
+    key = "hf_made_up_for_this_test"
+    monkeypatch.setenv("HF_TOKEN", key)
     assert Credentials.here().variables["HF_TOKEN"] == key and key not in repr(Credentials.here())
     with captured_output() as log:
         print(f"a line\nwith {key[:9]}", end="", flush=True)

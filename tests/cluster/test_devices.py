@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rayft import InputError
+from rayft.cluster.environment import worker_variables
 from rayft.cluster.hardware import describe_device, find_hardware
-from rayft.cluster.preloading import worker_variables
 from rayft.plan.accelerators import GIB
 
 CUDA_13 = ("13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
@@ -66,8 +66,9 @@ def test_a_build_that_cannot_serve_the_card_is_refused(monkeypatch, build, drive
 )
 @pytest.mark.parametrize("named", [False, True])
 def test_cards_with_like_labels_are_told_apart(label, device, wanted, named):
+    name, gibibytes, bf16 = device
     node = {"CPU": 8, "NPU" if "Ascend" in label else "GPU": 4, f"accelerator_type:{label}": 1}
-    card = find_hardware(label * named, [node], lambda *_: (device[0], device[1] * GIB, device[2])).accelerator
+    card = find_hardware(label if named else None, [node], lambda *_: (name, gibibytes * GIB, bf16)).accelerator
     assert (card.teraflops, card.interconnect, card.bf16) == wanted
 
 

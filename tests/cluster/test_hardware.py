@@ -4,7 +4,7 @@ import pytest
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
 from rayft import InputError
-from rayft.cluster.attempt import scaling
+from rayft.cluster.attempt import scaling_config
 from rayft.cluster.autoscaler import Autoscaler
 from rayft.cluster.budget import check_devices
 from rayft.cluster.connection import Cluster
@@ -34,7 +34,7 @@ from rayft.plan.accelerators import GIB, by_name
 def test_workers_ask_for_the_label_that_ray_gives_the_card(reported, typed, bf16):
     label = NvidiaGPUAcceleratorManager._gpu_name_to_accelerator_type(reported)
     hardware = find_hardware(typed, [{"CPU": 4}], probe=None)
-    assert scaling(2, hardware).resources_per_worker == {"CPU": 1, "GPU": 1, f"accelerator_type:{label}": 0.001}
+    assert scaling_config(2, hardware).resources_per_worker == {"CPU": 1, "GPU": 1, f"accelerator_type:{label}": 0.001}
     assert hardware.accelerator.bf16 == bf16
     assert hardware.accelerator == by_name(reported)
 
@@ -59,7 +59,7 @@ def test_a_cluster_s_devices_are_counted_and_probed_if_the_label_says_too_little
     assert found("X9") == ("Novel X9", 2, "X9")
     assert found("H100") == ("H100", None, "H100")
     assert found("cpu") == ("CPU", None, None)
-    assert scaling(4, find_hardware("910b", nodes, probe)).resources_per_worker["NPU"] == 1
+    assert scaling_config(4, find_hardware("910b", nodes, probe)).resources_per_worker["NPU"] == 1
 
 
 def test_missing_devices_are_waited_for_only_where_an_autoscaler_could_bring_them():

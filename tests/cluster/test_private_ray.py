@@ -138,13 +138,15 @@ signal.pause()
 def test_the_head_is_told_to_be_quiet_and_does_not_outlive_a_killed_driver(tmp_path):
     """No Ray starts here, so the driver's environment can safely ask for the opposite."""
     report = tmp_path / "environment.json"
-    noisy = dict.fromkeys(QUIET, "1") | {"RAY_AUTH_TOKEN": "the user's", "RAY_ADDRESS": "127.0.0.1:9"}
+    noisy = dict.fromkeys(QUIET, "1") | {"RAY_ADDRESS": "127.0.0.1:9"}
+    noisy |= {"RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": "the user's"}
     environment = os.environ | noisy | {"HOME": str(tmp_path), "STAND_IN_REPORT": str(report)}
     with clusters.running([sys.executable, "-c", DRIVER, STAND_IN], environment) as driver:
         clusters.wait_for(lambda: report.exists() and report.read_text().endswith("\n"), seconds=60)
         told = json.loads(report.read_text())
         assert told.items() >= QUIET.items()
         assert "RAY_ADDRESS" not in told
+        assert told["RAY_AUTH_MODE"] == "token"
         assert len(told["RAY_AUTH_TOKEN"]) == 64
         assert Path(told["HOME"], "ray_bootstrap_config.yaml").exists()
 

@@ -30,7 +30,9 @@ class Run:
         self.settings |= {"global_batch_size": 8, "learning_rate": 1e-3, "lora_dropout": 0.1, "save_steps": 7}
         self.settings |= {"split_dataset_ratio": 0.05, "max_steps": 300, "save_total_limit": 2, "max_failures": 99}
         self.settings |= {"output_dir": str(folder / "out"), "dataset_num_proc": 1} | changes
-        self.stack, self.environment, self.folder = stack, environment, folder
+        self.stack = stack
+        self.environment = environment
+        self.folder = folder
 
     def start(self, **changes):
         words = [clusters.BIN / "rayft", "train", *clusters.flags(self.settings | changes)]
@@ -75,7 +77,8 @@ class Run:
         assert self.process.returncode == 0, stderr
         whole = self.folder / "whole"
         plainly = {"output_dir": whole} | ({} if exactly else {"num_workers": 1, "strategy": "ddp"})
-        wanted, metrics = ranks.train(**self.settings | plainly), self.metrics()
+        wanted = ranks.train(**self.settings | plainly)
+        metrics = self.metrics()
         plain.assert_same_steps(metrics, [line for line in wanted if "loss" in line])
         for name in FIGURES if exactly else FIGURES[4:]:
             assert [line.get(name) for line in metrics] == [line.get(name) for line in wanted], name
@@ -176,7 +179,8 @@ import time, ray
 ray.init()
 node = next(node for node in ray.nodes() if node["Alive"] and node["Resources"]["CPU"] == 2)
 deadline = int(time.time() * 1000) + 60_000
-gcs, preemption = ray._private.worker.global_worker.gcs_client, 2
+gcs = ray._private.worker.global_worker.gcs_client
+preemption = 2
 assert gcs.drain_node(node["NodeID"], preemption, b"spot", deadline)[0]
 """
 

@@ -39,7 +39,8 @@ def test_engines_through_the_command(head, job, tmp_path, strategy, train_type):
     assert done.stdout.count("is faster") <= 1
     assert "12 used, 1 rejected (1 broken JSON)" in done.stdout
 
-    output, metrics = job["output_dir"], tiny.read_jsonl(job["output_dir"] / "metrics.jsonl")
+    output = job["output_dir"]
+    metrics = tiny.read_jsonl(output / "metrics.jsonl")
     wanted, trained = plain.train(job["model"], tiny.UNEQUAL, train_type, 5, [1e-3] * 3)
     plain.assert_same_steps(metrics, wanted)
     plain.assert_same_model(job["model"], output / "model", trained)
@@ -51,6 +52,7 @@ def test_engines_through_the_command(head, job, tmp_path, strategy, train_type):
     assert "worker group" in (output / "run.log").read_text()
 
 
+@pytest.mark.chaos
 def test_steps_are_the_same_for_any_workers_and_tokenizers(head, model_dir, tmp_path):
     """Most of a row's bytes are no text to learn, so that few tokens fill several windows."""
     rows = [row | {"unused": "x" * 9000} for row in tiny.numbered(500)]

@@ -28,10 +28,12 @@ def free_port():
 
 def wait_for(condition, seconds=180, pause=0.2):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(pause)
-    return result
 
 
 def end(process):
@@ -47,24 +49,34 @@ def end(process):
 def head(cpus, jobs=False, pools=None, variables=(), bin=BIN):
     """With `jobs` it takes `ray job submit`. With `pools`, Ray's autoscaler starts nodes as local processes."""
     with tempfile.TemporaryDirectory(prefix="rayft-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        port, dashboard = free_port(), free_port()
-        environment = os.environ | quiet_environment(Path(folder)) | {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        port = free_port()
+        dashboard_port = free_port()
+        environment = os.environ | quiet_environment(Path(folder))
+        environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         environment |= {"RAY_TMPDIR": folder, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
         environment |= {"PATH": f"{bin}:{os.environ['PATH']}", **dict(variables)}
+
         command = [bin / "python", "-um", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
         command += [f"--num-cpus={cpus}", f"--include-dashboard={jobs}", "--min-worker-port=0", "--max-worker-port=0"]
-        command += [f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={free_port()}"]
+        command += [f"--dashboard-port={dashboard_port}", f"--dashboard-agent-listen-port={free_port()}"]
         command += [f"--ray-client-server-port={free_port()}"]
-        own = _autoscaling(Path(folder, "autoscaler.yaml"), port, pools) if pools else {}
-        command += [f"--autoscaling-config={folder}/autoscaler.yaml"] * bool(pools)
-        with open(f"{folder}/head.log", "w") as log:
-            streams = {"stdout": log, "stderr": log}
-            process = subprocess.Popen(command, env=environment | own, cwd=folder, start_new_session=True, **streams)
+        head_environment = environment
+        if pools:
+            head_environment = environment | _autoscaling(Path(folder, "autoscaler.yaml"), port, pools)
+            command.append(f"--autoscaling-config={folder}/autoscaler.yaml")
+
+        log = Path(folder, "head.log")
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                command, env=head_environment, cwd=folder, start_new_session=True, stdout=file, stderr=file
+            )
         try:
-            wait_for(lambda: "will now block" in Path(log.name).read_text() or process.poll() is not None)
-            assert process.poll() is None, Path(log.name).read_text()
-            addresses = {"RAY_ADDRESS": f"127.0.0.1:{port}", "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
-            yield environment | addresses
+            wait_for(lambda: "will now block" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield environment | {
+                "RAY_ADDRESS": f"127.0.0.1:{port}",
+                "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard_port}",
+            }
         finally:
             end(process)
 
