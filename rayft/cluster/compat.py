@@ -123,6 +123,11 @@ def start_bookkeepers() -> None:
         get_or_create_actor_location_tracker()
 
 
+def silence_missing_dashboard() -> None:
+    """Without a dashboard, one of Ray Train's actors logs a warning every second. Fallback: those are in run.log."""
+    logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner").setLevel(logging.ERROR)
+
+
 def abort_controller(controller: Any) -> None:
     """Asks Ray Train's controller to end its run, and to give back its placement group and its request for nodes.
 

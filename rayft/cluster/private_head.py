@@ -91,6 +91,8 @@ class PrivateHead:
             "--max-worker-port=0",
             "--dashboard-agent-listen-port=0",
             f"--ray-client-server-port={free_port(_LOOPBACK)}",
+            # Ray Train asks at this port even if there is no dashboard. The usual one may be another head's.
+            f"--dashboard-port={free_port(_LOOPBACK)}",
         ]
 
     def _environment(self) -> dict[str, str]:

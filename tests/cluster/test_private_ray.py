@@ -82,6 +82,7 @@ def test_it_stays_on_loopback_and_a_signal_to_the_process_group_saves_the_run(se
         assert_nothing_is_left(run.family, folder)
     assert run.driver.returncode == 1
     assert stderr.startswith("Interrupted")
+    assert "State API" not in run.metrics.with_name("run.log").read_text()
     steps = len(tiny.read_jsonl(run.metrics))
     assert f"The work up to step {steps} is saved. Run the same command to resume." in stderr
 
