@@ -1,4 +1,4 @@
-"""Attention over a flat row of examples, each of which sees only itself.
+"""Attention over a packed row of sequences, each of which sees only itself.
 
 Tensor names end in their shape: H heads, T tokens, D head size; the batch dimension is always 1.
 """
@@ -15,17 +15,19 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from rayft.model.gather import gather_rows
-from rayft.model.kernels import KERNELS, VarlenMetadata, ungroup
+from rayft.model.kernels import KERNELS, VarlenMetadata, repeat_kv
 from rayft.plan.accelerators import MAX_HEAD_SIZE
 
 FLAT_ATTENTION = "rayft_flat"
 # Queries per call under a mask, so that keys which none of them sees are left out.
-_BLOCK = 1024
+_QUERY_BLOCK = 1024
 # Arguments with which a model asks for more than scaled dot products.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+# The relative error that a device's kernel may have in 16 bits.
+_KERNEL_TOLERANCE = 0.02
 
 
-# The examples' lengths would be constants of a compiled graph.
+# The sequences' lengths would be constants of a compiled graph.
 @torch.compiler.disable
 def flat_attention(
     module: torch.nn.Module | None,
@@ -40,21 +42,38 @@ def flat_attention(
     sliding_window: int | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    for name, value in [("a mask", attention_mask), *((name, extras.get(name)) for name in _UNSUPPORTED)]:
-        if value is not None:
+    if attention_mask is not None:
+        raise NotImplementedError("its attention uses a mask")
+    for name in _UNSUPPORTED:
+        if extras.get(name) is not None:
             raise NotImplementedError(f"its attention uses {name}")
     # Under autocast, rotary embeddings leave queries and keys in fp32.
-    query_1HTD, key_1HTD = query_1HTD.to(value_1HTD.dtype), key_1HTD.to(value_1HTD.dtype)
-    q, k, v, heads, sp_group = query_1HTD, key_1HTD, value_1HTD, query_1HTD.shape[1], varlen.sp_group
+    query_1HTD = query_1HTD.to(value_1HTD.dtype)
+    key_1HTD = key_1HTD.to(value_1HTD.dtype)
+    num_heads = query_1HTD.shape[1]
+    value_size = value_1HTD.shape[-1]
+
+    sp_group = varlen.sp_group
     if sp_group:
-        q, k, v = (sp_group.gather_tokens(x, heads) for x in (q, k, v))
-    if varlen.keys is not None:
-        k, v = (gather_rows(x[0].transpose(0, 1), varlen.keys).transpose(0, 1)[None] for x in (k, v))
-    value_size = v.shape[-1]
-    output_1THD = _attend(q, k, pad_values(v, k), varlen, dropout, scaling, sliding_window)
+        query_1HTD = sp_group.gather_tokens(query_1HTD, num_heads)
+        key_1HTD = sp_group.gather_tokens(key_1HTD, num_heads)
+        value_1HTD = sp_group.gather_tokens(value_1HTD, num_heads)
+    if varlen.key_indices is not None:
+        key_1HTD = _select_tokens(key_1HTD, varlen.key_indices)
+        value_1HTD = _select_tokens(value_1HTD, varlen.key_indices)
+
+    value_1HTD = pad_values(value_1HTD, key_1HTD)
+    output_1THD = _attend(query_1HTD, key_1HTD, value_1HTD, varlen, dropout, scaling, sliding_window)
     if output_1THD.shape[-1] != value_size:
         output_1THD = output_1THD[..., :value_size].contiguous()
-    return sp_group.gather_heads(output_1THD, heads) if sp_group else output_1THD, None
+    if sp_group:
+        output_1THD = sp_group.gather_heads(output_1THD, num_heads)
+    return output_1THD, None
+
+
+def _select_tokens(states_1HTD: Tensor, indices: Tensor) -> Tensor:
+    states_THD = states_1HTD[0].transpose(0, 1)
+    return gather_rows(states_THD, indices).transpose(0, 1)[None]
 
 
 def pad_values(values: Tensor, keys: Tensor) -> Tensor:
@@ -66,66 +85,90 @@ def pad_values(values: Tensor, keys: Tensor) -> Tensor:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, dropout: float, scale: float | None, window: int | None
 ) -> Tensor:
-    if varlen.kernel and not dropout and q.shape[-1] == v.shape[-1] <= MAX_HEAD_SIZE:
-        q_THD, k_THD, v_THD = (x[0].transpose(0, 1) for x in (q, k, v))
-        scale = q.shape[-1] ** -0.5 if scale is None else scale
+    """From inputs of 1HTD to an output of 1THD: with the device's kernel, or else with SDPA for each sequence."""
+    head_size = q.shape[-1]
+    if varlen.kernel and not dropout and head_size == v.shape[-1] and head_size <= MAX_HEAD_SIZE:
+        q_THD, k_THD, v_THD = (states[0].transpose(0, 1) for states in (q, k, v))
+        if scale is None:
+            scale = head_size**-0.5
         return KERNELS[varlen.kernel](q_THD, k_THD, v_THD, varlen, scale, window)[None]
+
     if q.device.type != "cpu":
         # Given grouped heads, older GPUs pick SDPA's math kernel, whose memory is quadratic.
-        k, v = ungroup(k, q), ungroup(v, q)
+        k = repeat_kv(k, q)
+        v = repeat_kv(v, q)
     options = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    examples = zip(q.split(varlen.lengths, 2), *(x.split(varlen.key_lengths, 2) for x in (k, v)), strict=True)
-    blocks_1HTD = [block for q, k, v in examples for block in _one_example(q, k, v, window, options)]
+    queries = q.split(varlen.lengths, dim=2)
+    keys = k.split(varlen.key_lengths, dim=2)
+    values = v.split(varlen.key_lengths, dim=2)
+    blocks_1HTD: list[Tensor] = []
+    for query, key, value in zip(queries, keys, values, strict=True):
+        blocks_1HTD.extend(_attend_in_sequence(query, key, value, window, options))
     return torch.cat([block.transpose(1, 2) for block in blocks_1HTD], dim=1)
 
 
-def _one_example(q: Tensor, k: Tensor, v: Tensor, window: int | None, options: dict[str, Any]) -> Iterator[Tensor]:
-    """The output, in blocks of queries."""
-    length, prefix = k.shape[2], k.shape[2] - q.shape[2]
+def _attend_in_sequence(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None, options: dict[str, Any]
+) -> Iterator[Tensor]:
+    """The output, in blocks of queries. After a shared prefix, the queries are the sequence's last tokens."""
+    length = k.shape[2]
+    prefix_length = length - q.shape[2]
     window = min(window or length, length)
-    if window == length and not prefix:
+    if window == length and not prefix_length:
         yield F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
     elif window == length and q.device.type == "cuda":
         from torch.nn.attention.bias import causal_lower_right
 
         yield F.scaled_dot_product_attention(q, k, v, causal_lower_right(q.shape[2], length), **options)
     else:
-        for start, block in zip(count(prefix, _BLOCK), q.split(_BLOCK, 2)):
-            keys = slice(max(0, start - window + 1), start + block.shape[2])
-            mask = _reversed_mask(block, keys.stop - keys.start, window)
-            yield F.scaled_dot_product_attention(block.flip(2), k[:, :, keys], v[:, :, keys], mask, **options).flip(2)
+        for start, block in zip(count(prefix_length, _QUERY_BLOCK), q.split(_QUERY_BLOCK, dim=2)):
+            visible = slice(max(0, start - window + 1), start + block.shape[2])
+            mask = _reversed_mask(block, visible.stop - visible.start, window)
+            keys = k[:, :, visible]
+            values = v[:, :, visible]
+            yield F.scaled_dot_product_attention(block.flip(2), keys, values, mask, **options).flip(2)
 
 
-def _reversed_mask(q: Tensor, keys: int, window: int) -> Tensor:
-    """With the last query first, each row of the mask is the one before moved by one. So it is a view of one line."""
-    distance = torch.arange(keys - 1, -q.shape[2], -1, device=q.device)
-    line = q.new_zeros(len(distance)).masked_fill_((distance < 0) | (distance >= window), -torch.inf)
-    mask = line.as_strided((q.shape[2], keys), (1, 1))
-    # The devices' kernels want rows that are aligned in memory.
+def _reversed_mask(q: Tensor, num_keys: int, window: int) -> Tensor:
+    """With the last query first, each row of the mask is the one before shifted by one. So it is a view of one line."""
+    num_queries = q.shape[2]
+    distance = torch.arange(num_keys - 1, -num_queries, -1, device=q.device)
+    is_hidden = (distance < 0) | (distance >= window)
+    line = q.new_zeros(len(distance)).masked_fill_(is_hidden, -torch.inf)
+    mask = line.as_strided((num_queries, num_keys), (1, 1))
+    # The devices' kernels need rows that are aligned in memory.
     return mask if q.device.type == "cpu" else mask.contiguous()
 
 
 def varlen_mismatch(
     kernel: str | None, device: torch.device, dtype: torch.dtype, head_size: int, sharing: bool = False
 ) -> str | None:
-    """Why the device's attention is unfit, if it is. It is compared with SDPA on the CPU, forward and backward."""
-    lengths, key_lengths = [37, 2, 150], [37, 30, 170] if sharing else None
-    keys = torch.cat([torch.arange(*span) for span in [(37,), (28,), (37, 39), (20,), (39, 189)]]) if sharing else None
+    """Why the device's attention cannot be used, or None. It is compared with SDPA on the CPU, forward and backward."""
+    lengths = [37, 2, 150]
+    key_lengths = None
+    key_indices = None
+    if sharing:
+        # The second and the third sequence begin with 28 and 20 tokens of the first.
+        key_lengths = [37, 28 + 2, 20 + 150]
+        key_indices = torch.tensor([*range(37), *range(28), *range(37, 39), *range(20), *range(39, 189)])
     generator = torch.Generator().manual_seed(0)
-    *inputs, upstream = (torch.randn(1, heads, sum(lengths), head_size, generator=generator) for heads in (4, 2, 2, 4))
+    qkv = [torch.randn(1, heads, sum(lengths), head_size, generator=generator) for heads in (4, 2, 2)]
+    grad_output = torch.randn(qkv[0].shape, generator=generator).transpose(1, 2)
 
     def run(kernel: str | None, device: torch.device, precision: torch.dtype, window: int | None) -> list[Tensor]:
-        q, k, v = (x.to(dtype).to(device, precision).requires_grad_() for x in inputs)
-        varlen = VarlenMetadata(lengths, device, kernel, key_lengths, None if keys is None else keys.to(device))
+        q, k, v = (states.to(dtype).to(device, precision).requires_grad_() for states in qkv)
+        indices = None if key_indices is None else key_indices.to(device)
+        varlen = VarlenMetadata(lengths, device, kernel, key_lengths=key_lengths, key_indices=indices)
         output, _ = flat_attention(None, q, k, v, None, varlen=varlen, scaling=0.1, sliding_window=window)
-        gradients = torch.autograd.grad(output, (q, k, v), upstream.transpose(1, 2).to(output))
-        return [x.float().cpu() for x in (output, *gradients)]
+        gradients = torch.autograd.grad(output, (q, k, v), grad_output.to(output))
+        return [tensor.float().cpu() for tensor in (output, *gradients)]
 
     try:
         for window in (None, 16):
-            plain = run(None, torch.device("cpu"), torch.float32, window)
-            for got, wanted in zip(run(kernel, device, dtype, window), plain, strict=True):
-                if not (got - wanted).norm() <= 0.02 * wanted.norm():
+            reference = run(None, torch.device("cpu"), torch.float32, window)
+            for actual, expected in zip(run(kernel, device, dtype, window), reference, strict=True):
+                # Written so that NaN fails too.
+                if not (actual - expected).norm() <= _KERNEL_TOLERANCE * expected.norm():
                     return "it differs from SDPA"
     except (ImportError, AssertionError, RuntimeError, TypeError, ValueError) as error:
         return f"it does not run here ({type(error).__name__})"

@@ -1,7 +1,7 @@
 """Compiles each decoder layer and the cross-entropy, and compares them with eager mode.
 
 All layers share their compiled code, and the number of tokens is dynamic, so this happens once. Attention and experts
-stay outside the graphs: their work depends on the examples' lengths and on the routing.
+stay outside the graphs: their work depends on the sequences' lengths and on the routing.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ from rayft.plan.memory import FUSED_LOSS_CHUNK
 
 # Relative. In 16 bits, eager mode rounds after every operator, and a fused kernel only once.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
+# The fused loss is compared this many rows at a time, to stay within the planned memory.
+_COMPARED_ROWS = 64
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,9 +44,9 @@ class _CompiledForward:
         self.layer = layer
         self.eager = layer.forward
         self.compiled = _compile(self.eager)
-        # Around a checkpoint nothing would be compiled, so the checkpoint moves outside.
+        # A function that contains a checkpoint would not be compiled, so the checkpoint moves outside.
         self.recomputes = getattr(layer, "gradient_checkpointing", False)
-        # While it is set, this runs in the layer's place.
+        # During the check, this runs in the layer's place.
         self.trial: Callable[..., Any] | None = None
 
     def install(self) -> None:
@@ -86,7 +88,7 @@ class Compilation:
         self._problem: str | None = None
 
     def check(self, evaluate: Callable[[MicroBatch], object], batches: Sequence[MicroBatch]) -> str | None:
-        """Why the compiled model is unfit, if it is. Every rank calls this, and no weight or gradient changes.
+        """Why the compiled model cannot be used, or None. Every rank calls this. No weight or gradient changes.
 
         `evaluate` is the engine's, which gathers each layer's weights. The first of `batches` is compared with eager
         mode, and kernels are tuned for its size. The last must need no compiling.
@@ -96,14 +98,14 @@ class Compilation:
         # A rank whose compiler fails would leave the others waiting inside a layer.
         self._model.sp_group = None
         for batch in batches:
-            for forward in self._forwards:
-                forward.trial = self._compare if batch is batches[0] else partial(self._run, batch is batches[-1])
+            if batch is batches[0]:
+                self._set_trial(self._compare_layer)
+            else:
+                self._set_trial(partial(self._warm_up_layer, may_compile=batch is not batches[-1]))
             evaluate(batch)
-        for forward in self._forwards:
-            forward.trial = None
+        self._set_trial(None)
         self._model.sp_group = sp_group
-        # The mean, since in 16 bits a single layer with very large activations may round quite differently.
-        self._attempt(lambda: self._require_close(torch.stack(self._errors).mean(0).max()))
+        self._attempt(self._check_layer_errors)
         if self._model.head:
             self._attempt(partial(self._fuse_loss, self._model.head, len(batches[0].input_ids)))
         return self._problem
@@ -119,8 +121,12 @@ class Compilation:
         for forward in self._forwards:
             forward.install()
 
+    def _set_trial(self, trial: Callable[..., Any] | None) -> None:
+        for forward in self._forwards:
+            forward.trial = trial
+
     def _attempt(self, work: Callable[[], object]) -> None:
-        """Notes the first problem. The pass goes on all the same, since the other ranks' collectives need this one."""
+        """Records the first problem. The pass still continues, since the other ranks' collectives need this one."""
         if self._problem:
             return
         try:
@@ -133,14 +139,21 @@ class Compilation:
         if not error <= _TOLERANCES[self._dtype]:
             raise ValueError(f"the result differs from eager mode's by {error:.1%}")
 
-    def _compare(self, forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Any:
+    def _check_layer_errors(self) -> None:
+        # The mean, since in 16 bits a single layer with very large activations may round quite differently.
+        mean_errors = torch.stack(self._errors).mean(0)
+        self._require_close(mean_errors.max())
+
+    def _compare_layer(self, forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Any:
         self._attempt(lambda: self._errors.append(_layer_errors(forward, hidden, args, kwargs)))
         with torch.no_grad():
             return forward.eager(hidden, *args, **kwargs)
 
-    def _run(self, is_last: bool, forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Any:
+    def _warm_up_layer(
+        self, forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any, *, may_compile: bool
+    ) -> Any:
         def run_compiled() -> None:
-            with torch.compiler.set_stance("fail_on_recompile" if is_last else "default"):
+            with torch.compiler.set_stance("default" if may_compile else "fail_on_recompile"):
                 forward.compiled(hidden, *args, **kwargs)
 
         self._attempt(run_compiled)
@@ -150,53 +163,58 @@ class Compilation:
     def _fuse_loss(self, head: LossHead, tokens: int) -> None:
         fused = _compile(cross_entropy_to_fuse)
         device = self._model.device
-        vocabulary = head.weight.shape[0]
+        vocab_size = head.weight.shape[0]
         rows = min(tokens, FUSED_LOSS_CHUNK - 1)
-        logits = 4 * torch.randn(rows, vocabulary, device=device, dtype=self._dtype)
+        logits = 4 * torch.randn(rows, vocab_size, device=device, dtype=self._dtype)
         # A slice, as the targets of a chunk are.
-        targets = torch.randint(vocabulary, (rows + 1,), device=device)[1:]
+        targets = torch.randint(vocab_size, (rows + 1,), device=device)[1:]
         with torch.no_grad():
             loss, gradient = fused(logits, targets, head.softcap)
-            # A few rows at a time, to stay within the planned memory.
-            pieces = zip(logits.split(64), targets.split(64), gradient.split(64), strict=True)
-            wanted_loss = torch.zeros_like(loss)
-            for some_logits, some_targets, got in pieces:
-                some_loss, wanted = cross_entropy_in_place(some_logits, some_targets, head.softcap)
-                wanted_loss += some_loss
-                self._require_close(_relative_error([got], [wanted]))
-            self._require_close(_relative_error([loss], [wanted_loss]))
+            expected_loss = torch.zeros_like(loss)
+            for start in range(0, rows, _COMPARED_ROWS):
+                chunk = slice(start, start + _COMPARED_ROWS)
+                chunk_loss, expected_gradient = cross_entropy_in_place(logits[chunk], targets[chunk], head.softcap)
+                expected_loss += chunk_loss
+                self._require_close(_relative_error([gradient[chunk]], [expected_gradient]))
+            self._require_close(_relative_error([loss], [expected_loss]))
         head.fused = fused
 
 
 def _layer_errors(forward: _CompiledForward, hidden: Tensor, args: Any, kwargs: Any) -> Tensor:
     """How far the compiled layer is from the eager one: in its output, its input's gradient and its weights'."""
-    trained = [parameter for parameter in forward.layer.parameters() if parameter.requires_grad]
+    trainable = [parameter for parameter in forward.layer.parameters() if parameter.requires_grad]
     # LoRA's B starts at zero, which would hide the adapter.
-    zeros = [parameter for parameter in trained if parameter.ndim > 1 and not parameter.any()]
-    upstream = torch.randn_like(hidden) * hidden.shape[1] ** -0.5
+    zero_matrices = [parameter for parameter in trainable if parameter.ndim > 1 and not parameter.any()]
+    grad_output = torch.randn_like(hidden) * hidden.shape[1] ** -0.5
 
     def results(function: Callable[..., Any]) -> list[Sequence[Tensor]]:
         torch.manual_seed(0)
         output = function(hidden, *args, **kwargs)
-        output = output[0] if isinstance(output, tuple) else output
+        if isinstance(output, tuple):
+            output = output[0]
         if function is forward.compiled and "Compiled" not in type(output.grad_fn).__name__:
             raise ValueError("torch.compile left the layer as it was")
         with torch.autocast(hidden.device.type, enabled=False):
-            gradients = torch.autograd.grad(output, [hidden, *trained], upstream.to(output), materialize_grads=True)
-        return [[output.detach()], gradients[:1], gradients[1:] or gradients]
+            inputs = [hidden, *trainable]
+            gradients = torch.autograd.grad(output, inputs, grad_output.to(output), materialize_grads=True)
+        input_gradients = gradients[:1]
+        # A layer without trainable weights has its input's gradient compared twice.
+        weight_gradients = gradients[1:] or input_gradients
+        return [[output.detach()], input_gradients, weight_gradients]
 
     try:
-        for parameter in zeros:
+        for parameter in zero_matrices:
             nn.init.normal_(parameter, std=0.01)
-        wanted = results(forward.eager)
-        got = results(forward.compiled)
+        expected = results(forward.eager)
+        actual = results(forward.compiled)
     finally:
-        for parameter in zeros:
+        for parameter in zero_matrices:
             nn.init.zeros_(parameter)
-    return torch.stack([_relative_error(*pair) for pair in zip(got, wanted, strict=True)])
+    return torch.stack([_relative_error(*pair) for pair in zip(actual, expected, strict=True)])
 
 
-def _relative_error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
-    differences = [(one.float() - other).norm() for one, other in zip(got, wanted, strict=True)]
-    sizes = [tensor.float().norm() for tensor in wanted]
+def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """|actual - expected| / |expected|, with the norms taken over all the tensors together."""
+    differences = [(one.float() - other).norm() for one, other in zip(actual, expected, strict=True)]
+    sizes = [tensor.float().norm() for tensor in expected]
     return torch.stack(differences).norm() / torch.stack(sizes).norm()

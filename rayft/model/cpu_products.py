@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from rayft.model.threads import limited_threads
 
-# For narrower matrices or fewer rows, the copies into oneDNN's format cost more than they win.
-_LEAST_WIDTH = 128
-_LEAST_ROWS = 16
+# For narrower matrices or fewer rows, the copies into oneDNN's format cost more than they save.
+_MIN_WIDTH = 128
+_MIN_ROWS = 16
 # A wide margin, so that noise does not change the choice, and with it the rounding, from run to run.
-_LEAST_GAIN = 1.3
+_MIN_SPEEDUP = 1.3
+_TIMING_REPEATS = 8
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -44,12 +45,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_input, for_weight, for_bias = ctx.needs_input_grad
+        input_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
         rows = gradient.flatten(0, -2)
         return (
-            onednn_matmul(gradient, weight) if for_input else None,
-            onednn_matmul(rows.T, x.flatten(0, -2)) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+            onednn_matmul(gradient, weight) if input_needs_grad else None,
+            onednn_matmul(rows.T, x.flatten(0, -2)) if weight_needs_grad else None,
+            rows.sum(0) if bias_needs_grad else None,
         )
 
 
@@ -57,7 +58,7 @@ class _OnednnLinear(nn.Linear):
     """A class, since the compiler would make new graphs for each layer that had a `forward` of its own."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or x.numel() < _LEAST_ROWS * self.in_features:
+        if torch.compiler.is_compiling() or x.numel() < _MIN_ROWS * self.in_features:
             return super().forward(x)
         return _Linear.apply(x, self.weight, self.bias)
 
@@ -65,7 +66,7 @@ class _OnednnLinear(nn.Linear):
 def use_onednn_if_faster(lm: nn.Module) -> bool:
     """For a model that computes in fp32 on the CPU. Returns whether its wide linear layers now use oneDNN."""
     linear_layers = [module for module in lm.modules() if type(module) is nn.Linear]
-    wide = [layer for layer in linear_layers if min(layer.in_features, layer.out_features) >= _LEAST_WIDTH]
+    wide = [layer for layer in linear_layers if min(layer.in_features, layer.out_features) >= _MIN_WIDTH]
     if not wide or not onednn_is_faster():
         return False
     for layer in wide:
@@ -85,6 +86,10 @@ def onednn_is_faster() -> bool:
         product(x, weight)
         return time.thread_time() - started
 
+    default_times = []
+    onednn_times = []
     with limited_threads(1):
-        default, onednn = zip(*((seconds(F.linear), seconds(onednn_linear)) for _ in range(8)), strict=True)
-    return min(default) > _LEAST_GAIN * min(onednn)
+        for _ in range(_TIMING_REPEATS):
+            default_times.append(seconds(F.linear))
+            onednn_times.append(seconds(onednn_linear))
+    return min(default_times) > _MIN_SPEEDUP * min(onednn_times)

@@ -17,32 +17,36 @@ from torch.utils.checkpoint import checkpoint
 from rayft.model.cpu_products import onednn_linear, onednn_matmul
 from rayft.plan.memory import FUSED_LOSS_CHUNK, LOSS_CHUNK
 
-# From logits, targets and a soft cap to the summed loss and its gradient by the logits.
+# From logits, targets and a soft cap to the summed loss and its gradient with respect to the logits.
 CrossEntropy = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
 
 
 def cross_entropy_in_place(logits_CV: Tensor, targets_C: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
     """The gradient is softmax(logits) - one_hot(targets). This form is for eager mode, and overwrites the logits."""
     targets_C1 = targets_C[:, None]
-    precise_CV = logits_CV.float()
+    fp32_logits_CV = logits_CV.float()
     if softcap:
-        tanh_CV = precise_CV.div_(softcap).tanh_()
-        precise_CV = tanh_CV * softcap
-    log_probs_CV = torch.log_softmax(precise_CV, dim=1, out=precise_CV)
+        tanh_CV = fp32_logits_CV.div_(softcap).tanh_()
+        fp32_logits_CV = tanh_CV * softcap
+    log_probs_CV = torch.log_softmax(fp32_logits_CV, dim=1, out=fp32_logits_CV)
     loss = -log_probs_CV.gather(1, targets_C1).sum()
-    grad_CV = log_probs_CV.exp_().scatter_add_(1, targets_C1, log_probs_CV.new_full(targets_C1.shape, -1))
+    grad_CV = log_probs_CV.exp_()
+    grad_CV.scatter_add_(1, targets_C1, grad_CV.new_full(targets_C1.shape, -1))
     if softcap:
+        # The derivative of softcap x tanh(x / softcap) is 1 - tanh^2.
         grad_CV *= tanh_CV.square_().neg_().add_(1)
-    return loss, grad_CV if grad_CV.dtype == logits_CV.dtype else logits_CV.copy_(grad_CV)
+    if grad_CV.dtype != logits_CV.dtype:
+        grad_CV = logits_CV.copy_(grad_CV)
+    return loss, grad_CV
 
 
 def cross_entropy_to_fuse(logits_CV: Tensor, targets_C: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-    """The same for torch.compile, which makes one kernel over the logits of it, and stores none of them in fp32."""
-    precise_CV = logits_CV.float()
+    """The same for torch.compile, which turns it into one kernel that stores no logits in fp32."""
+    fp32_logits_CV = logits_CV.float()
     if softcap:
-        tanh_CV = torch.tanh(precise_CV / softcap)
-        precise_CV = tanh_CV * softcap
-    log_probs_CV = torch.log_softmax(precise_CV, dim=1)
+        tanh_CV = torch.tanh(fp32_logits_CV / softcap)
+        fp32_logits_CV = tanh_CV * softcap
+    log_probs_CV = torch.log_softmax(fp32_logits_CV, dim=1)
     is_target_CV = torch.arange(logits_CV.shape[1], device=logits_CV.device) == targets_C[:, None]
     losses_C = torch.where(is_target_CV, -log_probs_CV, 0).sum(1)
     grad_CV = log_probs_CV.exp() - is_target_CV.float()
@@ -61,61 +65,94 @@ class _Options:
     onednn: bool
 
 
+@dataclass(frozen=True)
+class _Sums:
+    """What the chunks add to, all in fp32. A gradient that is not needed is None."""
+
+    loss: Tensor
+    correct: Tensor
+    hidden_grad_LE: Tensor | None
+    weight_grad_VE: Tensor | None
+    bias_grad_V: Tensor | None
+
+
+def _add_chunk(
+    sums: _Sums,
+    chunk: slice,
+    hidden_CE: Tensor,
+    weight_VE: Tensor,
+    bias_V: Tensor | None,
+    targets_C: Tensor,
+    options: _Options,
+) -> None:
+    """A function, so that one chunk's logits are freed before the next one's are made."""
+    linear = onednn_linear if options.onednn else F.linear
+    matmul = onednn_matmul if options.onednn else torch.matmul
+    logits_CV = linear(hidden_CE, weight_VE, bias_V)
+    if options.count_correct:
+        sums.correct.add_((logits_CV.argmax(1) == targets_C).sum())
+    # A single row would be compiled again.
+    cross_entropy = options.fused if options.fused and len(targets_C) > 1 else cross_entropy_in_place
+    chunk_loss, grad_CV = cross_entropy(logits_CV, targets_C, options.softcap)
+    del logits_CV
+    sums.loss.add_(chunk_loss)
+    if sums.bias_grad_V is not None:
+        sums.bias_grad_V.add_(grad_CV.sum(0, dtype=torch.float32))
+    if sums.hidden_grad_LE is not None:
+        sums.hidden_grad_LE[chunk] = matmul(grad_CV, weight_VE)
+    if sums.weight_grad_VE is not None:
+        if options.dtype == torch.float32:
+            sums.weight_grad_VE.addmm_(grad_CV.T, hidden_CE)
+        else:
+            sums.weight_grad_VE.add_(grad_CV.T @ hidden_CE)
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients while its logits exist, so they are neither kept nor computed twice."""
+    """Computes each chunk's gradients while its logits exist, so those are neither saved nor computed twice."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden_LE: Tensor, weight_VE: Tensor, bias_V: Tensor | None, targets_L: Tensor, options: _Options
     ) -> Tensor:
-        inputs = (hidden_LE, weight_VE, bias_V)
-        ctx.dtypes = [x.dtype if x is not None else None for x in inputs]
-        ctx.gradients = [
-            torch.zeros_like(x, dtype=torch.float32) if options.training and needed and x is not None else None
-            for x, needed in zip(inputs, ctx.needs_input_grad, strict=False)
-        ]
-        hidden_grad, weight_grad, bias_grad = ctx.gradients
+        ctx.dtypes = []
+        ctx.gradients = []
+        for tensor, needs_grad in zip((hidden_LE, weight_VE, bias_V), ctx.needs_input_grad, strict=False):
+            if tensor is not None and needs_grad and options.training:
+                ctx.dtypes.append(tensor.dtype)
+                ctx.gradients.append(torch.zeros_like(tensor, dtype=torch.float32))
+            else:
+                ctx.dtypes.append(None)
+                ctx.gradients.append(None)
+        hidden_grad_LE, weight_grad_VE, bias_grad_V = ctx.gradients
+        sums = _Sums(
+            loss=hidden_LE.new_zeros((), dtype=torch.float32),
+            correct=hidden_LE.new_zeros((), dtype=torch.float32),
+            hidden_grad_LE=hidden_grad_LE,
+            weight_grad_VE=weight_grad_VE,
+            bias_grad_V=bias_grad_V,
+        )
         hidden_LE = hidden_LE.to(options.dtype)
         weight_VE = weight_VE.to(options.dtype)
-        bias_V = bias_V.to(options.dtype) if bias_V is not None else None
-        loss = hidden_LE.new_zeros((), dtype=torch.float32)
-        correct = torch.zeros_like(loss)
-        linear = onednn_linear if options.onednn else F.linear
-        matmul = onednn_matmul if options.onednn else torch.matmul
+        if bias_V is not None:
+            bias_V = bias_V.to(options.dtype)
 
-        def add_chunk(chunk: slice) -> None:
-            """A function, so that one chunk's logits are freed before the next one's are made."""
-            hidden_CE = hidden_LE[chunk]
-            targets_C = targets_L[chunk]
-            logits_CV = linear(hidden_CE, weight_VE, bias_V)
-            if options.count_correct:
-                correct.add_((logits_CV.argmax(1) == targets_C).sum())
-            # A single row would be compiled anew.
-            cross_entropy = options.fused if options.fused and len(targets_C) > 1 else cross_entropy_in_place
-            chunk_loss, grad_CV = cross_entropy(logits_CV, targets_C, options.softcap)
-            del logits_CV
-            loss.add_(chunk_loss)
-            if bias_grad is not None:
-                bias_grad.add_(grad_CV.sum(0, dtype=torch.float32))
-            if hidden_grad is not None:
-                hidden_grad[chunk] = matmul(grad_CV, weight_VE)
-            if weight_grad is not None and options.dtype == torch.float32:
-                weight_grad.addmm_(grad_CV.T, hidden_CE)
-            elif weight_grad is not None:
-                weight_grad.add_(grad_CV.T @ hidden_CE)
-
-        size = FUSED_LOSS_CHUNK if options.fused else LOSS_CHUNK
-        # Every type is explicit here, and a compiled kernel must not depend on the caller's autocast.
+        chunk_size = FUSED_LOSS_CHUNK if options.fused else LOSS_CHUNK
+        # Every dtype is explicit here, and a compiled kernel must not depend on the caller's autocast.
         with torch.autocast(hidden_LE.device.type, enabled=False):
-            for start in range(0, len(targets_L), size):
-                add_chunk(slice(start, start + size))
-        return torch.stack([loss, correct]) if options.count_correct else loss
+            for start in range(0, len(targets_L), chunk_size):
+                chunk = slice(start, start + chunk_size)
+                _add_chunk(sums, chunk, hidden_LE[chunk], weight_VE, bias_V, targets_L[chunk], options)
+        return torch.stack([sums.loss, sums.correct]) if options.count_correct else sums.loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
+        # The graph outlives this call, and must not keep them alive.
         ctx.gradients = None
-        scaled = [g if g is None else g.mul_(scale).to(dtype) for g, dtype in zip(gradients, ctx.dtypes, strict=True)]
+        scaled = [
+            None if gradient is None else gradient.mul_(grad_output).to(dtype)
+            for gradient, dtype in zip(gradients, ctx.dtypes, strict=True)
+        ]
         return *scaled, None, None
 
 

@@ -1,10 +1,11 @@
-"""Measures what each decoder layer keeps for the backward pass, by running the model's own code on the meta device.
+"""Measures what each decoder layer saves for the backward pass, by running the model's own code on the meta device.
 
 So no formula needs to know about experts, adapters on them, or the Python loop of a linear-attention layer.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -20,7 +20,8 @@ from transformers import AttentionInterface
 
 from rayft.model.attention import pad_values
 from rayft.model.packed_model import decoder_layers
-from rayft.plan.shape import Footprint, Growth
+from rayft.plan.candidate import FP32, HALF
+from rayft.plan.shape import ActivationSize, Footprint
 
 _MEASURING_ATTENTION = "rayft_measuring"
 # Multiples of the chunks in which linear attention and Mamba work.
@@ -34,20 +35,24 @@ class _Saved:
     storages: dict[int, tuple[torch.UntypedStorage, torch.dtype]] = field(default_factory=dict)
     head_sizes: set[int] = field(default_factory=set)
 
-    def sizes(self, half: bool) -> list[int]:
-        """In fp32, what was in 16 bits takes twice the room."""
-        factors = {torch.bfloat16: 1 if half else 2}
-        return [storage.nbytes() * factors.get(dtype, 1) for storage, dtype in self.storages.values()]
+    def sizes(self, itemsize: int) -> list[int]:
+        """The bytes of each storage, in a run whose dtype has `itemsize`. The measurement is in bf16."""
+        sizes = []
+        for storage, dtype in self.storages.values():
+            factor = itemsize // HALF if dtype == torch.bfloat16 else 1
+            sizes.append(storage.nbytes() * factor)
+        return sizes
 
 
-class _Kernel(torch.autograd.Function):
-    """Keeps what a fused attention kernel keeps."""
+class _FusedAttention(torch.autograd.Function):
+    """Saves what a fused attention kernel saves."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         _, heads, tokens, _ = q.shape
         output = q.new_empty(1, tokens, heads, v.shape[-1])
-        ctx.save_for_backward(q, k, v, output, q.new_empty(heads, tokens, dtype=torch.float32))
+        logsumexp = q.new_empty(heads, tokens, dtype=torch.float32)
+        ctx.save_for_backward(q, k, v, output, logsumexp)
         return output
 
 
@@ -57,16 +62,47 @@ class _Autocast(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") in ("matmul", "__matmul__", "bmm", "einsum"):
             args = [x.bfloat16() if isinstance(x, Tensor) else x for x in args]
-        return function(*args, **kwargs or {})
+        return function(*args, **(kwargs or {}))
 
 
-def _attend(saved: list[_Saved], module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
-    saved[-1].head_sizes.add(k.shape[-1])
-    return _Kernel.apply(q, k, pad_values(v, k))[..., : v.shape[-1]].contiguous(), None
+class _Recorder:
+    """Replaces the layers' `forward` and their attention, and records what they save."""
+
+    def __init__(self, lm: Any) -> None:
+        # For each kind of layer, one entry for each length.
+        self.runs: dict[object, list[_Saved]] = defaultdict(list)
+        self._current = _Saved()
+        self._outputs: dict[object, Any] = {}
+        # The storages are held, so that their ids stay theirs.
+        storages = [parameter.untyped_storage() for parameter in lm.parameters()]
+        self._weights = {id(storage): storage for storage in storages}
+        # Adapters are trained under autocast.
+        self._autocast = _Autocast if hasattr(lm, "peft_config") else nullcontext
+
+    def run_layer(self, kind: object, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._current = _Saved()
+        self.runs[kind].append(self._current)
+        with torch.autograd.graph.saved_tensors_hooks(self._record, lambda tensor: tensor), self._autocast():
+            self._outputs[kind] = forward(hidden.detach().requires_grad_(), *args, **kwargs)
+        return self._outputs[kind]
+
+    def repeat_output(self, kind: object, *_: Any, **__: Any) -> Any:
+        return self._outputs[kind]
+
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
+        self._current.head_sizes.add(k.shape[-1])
+        output = _FusedAttention.apply(q, k, pad_values(v, k))
+        return output[..., : v.shape[-1]].contiguous(), None
+
+    def _record(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._weights:
+            self._current.storages[id(storage)] = (storage, tensor.dtype)
+        return tensor
 
 
 def measure_footprints(lm: Any, eager: bool) -> tuple[Footprint, ...]:
-    """One for each layer, or none if the model's code needs real values. `lm` has no weights, and is used up."""
+    """One for each layer, or none if the model's code needs real values. `lm` has no weights, and is changed."""
     try:
         return _measure(lm, eager)
     except Exception:  # Any model code may fail on the meta device.
@@ -75,54 +111,37 @@ def measure_footprints(lm: Any, eager: bool) -> tuple[Footprint, ...]:
 
 def _measure(lm: Any, eager: bool) -> tuple[Footprint, ...]:
     layers = decoder_layers(lm.to(torch.bfloat16).train())
-    weights = {id(storage): storage for storage in (p.untyped_storage() for p in lm.parameters())}
     kinds = [_kind(layer) for layer in layers]
-    merged = {kind: _count_merged_weights(layers[kinds.index(kind)]) for kind in set(kinds)}
-    runs: dict[object, list[_Saved]] = {kind: [] for kind in kinds}
-    history: list[_Saved] = []
-    outputs: dict[object, Any] = {}
-    # Adapters are trained under autocast.
-    autocast = _Autocast if hasattr(lm, "peft_config") else nullcontext
-
-    def note(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if id(storage) not in weights:
-            history[-1].storages[id(storage)] = (storage, tensor.dtype)
-        return tensor
-
-    def measured(kind: object, forward: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        history.append(_Saved())
-        runs[kind].append(history[-1])
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), autocast():
-            output = forward(hidden.detach().requires_grad_(), *args, **kwargs)
-        outputs[kind] = output
-        return output
-
-    def repeated(kind: object, *_: Any, **__: Any) -> Any:
-        return outputs[kind]
-
+    recorder = _Recorder(lm)
+    merged_params: dict[object, list[int]] = {}
     # Only the first layer of each kind runs. The others repeat its output.
-    for index, (layer, kind) in enumerate(zip(layers, kinds, strict=True)):
-        is_first = kinds.index(kind) == index
-        layer.forward = partial(measured, kind, layer.forward) if is_first else partial(repeated, kind)
-    AttentionInterface.register(_MEASURING_ATTENTION, partial(_attend, history))
+    for layer, kind in zip(layers, kinds, strict=True):
+        if kind in merged_params:
+            layer.forward = partial(recorder.repeat_output, kind)
+        else:
+            merged_params[kind] = _bypass_merged_adapters(layer)
+            layer.forward = partial(recorder.run_layer, kind, layer.forward)
+    AttentionInterface.register(_MEASURING_ATTENTION, recorder.attend)
     lm.set_attn_implementation("eager" if eager else _MEASURING_ATTENTION)
-    # Only eager attention keeps anything for each pair of tokens.
+
+    # Only eager attention saves anything for each pair of tokens. A quadratic takes three points, and a line two.
     lengths = _LENGTHS if eager else _LENGTHS[:2]
     for length in lengths:
         ids = torch.zeros(1, length, dtype=torch.long, device="meta")
-        mask = F.pad(ids.bfloat16(), (0, 0, 0, length - 1))[None, None] if eager else None
+        mask = torch.zeros(1, 1, length, length, dtype=torch.bfloat16, device="meta") if eager else None
         lm.get_decoder()(input_ids=ids, position_ids=ids, attention_mask=mask, use_cache=False)
-    footprints = {kind: _fit(lengths, saved, merged[kind]) for kind, saved in runs.items()}
+    footprints = {kind: _fit(lengths, recorder.runs[kind], merged) for kind, merged in merged_params.items()}
     return tuple(footprints[kind] for kind in kinds)
 
 
 def _kind(layer: nn.Module) -> object:
-    return type(layer), tuple((name, p.shape, p.requires_grad) for name, p in layer.named_parameters())
+    """Equal for layers that save the same tensors."""
+    parameters = tuple((name, parameter.shape, parameter.requires_grad) for name, parameter in layer.named_parameters())
+    return type(layer), parameters
 
 
-def _count_merged_weights(layer: nn.Module) -> list[int]:
-    """PEFT adapts a bare weight, as experts have, by adding the adapter to a copy. Returns the copies' values.
+def _bypass_merged_adapters(layer: nn.Module) -> list[int]:
+    """PEFT adapts a bare weight, as experts have, by adding the adapter to a copy. Returns the copies' sizes.
 
     That step does not run on the meta device, so the weight itself stands in for its copy.
     """
@@ -132,16 +151,20 @@ def _count_merged_weights(layer: nn.Module) -> list[int]:
     return [wrapper.get_param().requires_grad_().numel() for wrapper in wrappers]
 
 
-def _fit(lengths: tuple[int, ...], runs: list[_Saved], merged: list[int]) -> Footprint:
-    def growth(half: bool) -> Growth:
-        sizes = [sum(run.sizes(half)) + sum(merged) * (2 if half else 4) for run in runs]
-        coefficients = np.polynomial.polynomial.polyfit(lengths, sizes, len(lengths) - 1)
-        return Growth(*(max(0.0, round(float(value), 3)) for value in coefficients))
+def _fit(lengths: tuple[int, ...], runs: list[_Saved], merged_params: list[int]) -> Footprint:
+    """Fits a polynomial in the length to the bytes that were saved."""
+
+    def activation_size(itemsize: int) -> ActivationSize:
+        totals = [sum(run.sizes(itemsize)) + sum(merged_params) * itemsize for run in runs]
+        fitted = np.polynomial.polynomial.polyfit(lengths, totals, deg=len(lengths) - 1)
+        # The fit leaves rounding noise where a term is zero.
+        coefficients = [max(0.0, round(float(coefficient), 3)) for coefficient in fitted]
+        return ActivationSize(*coefficients)
 
     return Footprint(
-        half=growth(half=True),
-        fp32=growth(half=False),
-        widest=max(runs[0].sizes(half=True)) / lengths[0],
-        largest_merged=2 * max(merged, default=0),
+        in_16_bits=activation_size(HALF),
+        in_fp32=activation_size(FP32),
+        widest_bytes_per_token=max(runs[0].sizes(HALF)) / lengths[0],
+        largest_merged_bytes=HALF * max(merged_params, default=0),
         head_sizes=tuple(sorted(runs[0].head_sizes)),
     )

@@ -1,4 +1,4 @@
-"""Reads the rows of a shared prefix once for each example that has it."""
+"""Reads the rows of a shared prefix once for each sequence that has it."""
 
 from __future__ import annotations
 

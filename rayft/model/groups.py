@@ -28,5 +28,8 @@ def sharding_mesh(device: torch.device, shard_size: int | None = None) -> Device
     if shard_size is None or shard_size == dist.get_world_size():
         return init_device_mesh(device.type, (dist.get_world_size(),))
     ranks = consecutive_ranks(shard_size)
-    groups = [own_group(ranks.T), own_group(ranks)]
-    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
+    replicate_group = own_group(ranks.T)
+    shard_group = own_group(ranks)
+    return DeviceMesh.from_group(
+        [replicate_group, shard_group], device.type, ranks, mesh_dim_names=("replicate", "shard")
+    )

@@ -14,13 +14,18 @@ from torch import Tensor
 from rayft.model.sequence_parallel import SequenceParallelGroup
 
 _ASCEND_MAX_SEQUENCES = 1024
+_ASCEND_MASK_SIZE = 2048
+# Both are aligned at the last key.
+_ASCEND_CAUSAL_MODE = 3
+_ASCEND_BAND_MODE = 4
+_HOPPER_COMPUTE_CAPABILITY = 9
 
 
 class VarlenMetadata:
-    """Where the examples lie in the row. Not a dataclass, because FSDP would copy one in every layer.
+    """Where the sequences lie in the row. Not a dataclass, because FSDP would copy one in every layer.
 
-    With shared prefixes an example has more keys than queries, and `keys` says where in the row all of them are. Its
-    queries are then its last tokens.
+    With shared prefixes a sequence has more keys than queries, and `key_indices` says where in the row all of them
+    are. Its queries are then its last tokens.
     """
 
     def __init__(
@@ -29,13 +34,13 @@ class VarlenMetadata:
         device: torch.device,
         kernel: str | None = None,
         key_lengths: list[int] | None = None,
-        keys: Tensor | None = None,
+        key_indices: Tensor | None = None,
         sp_group: SequenceParallelGroup | None = None,
     ) -> None:
         self.lengths = lengths
         self.key_lengths = key_lengths or lengths
         self.kernel = kernel
-        self.keys = keys
+        self.key_indices = key_indices
         self.sp_group = sp_group
         if kernel in ("flash", "flash3"):
             self.offsets = _offsets(self.lengths, device)
@@ -51,7 +56,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def ungroup(states: Tensor, query: Tensor) -> Tensor:
+def repeat_kv(states: Tensor, query: Tensor) -> Tensor:
+    """Keys or values with one head for each query head."""
     groups = query.shape[1] // states.shape[1]
     return states.repeat_interleave(groups, dim=1) if groups > 1 else states
 
@@ -64,20 +70,26 @@ def kernels_to_try(family: str, device: torch.device) -> list[str]:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    major, _ = torch.cuda.get_device_capability(device)
+    return major == _HOPPER_COMPUTE_CAPABILITY
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: float, window: int | None) -> Any:
     from torch.nn.attention.varlen import varlen_attn
 
-    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    # How many earlier keys a query sees. -1 is all of them.
+    left_window = window - 1 if window else -1
+    options: dict[str, Any] = {"scale": scale, "window_size": (left_window, 0)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = q.shape[1] != k.shape[1]
     else:
-        k, v = ungroup(k, q), ungroup(v, q)
-    longest = max(varlen.lengths)
-    longest_keys = max(varlen.key_lengths)
-    return varlen_attn(q, k, v, varlen.offsets, varlen.key_offsets, longest, longest_keys, **options)
+        k = repeat_kv(k, q)
+        v = repeat_kv(v, q)
+    max_query_length = max(varlen.lengths)
+    max_key_length = max(varlen.key_lengths)
+    return varlen_attn(q, k, v, varlen.offsets, varlen.key_offsets, max_query_length, max_key_length, **options)
 
 
 def _flash3(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: float, window: int | None) -> Any:
@@ -99,17 +111,20 @@ def _flash3(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: floa
 
 @cache
 def _ascend_mask(device: torch.device) -> Tensor:
-    """The kernel takes this one mask, true where attention is barred, and stretches it to any length."""
-    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+    """The kernel takes this one mask, true where attention is masked, and stretches it to any length."""
+    return torch.ones(_ASCEND_MASK_SIZE, _ASCEND_MASK_SIZE, dtype=torch.bool, device=device).triu(1)
 
 
 def _ascend(q: Tensor, k: Tensor, v: Tensor, varlen: VarlenMetadata, scale: float, window: int | None) -> Any:
     from torch_npu import npu_fusion_attention
 
-    # Mode 3 is causal and mode 4 a band, both aligned at the last key. The spelling is torch_npu's.
-    sparsity = {"sparse_mode": 4, "pre_tockens": window - 1, "next_tockens": 0} if window else {"sparse_mode": 3}
+    sparsity = {"sparse_mode": _ASCEND_CAUSAL_MODE}
+    if window:
+        # The spelling is torch_npu's.
+        sparsity = {"sparse_mode": _ASCEND_BAND_MODE, "pre_tockens": window - 1, "next_tockens": 0}
     outputs = []
-    start = key_start = 0
+    start = 0
+    key_start = 0
     for first in range(0, len(varlen.lengths), _ASCEND_MAX_SEQUENCES):
         sequences = slice(first, first + _ASCEND_MAX_SEQUENCES)
         ends = list(accumulate(varlen.lengths[sequences]))

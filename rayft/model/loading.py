@@ -20,29 +20,29 @@ from rayft import storage
 from rayft.errors import InputError, first_line
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.packed_model import decoder_layers
-from rayft.model.tokens import token_rows
+from rayft.model.tokens import trainable_token_indices
 
 if TYPE_CHECKING:
-    from rayft.config import Config
+    from rayft.config import Config, ResolvedConfig
 
 
 def load_model(
-    config: Config, capabilities: ModelCapabilities, special_ids: list[int], recomputed_layers: int | None = None
+    config: ResolvedConfig, capabilities: ModelCapabilities, special_ids: list[int], recomputed_layers: int
 ) -> Any:
     lm = load_base(config, capabilities.attention)
-    if config.gradient_checkpointing:
+    if recomputed_layers:
         recompute_layers(lm, recomputed_layers)
     return make_trainable(lm, config, special_ids).train()
 
 
-def recompute_layers(lm: Any, count: int | None) -> None:
-    """Gradient checkpointing for the first `count` layers, or for all.
+def recompute_layers(lm: Any, count: int) -> None:
+    """Gradient checkpointing for the first `count` layers, or for all in a model that cannot do otherwise.
 
     The first, because the backward pass reaches them when the other layers' activations are already gone.
     """
     enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
     enable({"use_reentrant": False})
-    if count is not None and can_recompute_some(lm):
+    if can_recompute_some(lm):
         for layer in decoder_layers(lm)[count:]:
             layer.gradient_checkpointing = False
 
@@ -56,7 +56,7 @@ def can_recompute_some(lm: Any) -> bool:
 def load_base(config: Config, attention: str | None) -> Any:
     """The model with its weights still mapped from their files, which costs this process no memory of its own."""
     try:
-        lm, found = AutoModelForCausalLM.from_pretrained(
+        lm, loading_info = AutoModelForCausalLM.from_pretrained(
             storage.on_this_node(config.model),
             revision=config.model_revision or None,
             dtype="auto",
@@ -68,7 +68,8 @@ def load_base(config: Config, attention: str | None) -> Any:
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights of {config.model}: {first_line(error)}") from error
-    if missing := sorted(found["missing_keys"]):
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
         raise InputError(
             f"{config.model} lacks {len(missing)} weights, such as {missing[0]}, which would start out random. "
             "Give a complete causal language model."
@@ -90,56 +91,79 @@ def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> 
 
 
 def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
-    towers = _unused_towers(lm)
-    if config.train_type == "full":
-        for name in towers:
-            lm.get_submodule(name).requires_grad_(False)
-        return lm
-    linear_layers = [name for name, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    names = sorted({name.rpartition(".")[2] for name in linear_layers})
-    cure = f"Give all-linear alone, or some of: {', '.join(names)}."
-    all_linear = config.target_modules == ["all-linear"]
-    for target in [] if all_linear else config.target_modules:
-        # PEFT passes over a name that matches nothing, as long as another one does.
-        if not any(f".{name}".endswith(f".{target}") for name, _ in lm.named_modules()):
-            raise InputError(f"target_modules: {config.model} has no layer named {target!r}. {cure}")
-    lora = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha,
-        lora_dropout=config.lora_dropout,
-        target_modules="all-linear" if all_linear else config.target_modules,
-        exclude_modules=f"({'|'.join(map(re.escape, towers))})\\..*" if towers else None,
-        trainable_token_indices=token_rows(lm, special_ids) if config.train_special_tokens and special_ids else None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
-    )
+    if config.train_type == "lora":
+        return _add_adapters(lm, config, special_ids)
+    for name in _unused_towers(lm):
+        lm.get_submodule(name).requires_grad_(False)
+    return lm
+
+
+def _add_adapters(lm: Any, config: Config, special_ids: list[int]) -> Any:
+    lora_config = _lora_config(lm, config, special_ids)
     torch.manual_seed(config.seed)
     try:
         with _looking_like_fp32(lm):
-            adapted = get_peft_model(lm, lora)
+            adapted = get_peft_model(lm, lora_config)
     except ValueError as error:
         if "lora_dropout" in str(error):
-            cure = "Use --lora_dropout 0, or leave the experts out of --target_modules."
-        raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {cure}") from error
+            advice = "Use --lora_dropout 0, or leave the experts out of --target_modules."
+        else:
+            advice = _suggest_targets(lm)
+        raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {advice}") from error
     for module in adapted.modules():
-        # PEFT would keep an fp32 copy of each adapter's input. Autocast takes the adapter to its input's dtype instead.
+        # PEFT would save an fp32 copy of each adapter's input. Autocast casts the adapter to its input's dtype instead.
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False
     return adapted
 
 
+def _lora_config(lm: Any, config: Config, special_ids: list[int]) -> LoraConfig:
+    all_linear = config.target_modules == ["all-linear"]
+    if not all_linear:
+        _check_targets_exist(lm, config)
+    towers = "|".join(re.escape(name) for name in _unused_towers(lm))
+    trains_tokens = config.train_special_tokens and special_ids
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        target_modules="all-linear" if all_linear else config.target_modules,
+        exclude_modules=rf"({towers})\..*" if towers else None,
+        trainable_token_indices=trainable_token_indices(lm, special_ids) if trains_tokens else None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
+    )
+
+
+def _check_targets_exist(lm: Any, config: Config) -> None:
+    """PEFT ignores a name that matches nothing, as long as another one matches."""
+    for target in config.target_modules:
+        if not any(f".{name}".endswith(f".{target}") for name, _ in lm.named_modules()):
+            raise InputError(f"target_modules: {config.model} has no layer named {target!r}. {_suggest_targets(lm)}")
+
+
+def _suggest_targets(lm: Any) -> str:
+    paths = [path for path, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    # PEFT may have failed after it adapted some layers. Its own modules are not targets.
+    names = {path.removesuffix(".base_layer").rpartition(".")[2] for path in paths if ".lora_" not in path}
+    return f"Give all-linear alone, or some of: {', '.join(sorted(names))}."
+
+
 @contextmanager
 def _looking_like_fp32(lm: Any) -> Iterator[None]:
-    """PEFT rounds an adapter's first values to its layer's dtype. They should follow from the seed alone."""
-    output = lm.get_output_embeddings()
-    layers = [module for module in lm.modules() if isinstance(module, nn.Linear | Conv1D) and module is not output]
-    weights = {layer.weight: layer.weight.data for layer in layers}
-    for weight, data in weights.items():
+    """PEFT rounds an adapter's initial weights to its layer's dtype. They should follow from the seed alone.
+
+    So for this time, each linear layer's weight is an fp32 placeholder of its shape, which takes no memory.
+    """
+    output_layer = lm.get_output_embeddings()
+    linear_layers = [module for module in lm.modules() if isinstance(module, nn.Linear | Conv1D)]
+    originals = {layer.weight: layer.weight.data for layer in linear_layers if layer is not output_layer}
+    for weight, data in originals.items():
         weight.data = data.new_zeros((), dtype=torch.float32).expand(data.shape)
     try:
         yield
     finally:
-        for weight, data in weights.items():
+        for weight, data in originals.items():
             weight.data = data
 
 

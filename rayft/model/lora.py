@@ -1,6 +1,7 @@
 """LoRA with fewer passes over the activations than PEFT makes: result + scaling * B(A(x)).
 
 Layers that read the same input, as q, k and v do, share one product for their A. B's product is added in place.
+This plugs into PEFT as a `LoraVariant`. tests/model/test_adapters.py checks what it relies on.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class _Pending(threading.local):
         self.parts: list[Tensor | None] = []
 
 
-class _Group:
+class _SharedInputGroup:
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers
         self.pending = _Pending()
@@ -38,37 +39,39 @@ class _Group:
         parts = list(pending.parts) if pending.x is x else []
         if not parts or parts[index] is None:
             weights = [layer.lora_A[adapter].weight for layer in self.layers]
-            parts = list(F.linear(x, torch.cat(weights)).split([weight.shape[0] for weight in weights], dim=-1))
-        own = parts[index]
-        assert own is not None
+            ranks = [weight.shape[0] for weight in weights]
+            parts = list(F.linear(x, torch.cat(weights)).split(ranks, dim=-1))
+        result = parts[index]
+        assert result is not None
         parts[index] = None
         is_done = all(part is None for part in parts)
         pending.x = None if is_done else x
         pending.parts = [] if is_done else parts
-        return own
+        return result
 
 
-class _Fused(LoraVariant):
+class _FusedVariant(LoraVariant):
     """Only for training: the adapter that is saved is a plain one."""
 
-    def __init__(self, group: _Group | None = None, index: int = 0) -> None:
+    def __init__(self, group: _SharedInputGroup | None = None, index: int = 0) -> None:
         self.group = group
         self.index = index
 
     def forward(self, module: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
         if self.group:
-            low = self.group.project(self.index, active_adapter, x)
+            low_rank = self.group.project(self.index, active_adapter, x)
         else:
-            low = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
-        up = module.lora_B[active_adapter]
+            low_rank = module.lora_A[active_adapter](module.lora_dropout[active_adapter](x))
+        lora_b = module.lora_B[active_adapter]
         scaling = module.scaling[active_adapter]
         # After a bias, the result is a view, and to change that in place would cost a copy of its gradient.
-        in_place = module.base_layer.bias is None and result.ndim == 3 and len(result) == 1
+        can_add_in_place = module.base_layer.bias is None and result.ndim == 3 and len(result) == 1
         # The compiler folds the sum into the next kernel by itself.
-        if torch.compiler.is_compiling() or not in_place or low.dtype != result.dtype:
-            return result + up(low * scaling)
+        if torch.compiler.is_compiling() or not can_add_in_place or low_rank.dtype != result.dtype:
+            return result + lora_b(low_rank * scaling)
         # With this layout, the weight's gradient is a wide product, which is several times as fast as a tall one.
-        return result.baddbmm_(low, up.weight.T.to(result.dtype).contiguous()[None], alpha=scaling)
+        transposed_weight = lora_b.weight.T.to(result.dtype).contiguous()
+        return result.baddbmm_(low_rank, transposed_weight[None], alpha=scaling)
 
 
 def fuse_adapters(lm: Any) -> None:
@@ -76,23 +79,25 @@ def fuse_adapters(lm: Any) -> None:
     for parent in lm.modules():
         adapted: dict[str, Any] = {name: child for name, child in parent.named_children() if type(child) is Linear}
         for layer in adapted.values():
-            _use(layer, _Fused())
+            _set_variant(layer, _FusedVariant())
         for names in _SAME_INPUT:
             layers = [adapted[name] for name in names if name in adapted]
             if _can_share_a_product(layers):
-                group = _Group(layers)
+                group = _SharedInputGroup(layers)
                 for index, layer in enumerate(layers):
-                    _use(layer, _Fused(group, index))
+                    _set_variant(layer, _FusedVariant(group, index))
 
 
-def _use(layer: Any, variant: _Fused) -> None:
-    layer.lora_variant.update(dict.fromkeys(layer.lora_A, variant))
+def _set_variant(layer: Any, variant: _FusedVariant) -> None:
+    for adapter in layer.lora_A:
+        layer.lora_variant[adapter] = variant
 
 
 def _can_share_a_product(layers: list[Any]) -> bool:
     """With dropout, each adapter sees another input."""
     has_dropout = any(isinstance(dropout, nn.Dropout) for layer in layers for dropout in layer.lora_dropout.values())
-    return len(layers) > 1 and len({layer.in_features for layer in layers}) == 1 and not has_dropout
+    input_sizes = {layer.in_features for layer in layers}
+    return len(layers) > 1 and len(input_sizes) == 1 and not has_dropout
 
 
 def has_only_linear_adapters(lm: Any) -> bool:

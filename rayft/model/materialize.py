@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,25 +16,44 @@ from rayft.model.quantized import quantize
 def materialize(
     model: PackedModel, dtype: torch.dtype, trained_dtype: torch.dtype, quantized: bool, copy: bool = False
 ) -> Iterator[nn.Module]:
-    """Each layer and then the whole model, once its remaining parameters are on the device in their precision.
+    """Yields each layer and then the whole model, once its parameters are on the device in their dtype.
 
     An engine that writes to the weights needs a `copy`: a page of a mapped file that was written is never freed.
     """
-    kept = {*(model.lm._keep_in_fp32_modules_strict or ())}
-    kept |= {*(model.lm._keep_in_fp32_modules or ())} if dtype == torch.float16 else set()
+    fp32_patterns = _fp32_patterns(model.lm, dtype)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    layers = decoder_layers(model.lm)
-    inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    outside = [parameter for parameter in model.parameters() if id(parameter) not in inside]
-    for piece in [*layers, model]:
-        for parameter in outside if piece is model else piece.parameters():
-            precise = any(re.search(pattern, names[id(parameter)]) for pattern in kept)
-            wanted = trained_dtype if parameter.requires_grad else torch.float32 if precise else dtype
-            parameter.data = parameter.data.to(
-                model.device, wanted if parameter.is_floating_point() else None, copy=copy
-            )
-        for buffer in piece.buffers():
+
+    def target_dtype(parameter: nn.Parameter) -> torch.dtype | None:
+        if not parameter.is_floating_point():
+            return None
+        if parameter.requires_grad:
+            return trained_dtype
+        if any(re.search(pattern, names[id(parameter)]) for pattern in fp32_patterns):
+            return torch.float32
+        return dtype
+
+    def move(parameters: Iterable[nn.Parameter], buffers: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            parameter.data = parameter.data.to(model.device, target_dtype(parameter), copy=copy)
+        for buffer in buffers:
             buffer.data = buffer.data.to(model.device)
-        if quantized and piece is not model:
-            quantize(piece)
-        yield piece
+
+    layers = decoder_layers(model.lm)
+    # Found first, since sharding and quantizing replace the layers' parameters.
+    in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    outside_layers = [parameter for parameter in model.parameters() if id(parameter) not in in_layers]
+    for layer in layers:
+        move(layer.parameters(), layer.buffers())
+        if quantized:
+            quantize(layer)
+        yield layer
+    move(outside_layers, model.buffers())
+    yield model
+
+
+def _fp32_patterns(lm: Any, dtype: torch.dtype) -> set[str]:
+    """For the names of the weights that transformers would keep in fp32."""
+    patterns = set(lm._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        patterns.update(lm._keep_in_fp32_modules or ())
+    return patterns

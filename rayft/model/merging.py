@@ -18,32 +18,50 @@ def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
     for module in adapted.modules():
         if isinstance(module, BaseTunerLayer):
             adapters[module.get_base_layer()].append(module)
-    owners: dict[Tensor, nn.Module] = {
+    layer_of: dict[Tensor, nn.Module] = {
         parameter: layer for layer in adapters for parameter in layer.parameters(recurse=False)
     }
-    ready: dict[Tensor, Tensor] = {}
+    # A layer's weight and bias are merged together. Each waits here until it is asked for.
+    merged: dict[Tensor, Tensor] = {}
 
-    def merged(parameter: Tensor) -> Tensor:
-        if parameter in owners and parameter not in ready:
-            mapped = {own: own.data for own in owners[parameter].parameters(recurse=False)}
-            for own in mapped:
-                own.data = own.data.float().clone()
-            for adapter in adapters[owners[parameter]]:
-                adapter.merge()
-            for own, data in mapped.items():
-                ready[own], own.data = own.data, data
-        return ready.pop(parameter, parameter)
+    def merged_value(parameter: Tensor) -> Tensor:
+        if parameter in layer_of and parameter not in merged:
+            layer = layer_of[parameter]
+            merged.update(_merge_layer(layer, adapters[layer]))
+        return merged.pop(parameter, parameter)
 
-    return adapted.unload(), merged
+    return adapted.unload(), merged_value
+
+
+def _merge_layer(layer: nn.Module, adapters: list[Any]) -> dict[Tensor, Tensor]:
+    """PEFT merges in place, so it gets fp32 copies. The layer then gets its mapped weights back."""
+    originals = {parameter: parameter.data for parameter in layer.parameters(recurse=False)}
+    for parameter in originals:
+        parameter.data = parameter.data.float().clone()
+    for adapter in adapters:
+        adapter.merge()
+    merged: dict[Tensor, Tensor] = {}
+    for parameter, original in originals.items():
+        merged[parameter] = parameter.data
+        parameter.data = original
+    return merged
 
 
 def _untie_if_adapted(adapted: Any) -> None:
     """An adapter on the embeddings or on the output layer changes only that side of a weight that they share."""
     lm = adapted.get_base_model()
-    sides = [lm.get_input_embeddings(), lm.get_output_embeddings()]
-    if not any(isinstance(side, LoraLayer) for side in sides):
+    embeddings = lm.get_input_embeddings()
+    output_layer = lm.get_output_embeddings()
+    if not isinstance(embeddings, LoraLayer) and not isinstance(output_layer, LoraLayer):
         return
-    embeddings, output = (next(m for m in side.modules() if "weight" in m._parameters) for side in sides)
-    if embeddings.weight is output.weight:
-        output.weight = nn.Parameter(output.weight.data)
-        lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
+    embeddings = _innermost_layer(embeddings)
+    output_layer = _innermost_layer(output_layer)
+    if embeddings.weight is output_layer.weight:
+        output_layer.weight = nn.Parameter(output_layer.weight.data)
+        lm.config.tie_word_embeddings = False
+        lm.config.get_text_config().tie_word_embeddings = False
+
+
+def _innermost_layer(wrapped: nn.Module) -> Any:
+    """The module that owns the weight, inside any of PEFT's wrappers."""
+    return next(module for module in wrapped.modules() if "weight" in dict(module.named_parameters(recurse=False)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from rayft.config import Config
 from rayft.errors import InputError
@@ -27,26 +29,100 @@ class ModelOutline:
 def check_model(config: Config, model_config: Any, max_length: int, special_ids: list[int]) -> ModelOutline:
     lm = outline_model(model_config, config, special_ids)
     capabilities = probe_capabilities(model_config, max_length, config.trust_remote_code).with_adapters_of(lm)
-    trainable_params = sum(p.numel() for p in lm.parameters() if p.requires_grad)
-    shape = ModelShape.of(
-        lm,
-        decoder_layers(lm),
-        config.lora_rank,
-        eager=capabilities.attention == "eager",
-        whole_logits=not capabilities.chunked_loss,
-        separate_experts=has_separate_experts(lm),
-    )
-    shape = replace(
-        shape,
-        separable=capabilities.separable,
-        has_dropout=capabilities.has_dropout,
-        reentrant=capabilities.separable and has_only_linear_adapters(lm) and not config.trust_remote_code,
-        flat=capabilities.padding_free,
-        can_recompute_some=can_recompute_some(lm),
-        footprints=measure_footprints(lm, eager=capabilities.attention == "eager"),
-    )
-    if config.quant_bits and shape.linear_params < (shape.num_params - shape.outer_params) / 2:
+    trainable_params = sum(parameter.numel() for parameter in lm.parameters() if parameter.requires_grad)
+    shape = _read_shape(lm, config, capabilities)
+    params_in_layers = shape.num_params - shape.outer_params
+    if config.quant_bits and shape.linear_params < params_in_layers / 2:
         raise InputError(
             f"Most weights of {config.model} are in experts, which stay in 16 bits. Leave --quant_bits out."
         )
-    return ModelOutline(capabilities, shape, trainable_params, max_length)
+    return ModelOutline(
+        capabilities=capabilities, shape=shape, trainable_params=trainable_params, max_length=max_length
+    )
+
+
+def _read_shape(lm: Any, config: Config, capabilities: ModelCapabilities) -> ModelShape:
+    """`lm` has no weights, and has its adapters if there are any. It cannot be used afterwards."""
+    text_config = lm.config.get_text_config()
+    layers = decoder_layers(lm)
+    num_heads = getattr(text_config, "num_attention_heads", 1)
+    key_heads = getattr(text_config, "num_key_value_heads", None) or num_heads
+    head_size = getattr(text_config, "head_dim", None) or text_config.hidden_size // num_heads
+    largest_layer = max(layers, key=lambda layer: _count_base_params(lm, layer), default=lm)
+    module_names = [name for name, _ in largest_layer.named_modules()]
+    eager = capabilities.attention == "eager"
+    return ModelShape(
+        layers=len(layers) or text_config.num_hidden_layers,
+        hidden_size=text_config.hidden_size,
+        vocab_size=text_config.vocab_size,
+        num_heads=num_heads,
+        intermediate_size=_active_intermediate_size(text_config),
+        query_size=num_heads * head_size,
+        key_size=key_heads * head_size,
+        norm_size=_norm_size(module_names, text_config.hidden_size, (num_heads + key_heads) * head_size),
+        gated_mlp=any("gate" in name for name in module_names),
+        **_count_params(lm, layers, config.lora_rank),
+        eager_heads=num_heads if eager else 0,
+        whole_logits=not capabilities.chunked_loss,
+        has_experts=bool(getattr(text_config, "num_experts_per_tok", None)),
+        separate_experts=has_separate_experts(lm),
+        has_logit_softcap=bool(getattr(text_config, "final_logit_softcapping", None)),
+        model_type=text_config.model_type,
+        padding_free=capabilities.padding_free,
+        separable=capabilities.separable,
+        has_dropout=capabilities.has_dropout,
+        reentrant=capabilities.separable and has_only_linear_adapters(lm) and not config.trust_remote_code,
+        can_recompute_some=can_recompute_some(lm),
+        # Last, because measuring changes the model.
+        footprints=measure_footprints(lm, eager),
+    )
+
+
+def _active_intermediate_size(text_config: Any) -> int:
+    """The width of the MLP that a token passes through. With experts, that is the active and the shared ones."""
+    dense = getattr(text_config, "intermediate_size", None) or getattr(text_config, "n_inner", None)
+    dense = dense or 4 * text_config.hidden_size
+    if isinstance(dense, list):
+        dense = max(dense)
+    active_experts = getattr(text_config, "num_experts_per_tok", None)
+    if not active_experts:
+        return dense
+    per_expert = getattr(text_config, "moe_intermediate_size", None) or dense
+    return active_experts * per_expert + getattr(text_config, "shared_expert_intermediate_size", 0)
+
+
+def _norm_size(module_names: list[str], hidden_size: int, query_and_key_size: int) -> int:
+    """The features per token that pass through a norm in the layer with these modules."""
+    children = [name for name in module_names if "." not in name]
+    layer_norms = sum("norm" in name or name.startswith("ln_") for name in children)
+    qk_norm_pairs = sum(name.endswith(("q_norm", "k_norm")) for name in module_names) // 2
+    return max(1, layer_norms) * hidden_size + qk_norm_pairs * query_and_key_size
+
+
+def _count_params(lm: Any, layers: list[Any], lora_rank: int) -> dict[str, Any]:
+    """The fields of `ModelShape` that count parameters."""
+    num_params = _count_base_params(lm, lm)
+    per_layer = [_count_base_params(lm, layer) for layer in layers]
+    per_tensor = [parameter.numel() for parameter in lm.parameters()]
+    matrices = [
+        parameter
+        for layer in layers
+        for name, parameter in layer.named_parameters()
+        if parameter.ndim == 2 and "lora_" not in name
+    ]
+    # A model without adapters gets the size that they would have, so that the planner can suggest LoRA.
+    all_linear_adapter_params = lora_rank * sum(sum(matrix.shape) for matrix in matrices)
+    return {
+        "num_params": num_params,
+        "layer_params": max(per_layer, default=0),
+        "outer_params": num_params - sum(per_layer),
+        "largest_params": max(per_tensor),
+        "linear_params": sum(matrix.numel() for matrix in matrices),
+        "adapter_params": (sum(per_tensor) - num_params) or all_linear_adapter_params,
+    }
+
+
+def _count_base_params(lm: Any, module: nn.Module) -> int:
+    """The parameters in a module of `lm`, without its adapters."""
+    has_adapters = hasattr(lm, "peft_config")
+    return sum(parameter.numel() for parameter in module.parameters() if not (has_adapters and parameter.requires_grad))

@@ -59,7 +59,7 @@ class PackedModel(nn.Module):
     def outputs(self, batch: MicroBatch) -> Outputs:
         inputs = PackedInputs.of(batch)
         if self.sp_group:
-            inputs = inputs.sliced(self.sp_group.index, self.sp_group.size)
+            inputs = inputs.sliced(self.sp_group.rank, self.sp_group.size)
         arguments: dict[str, Any] = {"input_ids": self._tensor(inputs.input_ids)[None], "use_cache": False}
         if self.capabilities.padding_free:
             arguments["position_ids"] = self._tensor(inputs.position_ids)[None]
@@ -90,7 +90,7 @@ class PackedModel(nn.Module):
             device=self.device,
             kernel=self.kernel,
             key_lengths=inputs.key_lengths,
-            keys=None if inputs.key_indices is None else self._tensor(inputs.key_indices),
+            key_indices=None if inputs.key_indices is None else self._tensor(inputs.key_indices),
             sp_group=self.sp_group,
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from rayft.data.examples import Example, MicroBatch, Sequence
@@ -17,15 +18,16 @@ from rayft.model.capabilities import ModelCapabilities
 from rayft.model.packed_model import PackedModel
 from rayft.model.threads import limited_threads
 
-_VOCABULARY = 96
+_VOCAB_SIZE = 96
 _WINDOW = 6
 _LENGTHS = (19, 5, 11)
-_TOLERANCE = 1e-4
+_ABSOLUTE_TOLERANCE = 1e-4
+_RELATIVE_TOLERANCE = 2e-5
 _MAX_PARAMETERS = 200_000_000
 _CPU = torch.device("cpu")
 # Upper limits for the copy. Depth and head size stay: the order of layer types and rotary settings depend on them.
 _LIMITS = {
-    **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCABULARY),
+    **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCAB_SIZE),
     **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "n_inner", "ffn_dim"], 32),
     **dict.fromkeys(["shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"], 32),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
@@ -34,136 +36,176 @@ _LIMITS = {
     **dict.fromkeys(["sliding_window", "attention_chunk_size", "window_size"], _WINDOW),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
 }
+_MAX_HEADS = 2
 
 
 def probe_capabilities(config: Any, max_length: int, trust_remote_code: bool = False) -> ModelCapabilities:
-    """The fastest route that gives the stock model's losses."""
+    """The fastest way to run the model that gives the stock model's losses."""
     # On tensors this small, threads would mostly wait for each other.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), limited_threads(1):
         torch.manual_seed(0)
-        examples = [Sequence(torch.randint(1, _VOCABULARY, (n,)).numpy(), np.arange(n) > 0) for n in _LENGTHS]
+        sequences = [_random_sequence(length) for length in _LENGTHS]
         try:
             lm = _small_copy(config, trust_remote_code)
-            wanted = _stock_losses(lm, examples)
+            stock_losses = _stock_losses(lm, sequences)
         except Exception as error:  # Any model code may fail on a config that its authors never saw.
-            return ModelCapabilities(
-                "eager", False, (f"stock model code: a small copy did not run ({first_line(error)})",)
-            )
+            note = f"stock model code: a small copy did not run ({first_line(error)})"
+            return ModelCapabilities(attention="eager", chunked_loss=False, notes=(note,))
 
         notes = []
-        for attention in (FLAT_ATTENTION, "sdpa", "eager"):
-            problem = _mismatch(lm, ModelCapabilities(attention, chunked_loss=False), examples, wanted)
-            if attention == FLAT_ATTENTION:
-                problem = problem or _length_dependent_rope(config, max_length)
-                if problem:
-                    notes.append(f"one example per forward pass, with stock attention: {problem}")
-            if not problem:
-                break
-        separable = attention == FLAT_ATTENTION and _can_branch(lm, examples[0])
-        has_dropout = separable and _has_dropout(lm, examples[0])
+        attention = FLAT_ATTENTION
+        problem = _mismatch(lm, sequences, stock_losses, attention) or _length_dependent_rope(config, max_length)
+        if problem:
+            notes.append(f"one example per forward pass, with stock attention: {problem}")
+            attention = "eager" if _mismatch(lm, sequences, stock_losses, "sdpa") else "sdpa"
+        separable = attention == FLAT_ATTENTION and _can_branch(lm, sequences[0])
+        has_dropout = separable and _has_dropout(lm, sequences[0])
 
-        # A cap on the logits only shows when they are large.
-        lm.set_attn_implementation("eager")
-        if (output_layer := lm.get_output_embeddings()) is not None:
-            output_layer.weight = torch.nn.Parameter(torch.randn_like(output_layer.weight))
-        problem = _mismatch(lm, ModelCapabilities(attention), examples, _stock_losses(lm, examples))
+        problem = _chunked_loss_mismatch(lm, sequences, attention)
         if problem:
             notes.append(f"whole logits from the stock output layer: {problem}")
-        return ModelCapabilities(attention, not problem, tuple(notes), separable, has_dropout)
+        return ModelCapabilities(
+            attention=attention,
+            chunked_loss=not problem,
+            notes=tuple(notes),
+            separable=separable,
+            has_dropout=has_dropout,
+        )
+
+
+def _random_sequence(length: int) -> Sequence:
+    return Sequence(input_ids=torch.randint(1, _VOCAB_SIZE, (length,)).numpy(), loss_mask=np.arange(length) > 0)
+
+
+def _with_one_label(input_ids: np.ndarray, position: int) -> Sequence:
+    return Sequence(input_ids=input_ids, loss_mask=np.arange(len(input_ids)) == position)
+
+
+def _without_labels(input_ids: np.ndarray) -> Sequence:
+    return Sequence(input_ids=input_ids, loss_mask=np.zeros(len(input_ids), bool))
+
+
+def _small_config(config: Any) -> Any:
+    small = copy.deepcopy(config)
+    text_config = small.get_text_config()
+    for name in small.sub_configs:
+        tower: Any = getattr(small, name, None)
+        if tower is not text_config and hasattr(tower, "num_hidden_layers"):
+            tower.num_hidden_layers = 1
+    for name, limit in _LIMITS.items():
+        size = getattr(text_config, name, None)
+        if isinstance(size, int) and size > limit:
+            setattr(text_config, name, limit)
+    heads = getattr(text_config, "num_attention_heads", 0)
+    if heads > _MAX_HEADS:
+        text_config.hidden_size = text_config.hidden_size // heads * _MAX_HEADS
+        text_config.num_attention_heads = _MAX_HEADS
+        key_heads = getattr(text_config, "num_key_value_heads", None)
+        if key_heads:
+            # Grouped heads stay grouped.
+            text_config.num_key_value_heads = 1 if key_heads < heads else _MAX_HEADS
+    return small
 
 
 def _small_copy(config: Any, trust_remote_code: bool) -> Any:
-    small = copy.deepcopy(config)
-    text = small.get_text_config()
-    for name in small.sub_configs:
-        tower: Any = getattr(small, name, None)
-        if tower is not text and hasattr(tower, "num_hidden_layers"):
-            tower.num_hidden_layers = 1
-    for name, limit in _LIMITS.items():
-        if isinstance(value := getattr(text, name, None), int) and value > limit:
-            setattr(text, name, limit)
-    if (heads := getattr(text, "num_attention_heads", 0)) > 2:
-        text.hidden_size, text.num_attention_heads = text.hidden_size // heads * 2, 2
-        if key_heads := getattr(text, "num_key_value_heads", None):
-            text.num_key_value_heads = 1 if key_heads < heads else 2
+    small = _small_config(config)
     options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": trust_remote_code}
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(small, **options).num_parameters() > _MAX_PARAMETERS:
             raise ValueError("its config does not shrink")
     lm = AutoModelForCausalLM.from_config(small, **options).eval()
-    # At the usual small start, attention is nearly uniform and adds little, which would hide a wrong position or mask.
+    # With the usual small weights, attention is nearly uniform and adds little, and would hide
+    # a wrong position or mask.
+    std = 0.5 * lm.config.get_text_config().hidden_size ** -0.5
     for parameter in lm.parameters():
         if parameter.ndim == 2:
-            parameter.normal_(std=0.5 * lm.config.get_text_config().hidden_size ** -0.5)
+            parameter.normal_(std=std)
     return lm
 
 
-def _nll(model: PackedModel, sequences: list[Sequence], shared: list[int] | None = None) -> torch.Tensor:
+def _nll(model: PackedModel, sequences: list[Sequence], shared: list[int] | None = None) -> Tensor:
     batch = MicroBatch.pack([Example(sequence) for sequence in sequences], shared)
     return model.outputs(batch).nll_sum()
 
 
-def _stock_losses(lm: Any, examples: list[Sequence]) -> torch.Tensor:
-    rows = [torch.from_numpy(example.input_ids).long() for example in examples]
-    logits = [lm(input_ids=ids[None], use_cache=False).logits[0] for ids in rows]
-    return torch.cat([F.cross_entropy(x[:-1], ids[1:], reduction="none") for x, ids in zip(logits, rows, strict=True)])
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    return bool(torch.isclose(actual, expected, rtol=_RELATIVE_TOLERANCE, atol=_ABSOLUTE_TOLERANCE))
 
 
-def _mismatch(lm: Any, capabilities: ModelCapabilities, examples: list[Sequence], wanted: torch.Tensor) -> str | None:
+def _stock_losses(lm: Any, sequences: list[Sequence]) -> list[Tensor]:
+    """For each sequence, the loss of each token after the first."""
+    losses = []
+    for sequence in sequences:
+        input_ids = torch.from_numpy(sequence.input_ids).long()
+        logits = lm(input_ids=input_ids[None], use_cache=False).logits[0]
+        losses.append(F.cross_entropy(logits[:-1], input_ids[1:], reduction="none"))
+    return losses
+
+
+def _mismatch(
+    lm: Any, sequences: list[Sequence], stock_losses: list[Tensor], attention: str, chunked_loss: bool = False
+) -> str | None:
     """Compares single tokens' losses, since errors of either sign could cancel in a sum."""
+    # Pairs of a sequence and a position. A last token lies beyond the window.
+    labels = [(index, len(sequence.input_ids) - 1) for index, sequence in enumerate(sequences)]
+    # An earlier sequence leaks most into the first label after it.
+    labels.append((1, 1))
     try:
-        lm.set_attn_implementation(capabilities.attention)
-        if lm.config._attn_implementation != capabilities.attention:
+        lm.set_attn_implementation(attention)
+        if lm.config._attn_implementation != attention:
             return "its attention cannot be replaced"
-        model = PackedModel(lm, capabilities, _CPU)
-        first_label = 0
-        for index, example in enumerate(examples):
-            # The last token lies beyond the window, and the second is where an earlier example leaks most.
-            for position in (1, len(example.input_ids) - 1) if index == 1 else (len(example.input_ids) - 1,):
-                marked = [
-                    Sequence(e.input_ids, (np.arange(len(e.input_ids)) == position) & (e is example)) for e in examples
-                ]
-                got = _nll(model, marked if capabilities.padding_free else [marked[index]])
-                if not torch.isclose(got, wanted[first_label + position - 1], rtol=_TOLERANCE / 5, atol=_TOLERANCE):
-                    return "the result would differ from the stock model's"
-            first_label += len(example.input_ids) - 1
+        model = PackedModel(lm, ModelCapabilities(attention=attention, chunked_loss=chunked_loss), _CPU)
+        for index, position in labels:
+            row = [_without_labels(sequence.input_ids) for sequence in sequences]
+            row[index] = _with_one_label(sequences[index].input_ids, position)
+            loss = _nll(model, row if model.capabilities.padding_free else [row[index]])
+            if not _is_close(loss, stock_losses[index][position - 1]):
+                return "the result would differ from the stock model's"
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
         return first_line(error)
     return None
 
 
-def _can_branch(lm: Any, example: Sequence) -> bool:
-    """A model that also mixes neighbouring tokens outside attention would mix the wrong ones after a branch."""
-    trunk = len(example.input_ids) // 2
-    branch = np.concatenate([example.input_ids[:trunk], example.input_ids[:2]])
-    examples = [
-        Sequence(example.input_ids, example.loss_mask & False),
-        Sequence(branch, np.arange(len(branch)) == trunk + 1),
-    ]
+def _chunked_loss_mismatch(lm: Any, sequences: list[Sequence], attention: str) -> str | None:
+    lm.set_attn_implementation("eager")
+    output_layer = lm.get_output_embeddings()
+    if output_layer is not None:
+        # A cap on the logits only shows when they are large.
+        output_layer.weight = torch.nn.Parameter(torch.randn_like(output_layer.weight))
+    return _mismatch(lm, sequences, _stock_losses(lm, sequences), attention, chunked_loss=True)
+
+
+def _can_branch(lm: Any, sequence: Sequence) -> bool:
+    """A model that also mixes neighbouring tokens outside attention would mix the wrong ones after a shared prefix."""
+    prefix_length = len(sequence.input_ids) // 2
+    branch = np.concatenate([sequence.input_ids[:prefix_length], sequence.input_ids[:2]])
+    row = [_without_labels(sequence.input_ids), _with_one_label(branch, prefix_length + 1)]
     try:
         model = PackedModel(lm, ModelCapabilities(chunked_loss=False), _CPU)
-        got, wanted = (_nll(model, examples, shared) for shared in ([0, trunk], None))
-    except Exception:  # As above.
+        with_sharing = _nll(model, row, shared=[0, prefix_length])
+        without_sharing = _nll(model, row)
+    except Exception:  # The model can still run without sharing.
         return False
-    return bool(torch.isclose(got, wanted, rtol=_TOLERANCE / 5, atol=_TOLERANCE))
+    return _is_close(with_sharing, without_sharing)
 
 
-def _has_dropout(lm: Any, example: Sequence) -> bool:
+def _has_dropout(lm: Any, sequence: Sequence) -> bool:
     """Of any kind, under whatever name the config has for it."""
-    before = torch.get_rng_state()
-    _nll(PackedModel(lm.train(), ModelCapabilities(chunked_loss=False), _CPU), [example])
+    rng_state = torch.get_rng_state()
+    _nll(PackedModel(lm.train(), ModelCapabilities(chunked_loss=False), _CPU), [sequence])
     lm.eval()
-    return not torch.equal(before, torch.get_rng_state())
+    return not torch.equal(rng_state, torch.get_rng_state())
 
 
 def _length_dependent_rope(config: Any, max_length: int) -> str | None:
-    """These rotary embeddings change with the longest example in the row, at lengths far beyond the probe's."""
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+    """These rotary embeddings change with the longest sequence in the row, at lengths far beyond the probe's."""
+    text_config = config.get_text_config()
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
+    for settings in [rope, *by_layer_type]:
         kind = settings.get("rope_type", "")
         if kind == "longrope" or "dynamic" in kind:
-            threshold = settings.get("original_max_position_embeddings") or text.max_position_embeddings
+            threshold = settings.get("original_max_position_embeddings") or text_config.max_position_embeddings
             if max_length > threshold:
                 return f"its rotary embedding depends on the longest example, beyond {threshold} tokens"
     return None

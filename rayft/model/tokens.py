@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rayft.config import Config
 
-_SPARE_ROWS = 16
-# TrainedModel rows are about as far from each other as from zero.
-_ALIKE = 0.1
+# The last rows of a vocabulary are often padding, which is never trained.
+_PADDING_ROWS = 16
+# A row this close to another, relative to its norm, is untrained. Trained rows are as far apart as they are long.
+_UNTRAINED_DISTANCE = 0.1
 
 
-def token_rows(lm: Any, ids: list[int]) -> dict[str, list[int]]:
-    """PEFT's `trainable_token_indices`. It follows a tied output layer by itself."""
-    inputs, outputs = lm.get_input_embeddings(), lm.get_output_embeddings()
-    layers = [inputs] if outputs.weight is inputs.weight else [inputs, outputs]
-    return {name: ids for name, module in lm.named_modules() if module in layers}
+def trainable_token_indices(lm: Any, token_ids: list[int]) -> dict[str, list[int]]:
+    """For PEFT's setting of that name. PEFT follows a tied output layer by itself."""
+    embeddings = lm.get_input_embeddings()
+    output_layer = lm.get_output_embeddings()
+    layers = [embeddings] if output_layer.weight is embeddings.weight else [embeddings, output_layer]
+    return {name: token_ids for name, module in lm.named_modules() if module in layers}
 
 
 def untrained_token_warning(lm: Any, config: Config, tokenizer: Any, stop_ids: list[int]) -> str | None:
@@ -24,10 +26,13 @@ def untrained_token_warning(lm: Any, config: Config, tokenizer: Any, stop_ids: l
     if config.train_type != "lora" or config.train_special_tokens or "lm_head" in config.target_modules:
         return None
     weight = lm.get_output_embeddings().weight.detach()
-    spare = {*tokenizer.added_tokens_decoder, *range(len(weight))[-_SPARE_ROWS:]}
+    token_ids = range(len(weight))
+    likely_untrained = {*tokenizer.added_tokens_decoder, *token_ids[-_PADDING_ROWS:]}
     for stop in stop_ids:
-        row, others = weight[stop].float(), weight[[i for i in spare if i != stop and i < len(weight)]].float()
-        if (others - row).norm(dim=1).min() <= _ALIKE * row.norm():
+        row = weight[stop].float()
+        other_ids = [token_id for token_id in likely_untrained if token_id != stop and token_id in token_ids]
+        nearest_distance = (weight[other_ids].float() - row).norm(dim=1).min()
+        if nearest_distance <= _UNTRAINED_DISTANCE * row.norm():
             return (
                 f"The model has never learned {tokenizer.convert_ids_to_tokens(stop)}, which ends an answer, and LoRA "
                 "leaves its embedding frozen, so the result may never stop. Add --train_special_tokens."
@@ -38,7 +43,9 @@ def untrained_token_warning(lm: Any, config: Config, tokenizer: Any, stop_ids: l
 def unknown_stop_warning(lm: Any, config: Config, tokenizer: Any, stop_ids: list[int]) -> str | None:
     """PEFT takes its generation settings from the base model, and not from the adapter's folder."""
     known = lm.generation_config.eos_token_id
-    unknown = [stop for stop in stop_ids if stop not in (known if isinstance(known, list) else [known])]
+    if not isinstance(known, list):
+        known = [known]
+    unknown = [stop for stop in stop_ids if stop not in known]
     if config.train_type != "lora" or not unknown:
         return None
     return (

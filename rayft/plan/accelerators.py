@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from rayft.errors import InputError
 
+MIB = 2**20
 GIB = 2**30
 # No variable-length kernel takes larger heads. They go to SDPA.
 MAX_HEAD_SIZE = 256
@@ -15,10 +16,10 @@ MAX_HEAD_SIZE = 256
 @dataclass(frozen=True)
 class Accelerator:
     name: str
-    # What a program sees, which is a little below what the box says.
+    # What a program sees, which is a little below the nominal size.
     memory_bytes: int
     bf16: bool
-    # flash and ascend are variable-length kernels; sdpa takes one example at a time.
+    # flash and ascend are variable-length kernels; sdpa takes one sequence at a time.
     attention: str
     # Dense, in 16 bits, accumulating in fp32. 0 is unknown.
     teraflops: float
@@ -39,57 +40,93 @@ class Accelerator:
         return self.resource == "CPU"
 
 
-# Without a direct link, as between consumer cards, collectives pass through the host.
-_PCIE_3, _PCIE_4, _PCIE_5 = 5, 12, 25
+# In GB/s. Without a direct link, as between consumer GPUs, collectives pass through the host.
+_PCIE_3 = 5
+_PCIE_4 = 12
+_PCIE_5 = 25
+_HCCS = 100
+
+
+def _attention_kernel(resource: str, bf16: bool) -> str:
+    """Devices that are too old for bf16 are also too old for the variable-length kernels."""
+    if not bf16:
+        return "sdpa"
+    return "ascend" if resource == "NPU" else "flash"
 
 
 def _gpu(
-    name: str, mib: int, teraflops: float, memory_speed: int, link_speed: int, label: str, bf16: bool
+    name: str, *, mib: int, tflops: float, memory: int, link: int, label: str = "", bf16: bool = True
 ) -> Accelerator:
-    interconnect = "PCIe" if link_speed <= _PCIE_5 else "NVLink"
-    attention = "flash" if bf16 else "sdpa"
+    """`memory` and `link` are in GB/s. Ray's `label` is the name, unless it is given."""
     return Accelerator(
-        name, mib << 20, bf16, attention, teraflops, interconnect, (label,), "GPU", memory_speed, link_speed
+        name=name,
+        memory_bytes=mib * MIB,
+        bf16=bf16,
+        attention=_attention_kernel("GPU", bf16),
+        teraflops=tflops,
+        interconnect="PCIe" if link <= _PCIE_5 else "NVLink",
+        labels=(label or name,),
+        resource="GPU",
+        memory_speed=memory,
+        link_speed=link,
     )
 
 
-def _npu(name: str, mib: int, teraflops: float, memory_speed: int, chips: tuple[str, ...], bf16: bool) -> Accelerator:
-    labels = tuple(f"Ascend910{chip}" for chip in chips)
-    attention = "ascend" if bf16 else "sdpa"
-    return Accelerator(name, mib << 20, bf16, attention, teraflops, "HCCS", labels, "NPU", memory_speed, link_speed=100)
+def _npu(name: str, *, mib: int, tflops: float, memory: int, chips: list[str], bf16: bool = True) -> Accelerator:
+    return Accelerator(
+        name=name,
+        memory_bytes=mib * MIB,
+        bf16=bf16,
+        attention=_attention_kernel("NPU", bf16),
+        teraflops=tflops,
+        interconnect="HCCS",
+        labels=tuple(f"Ascend910{chip}" for chip in chips),
+        resource="NPU",
+        memory_speed=memory,
+        link_speed=_HCCS,
+    )
 
 
-CPU = Accelerator("CPU", 0, False, "sdpa", 0, "network", (), "CPU")
-# Of cards with one label, the first is planned for where the device cannot be asked.
+CPU = Accelerator(
+    name="CPU",
+    memory_bytes=0,
+    bf16=False,
+    attention="sdpa",
+    teraflops=0,
+    interconnect="network",
+    labels=(),
+    resource="CPU",
+)
+# Of several accelerators with one label, the first is assumed where the device cannot be asked.
 TABLE = (
-    _gpu("RTX-2080-Ti", 11_000, 54, 616, _PCIE_3, "GeForce-RTX-2080-Ti", bf16=False),
-    _gpu("RTX-3090", 24_200, 71, 936, _PCIE_4, "GeForce-RTX-3090", bf16=True),
-    _gpu("RTX-4090", 24_200, 165, 1008, _PCIE_4, "GeForce-RTX-4090", bf16=True),
-    _gpu("T4", 14_900, 65, 300, _PCIE_3, "T4", bf16=False),
-    _gpu("V100-16G", 16_100, 125, 900, 100, "V100", bf16=False),
-    _gpu("V100-32G", 32_500, 125, 900, 100, "V100", bf16=False),
-    _gpu("A10", 22_500, 125, 600, _PCIE_4, "A10", bf16=True),
-    _gpu("A10G", 22_500, 70, 600, _PCIE_4, "A10G", bf16=True),
-    _gpu("L4", 22_500, 121, 300, _PCIE_4, "L4", bf16=True),
-    _gpu("L40S", 45_400, 362, 864, _PCIE_4, "L40S", bf16=True),
-    _gpu("A100-40G", 40_300, 312, 1555, 200, "A100", bf16=True),
-    _gpu("A100-80G", 81_000, 312, 2039, 200, "A100", bf16=True),
-    _gpu("H100", 81_000, 989, 3350, 330, "H100", bf16=True),
-    _gpu("H100-PCIe", 81_000, 756, 2000, _PCIE_5, "H100", bf16=True),
-    # An NVL card's bridge joins only two or four of a node's cards.
-    _gpu("H100-NVL", 95_000, 835, 3900, _PCIE_5, "H100", bf16=True),
-    _gpu("H200", 143_000, 989, 4800, 330, "H200", bf16=True),
-    _gpu("H200-NVL", 143_000, 835, 4800, _PCIE_5, "H200", bf16=True),
-    _gpu("B200", 182_000, 2250, 8000, 600, "B200", bf16=True),
+    _gpu("RTX-2080-Ti", mib=11_000, tflops=54, memory=616, link=_PCIE_3, label="GeForce-RTX-2080-Ti", bf16=False),
+    _gpu("RTX-3090", mib=24_200, tflops=71, memory=936, link=_PCIE_4, label="GeForce-RTX-3090"),
+    _gpu("RTX-4090", mib=24_200, tflops=165, memory=1008, link=_PCIE_4, label="GeForce-RTX-4090"),
+    _gpu("T4", mib=14_900, tflops=65, memory=300, link=_PCIE_3, bf16=False),
+    _gpu("V100-16G", mib=16_100, tflops=125, memory=900, link=100, label="V100", bf16=False),
+    _gpu("V100-32G", mib=32_500, tflops=125, memory=900, link=100, label="V100", bf16=False),
+    _gpu("A10", mib=22_500, tflops=125, memory=600, link=_PCIE_4),
+    _gpu("A10G", mib=22_500, tflops=70, memory=600, link=_PCIE_4),
+    _gpu("L4", mib=22_500, tflops=121, memory=300, link=_PCIE_4),
+    _gpu("L40S", mib=45_400, tflops=362, memory=864, link=_PCIE_4),
+    _gpu("A100-40G", mib=40_300, tflops=312, memory=1555, link=200, label="A100"),
+    _gpu("A100-80G", mib=81_000, tflops=312, memory=2039, link=200, label="A100"),
+    _gpu("H100", mib=81_000, tflops=989, memory=3350, link=330),
+    _gpu("H100-PCIe", mib=81_000, tflops=756, memory=2000, link=_PCIE_5, label="H100"),
+    # An NVL bridge joins only two or four of a node's GPUs.
+    _gpu("H100-NVL", mib=95_000, tflops=835, memory=3900, link=_PCIE_5, label="H100"),
+    _gpu("H200", mib=143_000, tflops=989, memory=4800, link=330),
+    _gpu("H200-NVL", mib=143_000, tflops=835, memory=4800, link=_PCIE_5, label="H200"),
+    _gpu("B200", mib=182_000, tflops=2250, memory=8000, link=600),
     replace(
-        _gpu("MI300X", 196_000, 1307, 5300, 250, "", bf16=True),
+        _gpu("MI300X", mib=196_000, tflops=1307, memory=5300, link=250),
         interconnect="Infinity Fabric",
         labels=("AMD-Instinct-MI300X-OAM", "AMD-Instinct-MI300X-HF"),
     ),
     # The label Ascend910B belongs to the first chip. What is sold as the 910B has a digit after that.
-    _npu("Ascend-910", 30_000, 256, 1200, ("A", "B", "ProA", "ProB", "PremiumA"), bf16=False),
-    _npu("Ascend-910B", 62_000, 313, 1600, ("B3", "B2", "B1", "B2C"), bf16=True),
-    _npu("Ascend-910B4", 30_000, 0, 0, ("B4",), bf16=True),
+    _npu("Ascend-910", mib=30_000, tflops=256, memory=1200, chips=["A", "B", "ProA", "ProB", "PremiumA"], bf16=False),
+    _npu("Ascend-910B", mib=62_000, tflops=313, memory=1600, chips=["B3", "B2", "B1", "B2C"]),
+    _npu("Ascend-910B4", mib=30_000, tflops=0, memory=0, chips=["B4"]),
     CPU,
 )
 
@@ -99,75 +136,94 @@ class Hardware:
     accelerator: Accelerator
     # How many there are now. None if the cluster has none yet, or there is no cluster.
     count: int | None = None
-    # Host memory: for CPUs all of the cluster's, and otherwise one device's share of its node's.
+    # Host memory: for CPUs all of the cluster's, and otherwise one device's part of its node's.
     host_bytes: int | None = None
     # The label that the workers must be scheduled on, if any other node could take them.
     label: str | None = None
     warnings: tuple[str, ...] = ()
     # Those of `count` that are on the head, and so in none of an autoscaler's pools.
     on_the_head: int = 0
-    # Devices in a node. Unseen, a node is taken to have eight.
+    # Devices in a node. A node that has not been seen is assumed to have eight.
     per_node: int = 8
 
     def memory_each(self, workers: int) -> int:
-        return (self.host_bytes or 0) // workers if self.accelerator.is_cpu else self.accelerator.memory_bytes
+        """The bytes that each worker has for its tensors."""
+        if self.accelerator.is_cpu:
+            return (self.host_bytes or 0) // workers
+        return self.accelerator.memory_bytes
 
     @property
     def host_each(self) -> int:
-        """Unseen, a node is taken to have twice its devices' memory."""
+        """Host bytes for each device. A node that has not been seen is assumed to have twice its devices' memory."""
         return self.host_bytes or 2 * self.accelerator.memory_bytes
 
 
-def _key(name: str) -> str:
-    filler = r"nvidia|geforce|tesla|rtx|amd|instinct|huawei|ascend|sxm\d?|hbm\w*|oam|[^a-z0-9]"
+def _normalize(name: str) -> str:
+    """Drops what differs between the spellings of one accelerator's name."""
+    ignored = r"nvidia|geforce|tesla|rtx|amd|instinct|huawei|ascend|sxm\d?|hbm\w*|oam|[^a-z0-9]"
+    name = re.sub(ignored, "", name.lower())
     # The G of A100-80G is a unit. That of A10G is not.
-    return re.sub(r"(\d{3})gi?b?$", r"\1", re.sub(filler, "", name.lower()))
-
-
-def _with_label(label: str) -> list[Accelerator]:
-    return [card for card in TABLE if _key(label) in map(_key, card.labels)]
-
-
-def labelled(label: str) -> list[Accelerator]:
-    """The cards that a node with this label of Ray's may have. People also write such labels by hand."""
-    return list(dict.fromkeys([*_with_label(label), *matching(label)]))
+    return re.sub(r"(\d{3})gi?b?$", r"\1", name)
 
 
 def is_label(name: str, label: str) -> bool:
-    return _key(name) == _key(label)
+    return _normalize(name) == _normalize(label)
+
+
+def _with_label(label: str) -> list[Accelerator]:
+    return [accelerator for accelerator in TABLE if any(is_label(label, own) for own in accelerator.labels)]
+
+
+def labelled(label: str) -> list[Accelerator]:
+    """The accelerators that a node with this label of Ray's may have. People also write such labels by hand."""
+    return list(dict.fromkeys(_with_label(label) + matching(label)))
 
 
 def matching(name: str) -> list[Accelerator]:
-    """The cards that a name may mean."""
-    cards = [card for card in TABLE if _key(name) == _key(card.name)] or _with_label(name)
-    if cards:
-        return cards
+    """The accelerators that a name may mean."""
+    named = [accelerator for accelerator in TABLE if _normalize(name) == _normalize(accelerator.name)]
+    found = named or _with_label(name)
+    if found:
+        return found
     if "pcie" in name.lower():
         return matching(name.lower().replace("pcie", "").strip("-_ "))
-    # A size after a card that has only one, as in H100-80GB.
-    size = re.fullmatch(r"(.+?)[-_ ](\d+)gi?b?(.*)", name, re.I)
-    cards = matching(size[1] + size[3]) if size else []
-    return [card for card in cards if size and 0.9 < card.memory_bytes / (int(size[2]) * GIB) <= 1]
+    # A size after an accelerator that has only one, as in H100-80GB.
+    sized = re.fullmatch(r"(?P<before>.+?)[-_ ](?P<gib>\d+)gi?b?(?P<after>.*)", name, re.IGNORECASE)
+    if not sized:
+        return []
+    nominal_bytes = int(sized["gib"]) * GIB
+    found = matching(sized["before"] + sized["after"])
+    return [accelerator for accelerator in found if 0.9 < accelerator.memory_bytes / nominal_bytes <= 1]
 
 
 def by_name(name: str) -> Accelerator:
-    if not (cards := matching(name)):
+    found = matching(name)
+    if not found:
+        known = ", ".join(accelerator.name for accelerator in TABLE)
         raise InputError(
-            f"Unknown accelerator {name!r}. Choose from: {', '.join(card.name for card in TABLE)}. "
+            f"Unknown accelerator {name!r}. Choose from: {known}. "
             "Any other device is recognized when a node with it is in the cluster."
         )
-    return cards[0]
+    return found[0]
 
 
 def from_probe(label: str | None, resource: str, name: str, memory_bytes: int, bf16: bool) -> Accelerator:
     """A device as it describes itself, with the table's other facts if it is there."""
-    for cards in (matching(name), labelled(label or name)):
-        listed = [card for card in cards if (card.resource, card.bf16) == (resource, bf16)]
+    for found in (matching(name), labelled(label or name)):
+        listed = [accelerator for accelerator in found if accelerator.resource == resource and accelerator.bf16 == bf16]
         if not listed:
             continue
-        nearest = min(listed, key=lambda card: abs(card.memory_bytes - memory_bytes))
+        nearest = min(listed, key=lambda accelerator: abs(accelerator.memory_bytes - memory_bytes))
         if "pcie" in name.lower() and nearest.interconnect != "PCIe":
             nearest = replace(nearest, interconnect="PCIe", link_speed=_PCIE_4 if bf16 else _PCIE_3)
         return replace(nearest, memory_bytes=memory_bytes)
-    attention = "sdpa" if not bf16 else "ascend" if resource == "NPU" else "flash"
-    return Accelerator(name, memory_bytes, bf16, attention, 0, "unknown", (label,) if label else (), resource)
+    return Accelerator(
+        name=name,
+        memory_bytes=memory_bytes,
+        bf16=bf16,
+        attention=_attention_kernel(resource, bf16),
+        teraflops=0,
+        interconnect="unknown",
+        labels=(label,) if label else (),
+        resource=resource,
+    )

@@ -8,28 +8,31 @@ from typing import Any
 from rayft.config import PER_DEVICE, Config, ResolvedConfig
 from rayft.data.partition import Partitioner
 from rayft.data.startup import DataSize
-from rayft.errors import InputError
+from rayft.plan import fitting
 from rayft.plan.accelerators import CPU, Hardware
-from rayft.plan.explaining import advice, flags, reasons
-from rayft.plan.fitting import CPU_TOKENS, LEAST_FREE, USABLE, PlanRequest, gibibytes
-from rayft.plan.memory import Candidate, estimate
+from rayft.plan.candidate import Candidate
+from rayft.plan.explaining import advice, reasons
+from rayft.plan.memory import estimate
 from rayft.plan.precision import choose_precision
-from rayft.plan.refusals import refuse_pairings
+from rayft.plan.refusals import check_settings
+from rayft.plan.remedies import warn_or_refuse
+from rayft.plan.request import FixedSettings, PlanRequest
 from rayft.plan.shape import ModelShape
 from rayft.plan.speed import Workload
+from rayft.plan.speedups import has_dropout, why_not_compile, why_not_share_prefixes, why_not_worth_compiling
 from rayft.plan.step_size import StepSettings, estimate_steps, resolve_steps
-
-# About what compiling takes, with nothing in the compiler's cache.
-_COMPILE_SECONDS = 90
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`num_workers` is an elastic run's most, and the estimates hold for its fewest."""
+    """The fields are the keys of plan.json.
+
+    In an elastic run, `num_workers` is the maximum, and the estimates are for the minimum.
+    """
 
     accelerator: str
     strategy: str
-    # The workers that share one copy of the model, under fsdp.
+    # The workers that hold one copy of the model together, under fsdp.
     fsdp_shard_size: int | None
     offload: bool
     torch_dtype: str
@@ -64,156 +67,132 @@ def choose_plan(
     has_deepspeed: bool = True,
     data: DataSize | None = None,
 ) -> Plan:
-    """Without `data`, the run is taken to be long, and all its examples to have `max_length` tokens."""
-    card = hardware.accelerator
-    split = config.sequence_parallel_size or 1
-    fewest, most = config.worker_range(max(1, (hardware.count or 1) // split) * split)
-    refuse_pairings(config, shape, card, has_deepspeed, fewest, most)
-    precision = choose_precision(config.torch_dtype, card, shape.model_type)
+    """Without `data`, the run is assumed to be long, and all its examples to have `max_length` tokens."""
+    min_workers, max_workers = _worker_range(config, hardware)
+    check_settings(config, shape, hardware.accelerator, has_deepspeed, min_workers, max_workers)
+    precision = choose_precision(config.torch_dtype, hardware.accelerator, shape.model_type)
+    step_settings = resolve_steps(config, max_length, max_workers)
+    request = _make_request(config, shape, hardware, step_settings, precision.dtype, has_deepspeed, data)
+
+    why_eager = why_not_compile(config, shape, hardware.accelerator, precision.dtype)
+    if not why_eager and config.compile is None:
+        steps = estimate_steps(config, step_settings, data) if data else config.max_steps
+        why_eager = why_not_worth_compiling(request, steps)
+        request = replace(request, compile=not why_eager)
+
     warnings = [*hardware.warnings, *precision.warnings]
-    step_settings = resolve_steps(config, max_length, most)
-    unshared = _why_unshared(config, shape)
-    uncompiled = _why_uncompiled(config, shape, hardware, precision.dtype)
-    demand = PlanRequest(
+    chosen = fitting.fastest(request)
+    if not chosen:
+        chosen = fitting.smallest(request)
+        warnings.append(warn_or_refuse(request, chosen))
+    chosen = fitting.with_two_lanes_if_possible(request, chosen)
+
+    notes = list(precision.reasons)
+    if not request.share_prefixes or chosen.sp_size > 1:
+        why_unshared = why_not_share_prefixes(config, shape) or "sequence parallelism splits the row"
+        notes.append(f"Prefixes are not shared: {why_unshared}.")
+    if not chosen.compiled:
+        why_eager = why_eager or "ZeRO-3 gathers weights from inside each layer"
+        messages = warnings if config.compile else notes
+        messages.append(f"The model is not compiled: {why_eager}.")
+    return _make_plan(request, chosen, precision.dtype, notes, warnings)
+
+
+def _worker_range(config: Config, hardware: Hardware) -> tuple[int, int]:
+    """By default a run takes every device, in whole sequence-parallel groups."""
+    sp_size = config.sequence_parallel_size or 1
+    groups = max(1, (hardware.count or 1) // sp_size)
+    return config.worker_range(groups * sp_size)
+
+
+def _make_request(
+    config: Config,
+    shape: ModelShape,
+    hardware: Hardware,
+    steps: StepSettings,
+    dtype: str,
+    has_deepspeed: bool,
+    data: DataSize | None,
+) -> PlanRequest:
+    min_workers, max_workers = _worker_range(config, hardware)
+    share_prefixes = not why_not_share_prefixes(config, shape)
+    request = PlanRequest(
         shape=shape,
         hardware=hardware,
-        workers=fewest,
-        full=config.train_type == "full",
-        half=precision.dtype != "float32",
+        workers=min_workers,
+        max_workers=max_workers,
+        elastic=min_workers < max_workers,
+        full_finetuning=config.train_type == "full",
+        half_precision=dtype != "float32",
         quantized=bool(config.quant_bits),
-        max_length=max_length,
-        workload=_workload(config, step_settings, data, sharing=not unshared),
+        max_length=steps.max_length,
+        workload=_workload(config, steps, data, share_prefixes),
         has_deepspeed=has_deepspeed,
-        elastic=fewest < most,
-        most_workers=most,
-        sharing=not unshared,
-        dropout=_has_dropout(config, shape),
-        compile=not uncompiled,
-        strategy=None if config.strategy == "auto" else config.strategy,
-        offload=config.offload,
-        checkpointing=config.gradient_checkpointing,
-        tokens=config.micro_batch_tokens,
-        split=config.sequence_parallel_size,
-        shard_size=config.fsdp_shard_size,
+        share_prefixes=share_prefixes,
+        has_dropout=has_dropout(config, shape),
+        compile=not why_not_compile(config, shape, hardware.accelerator, dtype),
+        fixed=FixedSettings(
+            strategy=None if config.strategy == "auto" else config.strategy,
+            offload=config.offload,
+            gradient_checkpointing=config.gradient_checkpointing,
+            micro_batch_tokens=config.micro_batch_tokens,
+            sp_size=config.sequence_parallel_size,
+            shard_size=config.fsdp_shard_size,
+        ),
     )
-    if config.offload is None and replace(demand.free(), offload=False).can_fit():
+    if config.offload is None and fitting.can_fit(request.unconstrained().with_fixed(offload=False)):
         # Offloading is no way to make room for a setting that could simply be changed.
-        demand = replace(demand, offload=False)
-    if demand.compile and config.compile is None:
-        steps = estimate_steps(config, step_settings, data) if data else config.max_steps
-        uncompiled = _why_compiling_does_not_pay(demand, steps)
-        demand = replace(demand, compile=not uncompiled)
+        return request.with_fixed(offload=False)
+    return request
 
-    setup = demand.with_lanes(demand.fastest() or _despite_the_estimate(demand, warnings))
-    tokens = demand.micro_batch_tokens(setup)
-    told = [*reasons(demand, setup, tokens), *precision.reasons]
-    if setup.split > 1:
-        unshared = unshared or "sequence parallelism splits the row"
-    if unshared:
-        told.append(f"Prefixes are not shared: {unshared}.")
-    if not setup.compiled:
-        remark = f"The model is not compiled: {uncompiled or 'ZeRO-3 gathers weights from inside each layer'}."
-        (warnings if config.compile else told).append(remark)
-    time = demand.time(setup)
+
+def _workload(config: Config, steps: StepSettings, data: DataSize | None, share_prefixes: bool) -> Workload:
+    if not data or not data.examples:
+        return Workload(examples=steps.global_batch_size, mean_length=steps.max_length)
+    mean_length = data.tokens / data.examples
+    examples_per_pack = steps.max_length / mean_length if config.packing else 1
+    return Workload(
+        examples=steps.global_batch_size * examples_per_pack,
+        mean_length=mean_length,
+        shared_length=data.shared_part * mean_length if share_prefixes else 0,
+    )
+
+
+def _make_plan(request: PlanRequest, chosen: Candidate, dtype: str, notes: list[str], warnings: list[str]) -> Plan:
+    tokens = fitting.micro_batch_tokens(request, chosen)
+    time = request.step_time(chosen)
+    step_tokens = request.workload.examples * request.workload.mean_length
     return Plan(
-        accelerator=card.name,
-        strategy=setup.strategy,
-        fsdp_shard_size=(setup.shard_size or most) if setup.strategy == "fsdp" else None,
-        offload=setup.offload,
-        torch_dtype=precision.dtype,
-        backend=card.backend,
-        attention=card.attention if setup.varlen else "eager" if shape.eager_heads else "sdpa",
-        compile=setup.compiled,
-        num_workers=most,
-        gradient_checkpointing=bool(setup.recomputed_layers),
-        recomputed_layers=setup.recomputed_layers,
+        accelerator=request.accelerator.name,
+        strategy=chosen.strategy,
+        fsdp_shard_size=(chosen.shard_size or request.max_workers) if chosen.strategy == "fsdp" else None,
+        offload=chosen.offload,
+        torch_dtype=dtype,
+        backend=request.accelerator.backend,
+        attention=_attention(request, chosen),
+        compile=chosen.compiled,
+        num_workers=request.max_workers,
+        gradient_checkpointing=bool(chosen.recomputed_layers),
+        recomputed_layers=chosen.recomputed_layers,
         micro_batch_tokens=tokens,
-        sequence_parallel_size=setup.split,
-        share_prefixes=not unshared,
-        two_lanes=setup.two_lanes,
-        max_length=max_length,
-        device_memory_bytes=demand.memory,
-        memory_bytes=estimate(shape, replace(setup, tokens=max(tokens, setup.tokens))),
+        sequence_parallel_size=chosen.sp_size,
+        share_prefixes=request.share_prefixes and chosen.sp_size == 1,
+        two_lanes=chosen.two_lanes,
+        max_length=request.max_length,
+        device_memory_bytes=request.device_bytes,
+        memory_bytes=estimate(request.shape, replace(chosen, tokens=max(tokens, chosen.tokens))),
         estimated_step_seconds=round(time.total, 3),
         estimated_communication_seconds=round(time.communication, 3),
-        estimated_tokens_per_second=round(demand.workload.examples * demand.workload.mean_length / time.total),
-        reasons=told,
-        warnings=[*warnings, *advice(demand, setup)],
+        estimated_tokens_per_second=round(step_tokens / time.total),
+        reasons=[*reasons(request, chosen, tokens), *notes],
+        warnings=[*warnings, *advice(request, chosen)],
     )
 
 
-def _workload(config: Config, steps: StepSettings, data: DataSize | None, sharing: bool) -> Workload:
-    if not data or not data.examples:
-        return Workload(steps.global_batch_size, steps.max_length)
-    length = data.tokens / data.examples
-    examples = steps.global_batch_size * (steps.max_length / length if config.packing else 1)
-    return Workload(examples, length, shared_length=data.shared_part * length if sharing else 0)
-
-
-def _why_unshared(config: Config, shape: ModelShape) -> str | None:
-    if not config.share_prefixes:
-        return "as asked"
-    if not shape.separable:
-        return "the model is off the fast path, or mixes tokens outside attention"
-    if shape.whole_logits:
-        return "with whole logits, shared labels would outgrow the micro-batch's memory"
-    return "with dropout, each example needs its own draws" if _has_dropout(config, shape) else None
-
-
-def _has_dropout(config: Config, shape: ModelShape) -> bool:
-    return shape.has_dropout or config.lora_dropout > 0
-
-
-def _why_uncompiled(config: Config, shape: ModelShape, hardware: Hardware, dtype: str) -> str | None:
-    card = hardware.accelerator
-    if config.compile is False:
-        return "as asked"
-    if not shape.flat or shape.separate_experts or not shape.can_recompute_some:
-        return "its layers are off the fast path"
-    if config.quant_bits:
-        return "4-bit weights are unpacked outside the compiler"
-    if config.compile is None and (card.resource != "GPU" or not card.bf16 or dtype == "float32"):
-        return "that is expected to pay only in 16 bits, on GPUs that have bfloat16"
-    return None
-
-
-def _why_compiling_does_not_pay(demand: PlanRequest, steps: int | None) -> str | None:
-    compiled = demand.fastest()
-    eager = replace(demand, compile=False).fastest()
-    if not compiled or not eager or (compiled.offload, compiled.split) != (eager.offload, eager.split):
-        return "memory is too short for its larger chunks of logits"
-    saving = demand.time(eager).total - demand.time(compiled).total
-    if compiled.compiled and saving <= 0:
-        return "it would be no faster"
-    if compiled.compiled and steps and saving * steps < _COMPILE_SECONDS:
-        return "the run is too short to win back the time that compiling takes"
-    return None
-
-
-def _despite_the_estimate(demand: PlanRequest, warnings: list[str]) -> Candidate:
-    """Explicit settings are obeyed as long as some setting could work."""
-    setup = demand.leanest()
-    card = demand.hardware.accelerator
-    sizes = estimate(demand.shape, setup)
-    least_free = 0 if card.is_cpu else LEAST_FREE
-    need = f"about {gibibytes(sizes['total'])} on each {card.name}, which has {gibibytes(demand.memory)}"
-    need += f" and must keep {gibibytes(least_free)} free" if least_free else ""
-    if setup.offload:
-        need += f", and {gibibytes(sizes['host'])} on its host, which has about {gibibytes(demand.hardware.host_each)}"
-    better = demand.free().fastest()
-    if better:
-        warnings.append(f"These settings need {need}, so memory may run out. {flags(better, setup, demand)} fits.")
-    elif sizes["total"] <= demand.memory - least_free and sizes.get("host", 0) <= demand.hardware.host_each:
-        warnings.append(f"The run needs {need}. That leaves under {1 - USABLE:.0%} to spare, so memory may run out.")
-    else:
-        remedies = "".join(f"\n  {remedy}" for remedy in demand.remedies()) or " nothing that rayft knows."
-        given = (demand.strategy, demand.offload, demand.checkpointing, demand.tokens, demand.split, demand.shard_size)
-        hint = "" if set(given) == {None} else " Leave the strategy and the other memory settings to the planner."
-        raise InputError(
-            f"The model does not fit on {demand.workers} x {card.name}. At best it needs {need}.{hint}\n"
-            f"What would fit:{remedies}"
-        )
-    return setup
+def _attention(request: PlanRequest, chosen: Candidate) -> str:
+    if chosen.varlen:
+        return request.accelerator.attention
+    return "eager" if request.shape.eager_heads else "sdpa"
 
 
 def resolve(config: Config, plan: Plan) -> ResolvedConfig:
@@ -246,5 +225,5 @@ def partitioner_for(plan: Plan, padding_free: bool, workers: int) -> Partitioner
         micro_batch_tokens=plan.micro_batch_tokens if padding_free else 1,
         sequence_parallel_size=plan.sequence_parallel_size,
         share_prefixes=plan.share_prefixes,
-        preferred_tokens=CPU_TOKENS * plan.sequence_parallel_size if on_cpu else None,
+        preferred_tokens=fitting.CPU_TOKENS * plan.sequence_parallel_size if on_cpu else None,
     )

@@ -1,237 +1,242 @@
-"""Searches the setups that fit for the one with the shortest estimated step."""
+"""Searches the candidates that fit in memory for the one with the shortest estimated step."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
-from rayft.plan.accelerators import GIB, MAX_HEAD_SIZE, TABLE, Hardware
-from rayft.plan.memory import Candidate, estimate
-from rayft.plan.shape import ModelShape
-from rayft.plan.speed import StepTime, Workload, step_time
+from rayft.plan.accelerators import GIB, MAX_HEAD_SIZE
+from rayft.plan.candidate import Candidate
+from rayft.plan.memory import estimate
+from rayft.plan.request import PlanRequest
 
+# The fraction of a device's memory that a plan may fill.
 USABLE = 0.9
 # For the driver's context, the communicators and fragmentation, which do not shrink with the device.
-LEAST_FREE = 3 * GIB // 2
+_RESERVED_BYTES = 3 * GIB // 2
+_MAX_TOKENS = 65_536
+# Estimates this close count as equal. Then the candidate with less communication and smaller micro-batches wins.
+_EQUALLY_FAST = 1.02
+
 # On CPUs, larger micro-batches are no faster. The limit grows for long prefixes and lanes, within half the memory.
 CPU_TOKENS = 1536
-_CPU_MOST_TOKENS = 8192
+_CPU_MAX_TOKENS = 8192
+_CPU_TOKEN_STEP = 256
 _CPU_USABLE = 0.5
 # A CPU does not run out at once, so it is planned for common examples and not for a max_length that none may reach.
-_CPU_LONGEST = 2048
-_MOST_TOKENS = 65_536
-_TOKEN_STEP = 256
-_COUNTS = [2**power for power in range(10)]
-# Estimates this close count as equal. Then the setup with less traffic and smaller micro-batches wins.
-_EQUALLY_FAST = 1.02
+_CPU_MAX_LENGTH = 2048
 
 
 def gibibytes(size: float) -> str:
     return f"{size / GIB:,.1f} GiB"
 
 
-@dataclass(frozen=True)
-class PlanRequest:
-    """What is to be trained, on what. The last six are the user's own choices, or None."""
+def reserved_bytes(request: PlanRequest) -> int:
+    return 0 if request.accelerator.is_cpu else _RESERVED_BYTES
 
-    shape: ModelShape
-    hardware: Hardware
-    workers: int
-    full: bool
-    half: bool
-    quantized: bool
-    max_length: int
-    workload: Workload
-    has_deepspeed: bool
-    elastic: bool
-    # A split must divide the most workers too.
-    most_workers: int
-    sharing: bool
-    dropout: bool
-    # Whether to compile, under the strategies that can.
-    compile: bool = False
-    strategy: str | None = None
-    offload: bool | None = None
-    checkpointing: bool | None = None
-    tokens: int | None = None
-    split: int | None = None
-    shard_size: int | None = None
 
-    @property
-    def memory(self) -> int:
-        return self.hardware.memory_each(self.workers)
+def usable_bytes(request: PlanRequest) -> float:
+    return min(USABLE * request.device_bytes, request.device_bytes - reserved_bytes(request))
 
-    @property
-    def usable(self) -> float:
-        least_free = 0 if self.hardware.accelerator.is_cpu else LEAST_FREE
-        return min(USABLE * self.memory, self.memory - least_free)
 
-    @property
-    def varlen(self) -> bool:
-        has_kernel = self.hardware.accelerator.attention != "sdpa"
-        return has_kernel and self.half and self.shape.flat and min(self.shape.head_sizes) <= MAX_HEAD_SIZE
+def fits(request: PlanRequest, candidate: Candidate) -> bool:
+    sizes = estimate(request.shape, candidate)
+    return sizes["total"] <= usable_bytes(request) and sizes.get("host", 0) <= USABLE * request.hardware.host_each
 
-    def free(self) -> PlanRequest:
-        return replace(self, strategy=None, offload=None, checkpointing=None, tokens=None, split=None, shard_size=None)
 
-    def time(self, setup: Candidate) -> StepTime:
-        return step_time(self.shape, setup, self.hardware, self.workload)
+def can_fit(request: PlanRequest) -> bool:
+    return any(fits(request, candidate) for candidate in _smallest_candidates(request))
 
-    def fits(self, setup: Candidate) -> bool:
-        sizes = estimate(self.shape, setup)
-        return sizes["total"] <= self.usable and sizes.get("host", 0) <= USABLE * self.hardware.host_each
 
-    def fastest(self) -> Candidate | None:
-        """Sequences are split, and then state is offloaded, only if nothing else fits."""
-        for layouts in self._tiers():
-            sized = (replace(layout, tokens=size) for layout in layouts for size in self._sizes(layout))
-            setups = list(filter(None, map(self._least_recomputation, sized)))
-            if setups:
-                seconds = [self.time(setup).total for setup in setups]
-                limit = _EQUALLY_FAST * min(seconds)
-                return next(setup for setup, needed in zip(setups, seconds, strict=True) if needed <= limit)
+def fastest(request: PlanRequest) -> Candidate | None:
+    """Sequence parallelism, and after that offload, are used only if nothing else fits."""
+    for tier in _tiers(request):
+        candidates = [candidate for base in tier for candidate in _fitting_variants(request, base)]
+        if candidates:
+            times = [request.step_seconds(candidate) for candidate in candidates]
+            limit = _EQUALLY_FAST * min(times)
+            return next(candidate for candidate, seconds in zip(candidates, times, strict=True) if seconds <= limit)
+    return None
+
+
+def smallest(request: PlanRequest) -> Candidate:
+    """The candidate that overfills the device least. Of those that the device can hold, the one that fits best."""
+
+    def sort_key(candidate: Candidate) -> tuple[float, float, int]:
+        sizes = estimate(request.shape, candidate)
+        device_fill = sizes["total"] / request.device_bytes
+        host_fill = sizes.get("host", 0) / request.hardware.host_each
+        return max(sizes["total"], request.device_bytes), max(device_fill, host_fill), sizes["total"]
+
+    return min(_smallest_candidates(request), key=sort_key)
+
+
+def _smallest_candidates(request: PlanRequest) -> Iterator[Candidate]:
+    most_recomputed = _recomputed_layer_counts(request)[-1]
+    for tier in _tiers(request):
+        for base in tier:
+            yield replace(base, recomputed_layers=most_recomputed)
+
+
+def _fitting_variants(request: PlanRequest, base: Candidate) -> Iterator[Candidate]:
+    """`base` at each micro-batch size that can fit, with as few recomputed layers as that size allows."""
+    for tokens in _micro_batch_sizes(request, base):
+        candidate = _with_least_recomputation(request, replace(base, tokens=tokens))
+        if candidate:
+            yield candidate
+
+
+def _with_least_recomputation(request: PlanRequest, candidate: Candidate) -> Candidate | None:
+    def fits_with(count: int) -> bool:
+        return fits(request, replace(candidate, recomputed_layers=count))
+
+    counts = _recomputed_layer_counts(request)
+    first_fit = bisect_left(counts, True, key=fits_with)
+    if first_fit == len(counts):
         return None
+    return replace(candidate, recomputed_layers=counts[first_fit])
 
-    def can_fit(self) -> bool:
-        return any(map(self.fits, self._lean_setups()))
 
-    def leanest(self) -> Candidate:
-        """The one that overfills the device least. Of those that the device can hold, the one that fits best."""
+def _tiers(request: PlanRequest) -> Iterator[list[Candidate]]:
+    """The candidates for each pair of offload and `sp_size`, in order of preference."""
+    for offload, sp_size in product(_offload_choices(request), _sp_sizes(request)):
+        yield [
+            _base_candidate(request, strategy, offload, sp_size, shard_size)
+            for strategy in _strategies(request, offload)
+            for shard_size in _shard_sizes(request, strategy, offload)
+        ]
 
-        def rank(setup: Candidate) -> tuple[float, float, int]:
-            sizes = estimate(self.shape, setup)
-            fill = max(sizes["total"] / self.memory, sizes.get("host", 0) / self.hardware.host_each)
-            return max(sizes["total"], self.memory), fill, sizes["total"]
 
-        return min(self._lean_setups(), key=rank)
+def _base_candidate(
+    request: PlanRequest, strategy: str, offload: bool, sp_size: int, shard_size: int | None
+) -> Candidate:
+    """It has the smallest micro-batch there can be: one example of max_length."""
+    accelerator = request.accelerator
+    max_length = request.max_length
+    tokens = request.fixed.micro_batch_tokens or 0
+    if accelerator.is_cpu:
+        max_length = min(max_length, _CPU_MAX_LENGTH)
+        tokens = tokens or CPU_TOKENS
+    has_kernel = accelerator.attention != "sdpa" and request.half_precision
+    return Candidate(
+        strategy=strategy,
+        workers=request.workers,
+        full_finetuning=request.full_finetuning,
+        half_precision=request.half_precision,
+        tokens=max(max_length, tokens),
+        max_length=max_length,
+        quantized=request.quantized,
+        offload=offload,
+        sp_size=sp_size,
+        shard_size=shard_size,
+        compiled=request.compile and strategy != "zero3",
+        varlen=has_kernel and request.shape.padding_free and min(request.shape.head_sizes) <= MAX_HEAD_SIZE,
+        fused_optimizer=accelerator.resource != "NPU",
+    )
 
-    def _lean_setups(self) -> Iterator[Candidate]:
-        recomputed = self._recomputations()[-1]
-        return (replace(layout, recomputed_layers=recomputed) for layouts in self._tiers() for layout in layouts)
 
-    def _strategies(self, offload: bool) -> list[str]:
-        """By rising communication."""
-        card = self.hardware.accelerator
-        if self.strategy or self.shard_size:
-            return [] if offload and self.strategy == "ddp" else [self.strategy or "fsdp"]
-        alone = self.workers == 1 and not self.elastic
-        if not offload and (card.is_cpu or alone or self.shape.separate_experts):
-            return ["ddp"]
-        if not self.has_deepspeed or card.resource == "NPU":
-            return ["fsdp"]
-        return ["zero2", "zero3", "fsdp"] if offload else ["zero1", "zero2", "zero3", "fsdp"]
+def _offload_choices(request: PlanRequest) -> list[bool]:
+    if request.fixed.offload is not None:
+        return [request.fixed.offload]
+    if request.accelerator.is_cpu or request.quantized or request.shape.separate_experts:
+        return [False]
+    return [False, True]
 
-    def _shard_sizes(self, strategy: str, offload: bool) -> list[int | None]:
-        if strategy != "fsdp" or self.shard_size:
-            return [self.shard_size]
-        per_node = self.hardware.per_node
-        whole_nodes = 1 < per_node < self.workers and self.workers % per_node == 0
-        by_node = whole_nodes and not (self.elastic or offload or self.hardware.accelerator.is_cpu)
-        return [per_node, None] if by_node else [None]
 
-    def _splits(self) -> list[int]:
-        if self.split or self.hardware.accelerator.is_cpu or not self.shape.separable:
-            return [self.split or 1]
-        workers = math.gcd(self.workers, self.most_workers) if self.elastic else self.workers
-        return [size for size in range(1, min(workers, self.shape.heads) + 1) if workers % size == 0]
+def _sp_sizes(request: PlanRequest) -> list[int]:
+    if request.fixed.sp_size:
+        return [request.fixed.sp_size]
+    if request.accelerator.is_cpu or not request.shape.separable:
+        return [1]
+    workers = math.gcd(request.workers, request.max_workers) if request.elastic else request.workers
+    largest = min(workers, request.shape.num_heads)
+    return [size for size in range(1, largest + 1) if workers % size == 0]
 
-    def _tiers(self) -> Iterator[list[Candidate]]:
-        """Each setup has the smallest micro-batch there can be: one example of max_length."""
-        card = self.hardware.accelerator
-        longest = min(self.max_length, _CPU_LONGEST) if card.is_cpu else self.max_length
-        may_offload = not (card.is_cpu or self.quantized or self.shape.separate_experts)
-        offloads = [False, True] if self.offload is None and may_offload else [bool(self.offload)]
-        for offload, split in product(offloads, self._splits()):
-            yield [
-                Candidate(
-                    strategy=strategy,
-                    workers=self.workers,
-                    full=self.full,
-                    half=self.half,
-                    tokens=max(longest, self.tokens or (CPU_TOKENS if card.is_cpu else 0)),
-                    longest=longest,
-                    quantized=self.quantized,
-                    offload=offload,
-                    split=split,
-                    shard_size=shard_size,
-                    compiled=self.compile and strategy != "zero3",
-                    varlen=self.varlen,
-                    fused_optimizer=card.resource != "NPU",
-                )
-                for strategy in self._strategies(offload)
-                for shard_size in self._shard_sizes(strategy, offload)
-            ]
 
-    def _most_useful_tokens(self, setup: Candidate) -> int:
-        """One worker's part of a step."""
-        return math.ceil(self.workload.examples * setup.split / self.workers) * self.max_length
+def _strategies(request: PlanRequest, offload: bool) -> list[str]:
+    """In order of rising communication."""
+    if offload and request.fixed.strategy == "ddp":
+        return []
+    if request.fixed.strategy:
+        return [request.fixed.strategy]
+    if request.fixed.shard_size:
+        return ["fsdp"]
+    one_worker = request.workers == 1 and not request.elastic
+    if not offload and (request.accelerator.is_cpu or one_worker or request.shape.separate_experts):
+        return ["ddp"]
+    if not request.has_deepspeed or request.accelerator.resource == "NPU":
+        return ["fsdp"]
+    if offload:
+        return ["zero2", "zero3", "fsdp"]
+    return ["zero1", "zero2", "zero3", "fsdp"]
 
-    def _sizes(self, layout: Candidate) -> list[int]:
-        """Micro-batch sizes, from the smallest, in steps of about a half."""
-        if self.tokens or self.hardware.accelerator.is_cpu or not self.shape.flat:
-            return [layout.tokens]
-        most = min(_MOST_TOKENS * layout.split, self._most_useful_tokens(layout))
-        larger = sorted(layout.tokens * factor * 2**power for factor in (2, 3) for power in range(12))
-        return [layout.tokens, *(size for size in larger if size <= most)]
 
-    def _recomputations(self) -> list[int]:
-        layers = self.shape.layers
-        if self.checkpointing is not None:
-            return [layers if self.checkpointing else 0]
-        return list(range(layers + 1)) if self.shape.can_recompute_some else [0, layers]
+def _shard_sizes(request: PlanRequest, strategy: str, offload: bool) -> list[int | None]:
+    """Over several whole nodes, FSDP may keep a copy of the model in each."""
+    if strategy != "fsdp" or request.fixed.shard_size:
+        return [request.fixed.shard_size]
+    if request.elastic or offload or request.accelerator.is_cpu:
+        return [None]
+    per_node = request.hardware.per_node
+    whole_nodes = 1 < per_node < request.workers and request.workers % per_node == 0
+    return [per_node, None] if whole_nodes else [None]
 
-    def _least_recomputation(self, layout: Candidate) -> Candidate | None:
-        counts = self._recomputations()
-        index = bisect_left(counts, True, key=lambda count: self.fits(replace(layout, recomputed_layers=count)))
-        return replace(layout, recomputed_layers=counts[index]) if index < len(counts) else None
 
-    def with_lanes(self, setup: Candidate) -> Candidate:
-        """Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads."""
-        plain = not (self.full or self.half or self.quantized or setup.recomputed_layers or setup.compiled)
-        repeatable = self.shape.reentrant and not self.dropout  # All threads draw from one generator.
-        alone = self.hardware.accelerator.is_cpu and self.most_workers == 1 and setup.strategy == "ddp"
-        return replace(setup, two_lanes=plain and repeatable and alone and self.fits(replace(setup, two_lanes=True)))
+def _micro_batch_sizes(request: PlanRequest, base: Candidate) -> list[int]:
+    """The smallest size times 1, 2, 3, 4, 6, 8, 12 and so on."""
+    if request.fixed.micro_batch_tokens or request.accelerator.is_cpu or not request.shape.padding_free:
+        return [base.tokens]
+    largest = min(_MAX_TOKENS * base.sp_size, _tokens_per_dp_rank(request, base))
+    larger = sorted(base.tokens * factor * 2**power for factor in (2, 3) for power in range(12))
+    return [base.tokens] + [size for size in larger if size <= largest]
 
-    def micro_batch_tokens(self, setup: Candidate) -> int:
-        """On CPUs this is a limit, which only long prefixes and lanes reach."""
-        if self.tokens or not self.hardware.accelerator.is_cpu:
-            return self.tokens or setup.tokens
-        if not ((self.sharing and setup.split == 1) or setup.two_lanes):
-            return CPU_TOKENS * setup.split
-        for size in range(min(_CPU_MOST_TOKENS, self._most_useful_tokens(setup)), setup.tokens, -_TOKEN_STEP):
-            if estimate(self.shape, replace(setup, tokens=size))["total"] <= _CPU_USABLE * self.memory:
-                return size
-        return setup.tokens
 
-    def remedies(self) -> Iterator[str]:
-        """Changes after which the planner finds a fit without offloading."""
-        free = replace(self.free(), offload=False)
-        lora = replace(free, full=False)
-        card = self.hardware.accelerator
-        if self.full and lora.can_fit():
-            yield "--train_type lora"
-        elif not self.quantized and card.resource != "NPU" and replace(lora, quantized=True).can_fit():
-            yield "--train_type lora --quant_bits 4" if self.full else "--quant_bits 4"
-        for length in (self.max_length >> halvings for halvings in range(1, 12)):
-            if length >= 512 and replace(free, max_length=length).can_fit():
-                yield f"--max_length {length}"
-                break
-        for workers in () if card.is_cpu else _COUNTS:
-            if workers > self.workers and replace(free, workers=workers).can_fit():
-                yield f"--num_workers {workers}"
-                break
-        yield from free._other_hardware()
-        if self.full and not lora.can_fit():
-            yield from (f"--train_type lora {flags}" for flags in lora._other_hardware())
+def _tokens_per_dp_rank(request: PlanRequest, candidate: Candidate) -> int:
+    """The most that a data-parallel rank can get in one step. A larger micro-batch would never be filled."""
+    examples = math.ceil(request.workload.examples * candidate.sp_size / request.workers)
+    return examples * request.max_length
 
-    def _other_hardware(self) -> Iterator[str]:
-        """The fewest devices that fit, and of those the smallest."""
-        cards = sorted((c for c in TABLE if c.resource == "GPU" and c.bf16), key=lambda card: card.memory_bytes)
-        for count, card in product(_COUNTS, cards):
-            other = replace(self, hardware=Hardware(card), workers=count, half=True)
-            if count >= self.workers and card.name != self.hardware.accelerator.name and other.can_fit():
-                yield f"--accelerator {card.name} --num_workers {count}"
-                return
+
+def _recomputed_layer_counts(request: PlanRequest) -> list[int]:
+    layers = request.shape.layers
+    if request.fixed.gradient_checkpointing is not None:
+        return [layers if request.fixed.gradient_checkpointing else 0]
+    if request.shape.can_recompute_some:
+        return list(range(layers + 1))
+    return [0, layers]
+
+
+def with_two_lanes_if_possible(request: PlanRequest, candidate: Candidate) -> Candidate:
+    """A single CPU worker can run two micro-batches at once, in two threads."""
+    if not request.accelerator.is_cpu or request.max_workers != 1 or candidate.strategy != "ddp":
+        return candidate
+    # Each lane holds gradients of its own, so this is for adapters. Autocast's cache is shared by all threads.
+    if request.full_finetuning or request.half_precision or request.quantized:
+        return candidate
+    if candidate.recomputed_layers or candidate.compiled or not request.shape.reentrant:
+        return candidate
+    # All threads draw from one generator, so dropout would not be repeatable.
+    if request.has_dropout:
+        return candidate
+    with_lanes = replace(candidate, two_lanes=True)
+    return with_lanes if fits(request, with_lanes) else candidate
+
+
+def micro_batch_tokens(request: PlanRequest, candidate: Candidate) -> int:
+    """The value of that setting. On CPUs it is a limit, which only long prefixes and lanes reach."""
+    if request.fixed.micro_batch_tokens:
+        return request.fixed.micro_batch_tokens
+    if not request.accelerator.is_cpu:
+        return candidate.tokens
+    shares_prefixes = request.share_prefixes and candidate.sp_size == 1
+    if not shares_prefixes and not candidate.two_lanes:
+        return CPU_TOKENS * candidate.sp_size
+    largest = min(_CPU_MAX_TOKENS, _tokens_per_dp_rank(request, candidate))
+    for tokens in range(largest, candidate.tokens, -_CPU_TOKEN_STEP):
+        sizes = estimate(request.shape, replace(candidate, tokens=tokens))
+        if sizes["total"] <= _CPU_USABLE * request.device_bytes:
+            return tokens
+    return candidate.tokens

@@ -11,17 +11,28 @@ from rayft.plan.shape import ModelShape
 class Flops:
     per_token: int
     per_label: int
+    # For each pair of a query and a key that it attends to.
     per_pair: int
     # Of one device, each second.
     peak: float
 
     @classmethod
     def of(cls, shape: ModelShape, full: bool, peak: float) -> Flops:
-        """A product is two operations. It comes again for the input's gradient, and for a trained weight's."""
-        passes = 6 if full else 4
-        layer = shape.hidden * (2 * (shape.queries + shape.keys) + (3 if shape.gated else 2) * shape.intermediate)
-        per_pair = 12 * shape.layers * shape.queries
-        return cls(passes * shape.layers * layer, passes * shape.hidden * shape.vocabulary, per_pair, peak)
+        """A weight costs 2 FLOPs forward, 2 for the input's gradient, and in `full` fine-tuning 2 for its own.
+
+        Attention has two products, each of 2 FLOPs forward and 4 backward: 12 x query_size for each pair and layer.
+        """
+        per_param = 6 if full else 4
+        attention_width = 2 * (shape.query_size + shape.key_size)
+        mlp_width = shape.mlp_matrices * shape.intermediate_size
+        active_layer_params = shape.hidden_size * (attention_width + mlp_width)
+        return cls(
+            per_token=per_param * shape.layers * active_layer_params,
+            per_label=per_param * shape.lm_head_params,
+            per_pair=12 * shape.layers * shape.query_size,
+            peak=peak,
+        )
 
     def utilization(self, tokens: int, labels: int, pairs: int, device_seconds: float) -> float:
-        return (tokens * self.per_token + labels * self.per_label + pairs * self.per_pair) / device_seconds / self.peak
+        flops = tokens * self.per_token + labels * self.per_label + pairs * self.per_pair
+        return flops / device_seconds / self.peak

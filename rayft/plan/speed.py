@@ -1,4 +1,7 @@
-"""Estimates the time of a step. It is there to rank setups: the rates below are assumed, and not measured."""
+"""Estimates the time of a step, in order to rank candidates. The rates below are assumed, and not measured.
+
+step = micro-batches x (computation + transfers per micro-batch) + transfers per step + optimizer step
+"""
 
 from __future__ import annotations
 
@@ -7,34 +10,40 @@ from dataclasses import dataclass, replace
 
 from rayft.data.prefixes import SHARED_MEMORY
 from rayft.plan.accelerators import Accelerator, Hardware
+from rayft.plan.activations import layer_activations, query_and_key_size
+from rayft.plan.candidate import FP32, Candidate
 from rayft.plan.flops import Flops
-from rayft.plan.memory import SHARDS_WEIGHTS, Candidate, attended_values, layer_activations
+from rayft.plan.memory import SHARDS_WEIGHTS
 from rayft.plan.shape import ModelShape
 
-# Shares of a device's peak: for large products, for attention, for fp32, and of its memory's speed.
-_PRODUCTS = 0.69
-_FLASH_ATTENTION = 0.33
-_OTHER_ATTENTION = 0.2
-_FP32 = 1 / 8
-_MEMORY = 0.8
-# The bytes that a layer's small operators move, for each byte that it keeps. See benchmarks/gpu_estimate.py.
+# Fractions of a device's peak FLOP/s.
+_MATMUL_EFFICIENCY = 0.69
+_FLASH_ATTENTION_EFFICIENCY = 0.33
+_OTHER_ATTENTION_EFFICIENCY = 0.2
+_FP32_EFFICIENCY = 1 / 8
+# The fraction of its peak memory bandwidth.
+_MEMORY_EFFICIENCY = 0.8
+# The bytes that a layer's small operators move, for each byte that it saves. See benchmarks/gpu_estimate.py.
 _EAGER_TRAFFIC = 12.5
 _COMPILED_TRAFFIC = 7
+# The bytes that are moved for a trainable parameter: to accumulate its gradient, and to update it.
+_ACCUMULATION_TRAFFIC = 10
+# AdamW reads four numbers and writes three, and clipping takes three more.
+_UPDATE_TRAFFIC = 10 * FP32
 # What the host needs to launch a layer's kernels, forward and backward.
 _EAGER_LAYER_SECONDS = 3e-3
 _COMPILED_LAYER_SECONDS = 1.2e-3
+# ZeRO-3 runs Python hooks around every module.
+_ZERO3_LAUNCH_SLOWDOWN = 3
 # In bytes per second: between nodes (200 Gbit/s), and between a device and its host.
-_NETWORK = 25e9
-_HOST_LINK = 12e9
-_HOST_ADAM_VALUES = 1e9
-# A transfer that runs beside computation still slows it by this share of the shorter of the two.
+_NETWORK_BANDWIDTH = 25e9
+_HOST_BANDWIDTH = 12e9
+_HOST_ADAM_PARAMS_PER_SECOND = 1e9
+# A transfer that overlaps computation still slows it by this fraction of the shorter of the two.
 _OVERLAP_COST = 0.25
-# What stands in for the rates that are unknown: TFLOP/s, and GB/s of memory and of links.
-_UNKNOWN_DEVICE = (100.0, 800.0, 12.0)
-_CPU_WORKER = (0.25, 30.0, 1.0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
     """One step's data."""
 
@@ -58,99 +67,140 @@ class StepTime:
 
 @dataclass(frozen=True)
 class _Rates:
-    """Operations or bytes, each second."""
+    """Per second: FLOPs, bytes of device memory, and bytes between two devices of a node."""
 
-    peak: float
+    flops: float
     memory: float
     link: float
 
-    @classmethod
-    def of(cls, card: Accelerator, half: bool) -> _Rates:
-        teraflops, memory, link = _CPU_WORKER if card.is_cpu else _UNKNOWN_DEVICE
-        return cls(
-            peak=(card.teraflops or teraflops) * 1e12 * (1 if half or card.is_cpu else _FP32),
-            memory=(card.memory_speed or memory) * 1e9 * _MEMORY,
-            link=(card.link_speed or link) * 1e9,
-        )
+    def link_between(self, workers: int, per_node: int) -> float:
+        return self.link if workers <= per_node else min(self.link, _NETWORK_BANDWIDTH)
 
 
-def step_time(shape: ModelShape, setup: Candidate, hardware: Hardware, workload: Workload) -> StepTime:
-    rates = _Rates.of(hardware.accelerator, setup.half)
-    shared = workload.shared_length if setup.split == 1 else 0
-    new = workload.mean_length - shared
-    examples = math.ceil(workload.examples * setup.split / setup.workers)
-    room = new + SHARED_MEMORY * workload.mean_length if shared else new
-    fitting = max(1, (setup.tokens - shared) // room) if shape.flat else 1
-    micro_batches = math.ceil(examples / fitting)
-    tokens = (examples * new / micro_batches + shared) / setup.split
+# These replace the rates that the table of accelerators does not have.
+_UNKNOWN_DEVICE = _Rates(flops=100e12, memory=800e9, link=12e9)
+_CPU_WORKER = _Rates(flops=0.25e12, memory=30e9, link=1e9)
 
-    computation = _computation(shape, setup, rates, tokens, keys=(workload.mean_length + shared) / 2)
-    each, once = _transfers(shape, setup, rates, hardware.per_node)
-    if setup.strategy == "fsdp":
-        each = _beside(computation, each)
-    if setup.strategy in ("ddp", "fsdp"):
-        # Beside the last backward pass.
-        once = _beside(computation * 2 / 3, once)
-    if setup.split > 1:
-        link = rates.link if setup.split <= hardware.per_node else min(rates.link, _NETWORK)
-        passes = 2 * shape.layers + setup.recomputed_layers
-        sent = 2 * attended_values(shape, setup.split) * (setup.split - 1) / setup.split
-        each += passes * tokens * sent * setup.value_size / link
+
+def _rates(accelerator: Accelerator, half_precision: bool) -> _Rates:
+    assumed = _CPU_WORKER if accelerator.is_cpu else _UNKNOWN_DEVICE
+    flops = accelerator.teraflops * 1e12 or assumed.flops
+    if not half_precision and not accelerator.is_cpu:
+        flops *= _FP32_EFFICIENCY
+    memory = accelerator.memory_speed * 1e9 or assumed.memory
+    link = accelerator.link_speed * 1e9 or assumed.link
+    return _Rates(flops=flops, memory=memory * _MEMORY_EFFICIENCY, link=link)
+
+
+def step_time(shape: ModelShape, candidate: Candidate, hardware: Hardware, workload: Workload) -> StepTime:
+    rates = _rates(hardware.accelerator, candidate.half_precision)
+    shared_length = workload.shared_length if candidate.sp_size == 1 else 0
+    new_length = workload.mean_length - shared_length
+    examples = math.ceil(workload.examples * candidate.sp_size / candidate.workers)
+    # What an example counts towards `micro_batch_tokens`. A shared prefix is counted once for the micro-batch.
+    counted_length = new_length + SHARED_MEMORY * workload.mean_length if shared_length else new_length
+    examples_at_once = max(1, (candidate.tokens - shared_length) // counted_length) if shape.padding_free else 1
+    micro_batches = math.ceil(examples / examples_at_once)
+    tokens = (examples * new_length / micro_batches + shared_length) / candidate.sp_size
+    mean_keys = (workload.mean_length + shared_length) / 2
+
+    computation = _micro_batch_seconds(shape, candidate, rates, tokens, mean_keys)
+    per_micro_batch, per_step = _transfer_seconds(shape, candidate, rates, hardware.per_node)
+    if candidate.strategy == "fsdp":
+        per_micro_batch = _not_hidden(per_micro_batch, behind=computation)
+    if candidate.strategy in ("ddp", "fsdp"):
+        # The last backward pass is two thirds of a micro-batch.
+        per_step = _not_hidden(per_step, behind=computation * 2 / 3)
+    if candidate.sp_size > 1:
+        link = rates.link_between(candidate.sp_size, hardware.per_node)
+        per_micro_batch += _all_to_all_bytes(shape, candidate, tokens) / link
     return StepTime(
-        computation=micro_batches * computation + _update(shape, setup, rates),
-        communication=micro_batches * each + once,
+        computation=micro_batches * computation + _optimizer_step_seconds(shape, candidate, rates),
+        communication=micro_batches * per_micro_batch + per_step,
     )
 
 
-def _beside(computation: float, transfer: float) -> float:
-    return max(0, transfer - computation) + _OVERLAP_COST * min(transfer, computation)
+def _not_hidden(transfer: float, behind: float) -> float:
+    """The seconds that a transfer adds to the computation that it overlaps."""
+    return max(0, transfer - behind) + _OVERLAP_COST * min(transfer, behind)
 
 
-def _computation(shape: ModelShape, setup: Candidate, rates: _Rates, tokens: float, keys: float) -> float:
-    """One micro-batch, whose tokens each attend to `keys` others."""
-    flops = Flops.of(shape, setup.full, rates.peak)
-    recomputed = setup.recomputed_layers / shape.layers
-    # The forward pass is a third of full training's products, and half of LoRA's.
-    products = flops.per_token * (1 + recomputed / (3 if setup.full else 2)) + flops.per_label
-    attention = flops.per_pair * keys * (7 + 2 * recomputed) / 6
-    kept = sum(layer_activations(shape, replace(setup, tokens=setup.longest, split=1))) / setup.longest
-    traffic = kept * (_COMPILED_TRAFFIC if setup.compiled else _EAGER_TRAFFIC) * (1 + recomputed / 3)
+def _micro_batch_seconds(
+    shape: ModelShape, candidate: Candidate, rates: _Rates, tokens: float, mean_keys: float
+) -> float:
+    """max(tokens x (matmuls + attention + small operators) + passes over the weights, kernel launches)."""
+    flops = Flops.of(shape, candidate.full_finetuning, rates.flops)
+    recomputed_fraction = candidate.recomputed_layers / shape.layers
+    # The forward pass is one of full fine-tuning's three matmuls per weight, and one of LoRA's two.
+    matmuls_per_weight = 3 if candidate.full_finetuning else 2
+    matmul_flops = flops.per_token * (1 + recomputed_fraction / matmuls_per_weight) + flops.per_label
+    # `per_pair` counts six matmuls. The kernels do two forward, and five backward.
+    attention_flops = flops.per_pair * mean_keys * (7 + 2 * recomputed_fraction) / 6
+    attention_efficiency = _FLASH_ATTENTION_EFFICIENCY if candidate.varlen else _OTHER_ATTENTION_EFFICIENCY
+
+    one_sequence = replace(candidate, tokens=candidate.max_length, sp_size=1)
+    saved_per_token = sum(layer_activations(shape, one_sequence)) / candidate.max_length
+    traffic = saved_per_token * (_COMPILED_TRAFFIC if candidate.compiled else _EAGER_TRAFFIC)
+    traffic *= 1 + recomputed_fraction / 3
     per_token = (
-        products / (rates.peak * _PRODUCTS)
-        + attention / (rates.peak * (_FLASH_ATTENTION if setup.varlen else _OTHER_ATTENTION))
+        matmul_flops / (rates.flops * _MATMUL_EFFICIENCY)
+        + attention_flops / (rates.flops * attention_efficiency)
         + traffic / rates.memory
     )
-    # However few the tokens, every weight is read and every gradient is added up.
-    fixed = (shape.num_params * setup.value_size + 10 * setup.trainable_params(shape)) / rates.memory
-    launching = shape.layers * (_COMPILED_LAYER_SECONDS if setup.compiled else _EAGER_LAYER_SECONDS)
-    # ZeRO-3 runs Python hooks around every module.
-    launching *= (1 + recomputed / 2) * (3 if setup.strategy == "zero3" else 1)
-    return max(tokens * per_token + fixed, launching)
+    # However few the tokens, every weight is read and every gradient is accumulated.
+    weight_traffic = shape.num_params * candidate.itemsize + _ACCUMULATION_TRAFFIC * candidate.trainable_params(shape)
+
+    launches = shape.layers * (_COMPILED_LAYER_SECONDS if candidate.compiled else _EAGER_LAYER_SECONDS)
+    slowdown = _ZERO3_LAUNCH_SLOWDOWN if candidate.strategy == "zero3" else 1
+    launches *= (1 + recomputed_fraction / 2) * slowdown
+    return max(tokens * per_token + weight_traffic / rates.memory, launches)
 
 
-def _transfers(shape: ModelShape, setup: Candidate, rates: _Rates, per_node: int) -> tuple[float, float]:
-    """Seconds for each micro-batch, and once in a step."""
-    gradients = 4 * setup.trainable_params(shape)
-    weights = shape.num_params * setup.value_size / (4 if setup.quantized else 1)
-    link = rates.link if setup.shards <= per_node else min(rates.link, _NETWORK)
-    # To gather or to scatter one byte around a ring. An all-reduce does both.
-    ring = (setup.shards - 1) / setup.shards / link
-    to_host = setup.offload / setup.shards / _HOST_LINK
-    if setup.strategy in SHARDS_WEIGHTS:
-        # FSDP's host holds the fp32 masters.
-        stored = gradients if setup.full and setup.strategy == "fsdp" else weights
-        copies = setup.workers // setup.shards
-        between_copies = 2 * gradients / setup.shards * (copies - 1) / copies * min(per_node, setup.shards) / _NETWORK
-        return (2 * weights + gradients) * ring + (2 * stored + gradients) * to_host, between_copies
-    reduction = 2 * gradients * ring
-    if setup.strategy == "ddp":
-        return 0, reduction
-    updated = weights if setup.full else gradients
-    once = updated * (ring + to_host) + gradients * to_host
-    return (reduction, once) if setup.strategy == "zero2" else (0, reduction + once)
+def _transfer_seconds(shape: ModelShape, candidate: Candidate, rates: _Rates, per_node: int) -> tuple[float, float]:
+    """The time to move weights and gradients: for each micro-batch, and once in a step.
+
+    Over a ring of n workers, an all-gather or a reduce-scatter takes bytes x (n - 1) / n / bandwidth. An all-reduce
+    is one of each.
+    """
+    shards = candidate.shards
+    gradients = FP32 * candidate.trainable_params(shape)
+    weights: float = shape.num_params * candidate.itemsize
+    if candidate.quantized:
+        weights /= 4
+    # Seconds per byte.
+    ring = (shards - 1) / shards / rates.link_between(shards, per_node)
+    to_host = 1 / shards / _HOST_BANDWIDTH if candidate.offload else 0
+
+    if candidate.strategy in SHARDS_WEIGHTS:
+        # Weights are gathered for the forward and for the backward pass. FSDP's host holds the fp32 masters.
+        host_weights = gradients if candidate.full_finetuning and candidate.strategy == "fsdp" else weights
+        per_micro_batch = (2 * weights + gradients) * ring + (2 * host_weights + gradients) * to_host
+        # Under hybrid sharding, all workers of a node all-reduce their shards over its one network link.
+        replicas = candidate.workers // shards
+        sent_by_worker = 2 * gradients / shards * (replicas - 1) / replicas
+        return per_micro_batch, sent_by_worker * min(per_node, shards) / _NETWORK_BANDWIDTH
+
+    all_reduce = 2 * gradients * ring
+    if candidate.strategy == "ddp":
+        return 0, all_reduce
+    updated_weights = weights if candidate.full_finetuning else gradients
+    around_update = updated_weights * (ring + to_host) + gradients * to_host
+    if candidate.strategy == "zero2":
+        return all_reduce, around_update
+    return 0, all_reduce + around_update
 
 
-def _update(shape: ModelShape, setup: Candidate, rates: _Rates) -> float:
-    values = setup.trainable_params(shape) / (1 if setup.strategy == "ddp" else setup.shards)
-    # AdamW reads four values and writes three, and clipping takes three more.
-    return values / _HOST_ADAM_VALUES if setup.offload else 40 * values / rates.memory
+def _all_to_all_bytes(shape: ModelShape, candidate: Candidate, tokens: float) -> float:
+    """Each pass through a layer exchanges q, k, v and the output, except for the part that stays on its worker."""
+    passes = 2 * shape.layers + candidate.recomputed_layers
+    sp_size = candidate.sp_size
+    sent_per_token = 2 * query_and_key_size(shape, sp_size) * (sp_size - 1) / sp_size
+    return passes * tokens * sent_per_token * candidate.itemsize
+
+
+def _optimizer_step_seconds(shape: ModelShape, candidate: Candidate, rates: _Rates) -> float:
+    shards = 1 if candidate.strategy == "ddp" else candidate.shards
+    num_params = candidate.trainable_params(shape) / shards
+    if candidate.offload:
+        return num_params / _HOST_ADAM_PARAMS_PER_SECOND
+    return _UPDATE_TRAFFIC * num_params / rates.memory
