@@ -11,10 +11,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from support import shapes
-from support.dry_run import dry_run
+from support.dry_run import Work, dry_run
 
 from rayft.model.capabilities import ModelCapabilities
-from rayft.plan.memory import Candidate
+from rayft.plan.candidate import Candidate
 
 TOKENS = 8192
 PRODUCT_FLOPS = 680e12
@@ -23,14 +23,17 @@ FLASH_3_FLOPS = 550e12
 BYTES_PER_SECOND = 2.7e12
 
 
-def seconds(kind: str, work, fused: bool, attention_flops: float) -> float:
+def seconds(kind: str, work: Work, fused: bool, attention_flops: float) -> float:
+    """max(FLOPs / rate, bytes / bandwidth)."""
     computing = work.flops / (attention_flops if kind == "attention" else PRODUCT_FLOPS)
     return max(computing, (work.fused_bytes if fused else work.bytes) / BYTES_PER_SECOND)
 
 
 def main() -> None:
-    setup = Candidate("ddp", workers=1, full=False, half=True, tokens=TOKENS, longest=4096)
-    counter = dry_run(shapes.config("7B"), ModelCapabilities(), setup)
+    candidate = Candidate(
+        strategy="ddp", workers=1, full_finetuning=False, half_precision=True, tokens=TOKENS, max_length=4096
+    )
+    counter = dry_run(shapes.config("7B"), ModelCapabilities(), candidate)
     print(f"{'For each token':<18}{'operators':>10}{'GFLOP':>8}{'MB':>8}{'MB if fused':>13}")
     for kind, work in sorted(counter.work.items()):
         sizes = f"{work.bytes / TOKENS / 1e6:>8.1f}{work.fused_bytes / TOKENS / 1e6:>13.1f}"

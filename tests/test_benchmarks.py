@@ -1,20 +1,42 @@
 """The benchmarks still run."""
 
 import os
+import re
+import runpy
 import sys
 from pathlib import Path
 
+import pytest
 from support import clusters
+
+GPU_BENCHMARK = Path(__file__).parent.parent / "benchmarks/gpu.py"
+KINDS = {"large products", "adapter products", "attention", "cross-entropy", "elementwise"}
 
 
 def test_the_gpu_benchmark_runs_on_the_pretend_device_without_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
-    script = Path(__file__).parent.parent / "benchmarks/gpu.py"
+    python_path = os.pathsep.join([str(tmp_path), str(GPU_BENCHMARK.parents[1])])
     done = clusters.run(
-        [sys.executable, script, "--tiny"],
-        os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+        [sys.executable, GPU_BENCHMARK, "--tiny"],
+        os.environ | {"PYTHONPATH": python_path, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "loss within" in done.stdout and "rayft / stock" in done.stdout
-    for text in ("% of FLOPs", "large products", "adapter products", "  attention", "cross-entropy", "elementwise"):
-        assert done.stdout.count(text) == 2, text
+
+    speeds = {}
+    for name, speed, profile in re.findall(r"^(\w+), eager.*: ([\d,]+) tokens/s.*\n((?:  .*\n)+)", done.stdout, re.M):
+        speeds[name] = int(speed.replace(",", ""))
+        percents = {kind: int(percent) for kind, percent in re.findall(r"^  (\D+?) +(\d+)%", profile, re.M)}
+        assert set(percents) >= KINDS
+        # Each is rounded.
+        assert sum(percents.values()) == pytest.approx(100, abs=3)
+    ratio = float(re.search(r"rayft / stock: (.*)", done.stdout)[1])
+    assert ratio == pytest.approx(speeds["rayft"] / speeds["stock"], rel=0.02, abs=0.01)
+
+
+@pytest.mark.parametrize(("loss", "grad_norm", "agrees"), [(2.002, 5.05, True), (2.01, 5.0, False), (2.0, 4.8, False)])
+def test_the_gpu_benchmark_fails_if_any_run_differs_from_the_stock_loop(monkeypatch, loss, grad_norm, agrees):
+    # The script adds to the path.
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    benchmark = runpy.run_path(str(GPU_BENCHMARK))
+    stock = benchmark["Result"](tokens_per_second=1, loss=2.0, grad_norm=5.0)
+    assert benchmark["agree"]([stock, stock._replace(loss=loss, grad_norm=grad_norm)], stock) == agrees

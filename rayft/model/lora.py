@@ -41,13 +41,13 @@ class _SharedInputGroup:
             weights = [layer.lora_A[adapter].weight for layer in self.layers]
             ranks = [weight.shape[0] for weight in weights]
             parts = list(F.linear(x, torch.cat(weights)).split(ranks, dim=-1))
-        result = parts[index]
-        assert result is not None
+        own_part = parts[index]
+        assert own_part is not None
         parts[index] = None
         is_done = all(part is None for part in parts)
         pending.x = None if is_done else x
         pending.parts = [] if is_done else parts
-        return result
+        return own_part
 
 
 class _FusedVariant(LoraVariant):

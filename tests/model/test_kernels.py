@@ -7,7 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from support import kernels, plain, ranks, tiny
+from support import kernels, plain
+from support.matrix import slow
+from support.processes import on_ranks
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from rayft import Config
@@ -19,14 +21,10 @@ from rayft.trainer.device_checks import agree_on_kernel
 CPU = torch.device("cpu")
 
 
-@pytest.fixture
-def settings(model_dir, tmp_path):
-    settings = {"model": model_dir(), "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.UNEQUAL)}
-    return settings | {"output_dir": tmp_path, "num_workers": 2}
-
-
 def attend(q, k, v, lengths, kernel=None, **sharing):
-    return flat_attention(None, q, k, v, None, varlen=VarlenMetadata(lengths, CPU, kernel, **sharing), scaling=0.1)[0]
+    varlen = VarlenMetadata(lengths, CPU, kernel, **sharing)
+    output, _ = flat_attention(None, q, k, v, None, varlen=varlen, scaling=0.1)
+    return output
 
 
 @pytest.mark.parametrize(("key_size", "value_size"), [(192, 128), (512, 512)])
@@ -44,9 +42,10 @@ def test_head_sizes_that_flash_attention_refuses(monkeypatch, key_size, value_si
 def choose_kernel(head_sizes):
     def choose(rank):
         notices = []
-        return agree_on_kernel("flash", head_sizes, CPU, torch.bfloat16, notices.append), [n.text for n in notices]
+        kernel = agree_on_kernel("flash", head_sizes, CPU, torch.bfloat16, notices.append)
+        return kernel, [notice.text for notice in notices]
 
-    return ranks.on_ranks(1, choose)[0]
+    return on_ranks(1, choose)[0]
 
 
 def test_a_kernel_is_checked_at_every_head_size(monkeypatch):
@@ -103,49 +102,59 @@ def test_ascend_s_kernel_gets_at_most_1024_sequences(ascend_kernel):
 
 
 def test_a_shared_prefix_s_gradients_are_summed_in_fp32():
-    """256 equal examples, each of one new token after a prefix of four."""
-    keys = torch.tensor([[0, 1, 2, 3, 4 + number] for number in range(256)]).flatten()
+    """256 equal sequences, each of one new token after a prefix of four."""
+    key_indices = torch.tensor([[0, 1, 2, 3, 4 + number] for number in range(256)]).flatten()
     torch.manual_seed(0)
     inputs = torch.randn(3, 1, 1, 5, 16).bfloat16()[:, :, :, [0, 1, 2, 3, *[4] * 256]]
 
     def prefix_gradient(dtype):
         q, k, v = (x.to(dtype).requires_grad_() for x in inputs)
-        output = attend(q, k, v, [5] + [1] * 255, key_lengths=[5] * 256, keys=keys)
+        output = attend(q, k, v, [5] + [1] * 255, key_lengths=[5] * 256, key_indices=key_indices)
         return torch.autograd.grad(output[:, 4:].sum(), v)[0][0, 0, :4].float()
 
     torch.testing.assert_close(prefix_gradient(torch.bfloat16), prefix_gradient(torch.float32), rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize(
-    "more", [{"strategy": "zero2"}, {"sequence_parallel_size": 2}, {"fsdp_shard_size": 1}], ids=str
+    "changes", [{"strategy": "zero2"}, {"sequence_parallel_size": 2}, {"fsdp_shard_size": 1}], ids=str
 )
-def test_every_group_has_the_long_timeout(settings, more):
-    def check_groups(shares):
+def test_every_group_has_the_long_timeout(train, changes):
+    def check_groups(batches):
         groups = [group for group in dist.distributed_c10d._world.pg_map if group is not dist.group.WORLD]
         assert {group._get_backend(CPU).options._timeout for group in groups} == {timedelta(hours=4)}
-        yield from shares
+        yield from batches
 
-    assert ranks.train(check_groups, **settings, **more)
+    assert train(wrap_batches=check_groups, num_workers=2, max_steps=1, **changes)
 
 
 def test_no_kernels_from_the_hub_are_swapped_in(model_dir):
     assert not load_base(Config(model=model_dir()), "sdpa").use_kernels
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "zero3", "fsdp"])
-def test_only_the_planned_layers_are_recomputed(settings, model_dir, monkeypatch, strategy):
-    forward, calls = LlamaAttention.forward, []
-    monkeypatch.setattr(
-        LlamaAttention, "forward", lambda self, **kw: calls.append(self.layer_idx) or forward(self, **kw)
+@pytest.mark.parametrize("strategy", [slow("ddp"), slow("zero3"), "fsdp"])
+def test_only_the_planned_layers_are_recomputed(train, reference, model_dir, monkeypatch, strategy):
+    stock_forward = LlamaAttention.forward
+    called_layers = []
+
+    def forward(self, **arguments):
+        called_layers.append(self.layer_idx)
+        return stock_forward(self, **arguments)
+
+    def check_calls(batches):
+        for batch in batches:
+            called_layers.clear()
+            yield batch
+            assert called_layers == [0, 1, 2, 1, 0] * len(batch.micro_batches)
+
+    monkeypatch.setattr(LlamaAttention, "forward", forward)
+    model = model_dir(num_hidden_layers=3)
+    metrics = train(
+        model=model,
+        strategy=strategy,
+        num_workers=2,
+        gradient_checkpointing=True,
+        plan_changes={"recomputed_layers": 2},
+        wrap_batches=check_calls,
     )
-
-    def count_calls(shares):
-        for share in shares:
-            calls.clear()
-            yield share
-            assert calls == [0, 1, 2, 1, 0] * len(share.micro_batches)
-
-    settings |= {"model": model_dir(num_hidden_layers=3), "strategy": strategy, "gradient_checkpointing": True}
-    settings |= {"shuffle": False, "lr_scheduler_type": "constant", "learning_rate": 1e-3, "global_batch_size": 6}
-    metrics = ranks.train(count_calls, **settings, plan_changes={"recomputed_layers": 2})
-    plain.assert_same_steps(metrics, plain.train(settings["model"], tiny.UNEQUAL, "lora", 6, [1e-3] * 2)[0])
+    steps, _ = reference(model)
+    plain.assert_same_steps(metrics, steps)

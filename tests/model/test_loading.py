@@ -18,7 +18,7 @@ from rayft.model import export
 def private_bytes():
     """Anonymous memory. Mapped files are shared by all ranks, and the system may drop them at will."""
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
-    return int(line.split()[1]) << 10
+    return int(line.split()[1]) * 1024
 
 
 pytestmark = pytest.mark.xdist_group("large model")
@@ -26,7 +26,8 @@ pytestmark = pytest.mark.xdist_group("large model")
 
 @pytest.fixture(scope="module")
 def large_model(tmp_path_factory):
-    folder, sizes = tmp_path_factory.mktemp("large"), {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 256}
+    folder = tmp_path_factory.mktemp("large")
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 256}
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny.config("llama", num_hidden_layers=23, **sizes))
     model.to_empty(device="cpu")
@@ -40,17 +41,18 @@ def large_model(tmp_path_factory):
 @pytest.mark.chaos
 @pytest.mark.parametrize("strategy", ["zero3", "fsdp"])
 def test_four_ranks_each_stay_below_half_the_model(large_model, tmp_path, strategy):
-    size, peaks = (large_model / "model.safetensors").stat().st_size, multiprocessing.get_context("fork").Array("q", 4)
+    size = (large_model / "model.safetensors").stat().st_size
+    peaks = multiprocessing.get_context("fork").Array("q", 4)
 
     def watch(rank, start):
         while True:
             peaks[rank] = max(peaks[rank], private_bytes() - start)
             time.sleep(0.005)
 
-    def watching(shares):
+    def watching(batches):
         """Called in each rank, just before it loads the model."""
         threading.Thread(target=watch, args=(torch.distributed.get_rank(), private_bytes()), daemon=True).start()
-        return shares
+        return batches
 
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.pairs([(1, 1)] * 5))
     settings = {"model": large_model, "dataset": dataset, "output_dir": tmp_path, "target_modules": "v_proj"}
@@ -63,7 +65,9 @@ def test_four_ranks_each_stay_below_half_the_model(large_model, tmp_path, strate
 
 def test_export_holds_one_piece_at_a_time(large_model, tmp_path):
     lm = AutoModelForCausalLM.from_pretrained(large_model)
-    exporter, start, peak = export.Exporter(lm, torch.float32, True), private_bytes(), 0
+    exporter = export.Exporter(lm, torch.float32, must_change=True)
+    start = private_bytes()
+    peak = 0
 
     def gather(parameter):
         nonlocal peak
@@ -76,16 +80,15 @@ def test_export_holds_one_piece_at_a_time(large_model, tmp_path):
 
 
 LOAD_THRICE = """
-from support import ranks
+from support.processes import on_ranks
 from rayft import Config
 from rayft.data.tokenizer_loading import hub_commit, load_model_config
-from rayft.model.loading import load_model
-from rayft.model.capabilities import ModelCapabilities
+from rayft.model.loading import load_base
 
 config = Config(model="org/tiny")
-ranks.on_ranks(1, lambda rank: bool(load_model_config(config)))
+on_ranks(1, lambda rank: bool(load_model_config(config)))
 config = Config(model="org/tiny", model_revision=hub_commit(config))
-ranks.on_ranks(3, lambda rank: bool(load_model(config, ModelCapabilities(), [])))
+on_ranks(3, lambda rank: bool(load_base(config, "sdpa")))
 print(config.model_revision)
 """
 
@@ -94,6 +97,6 @@ def test_a_node_s_ranks_share_one_download_of_a_pinned_commit(model_dir, tmp_pat
     """The hub's client reads its endpoint as it is imported, so this runs in a process of its own."""
     with servers.model_hub("org/tiny", Path(model_dir()), tmp_path / "log") as host:
         environment = os.environ | {"HF_ENDPOINT": f"http://{host}", "HF_HOME": str(tmp_path), "HF_TOKEN": ""}
-        done = clusters.run([sys.executable, "-c", LOAD_THRICE], environment, cwd=Path(__file__).parent)
+        done = clusters.run([sys.executable, "-c", LOAD_THRICE], environment, cwd=Path(__file__).parents[1])
     assert done.stdout.split()[-1:] == [servers.COMMIT], done.stderr
     assert (tmp_path / "log").read_text().count("GET model.safetensors") == 1

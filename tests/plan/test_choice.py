@@ -14,7 +14,7 @@ from rayft.plan.choice import resolve
 
 JOBS = Path(__file__).parents[2] / "jobs"
 # What users of ms-swift and LLaMA-Factory type, less the model and the data.
-SMALL_CARDS = """--train_type lora --torch_dtype bfloat16 --report_to wandb --num_train_epochs 1
+SMALL_GPUS = """--train_type lora --torch_dtype bfloat16 --report_to wandb --num_train_epochs 1
 --per_device_train_batch_size 2 --per_device_eval_batch_size 1 --learning_rate 1e-4 --lora_rank 8 --deepspeed zero3
 --lora_alpha 32 --target_modules all-linear --gradient_accumulation_steps 16 --eval_steps 500 --save_steps 500
 --save_total_limit 2 --logging_steps 50 --max_length 4096 --warmup_ratio 0.05 --dataset_num_proc 1
@@ -26,6 +26,25 @@ ASCEND = """--train_type lora --torch_dtype bfloat16 --per_device_train_batch_si
 --num_train_epochs 2 --eval_strategy no --save_steps 500 --logging_steps 1 --dataloader_num_workers 8
 --dataset_num_proc 8 --save_total_limit 2 --save_only_model true --attn_impl flash_attention_2 --packing true"""
 ACCELERATE = {"distributed_type": "FSDP", "mixed_precision": "bf16", "num_machines": 1, "num_processes": 8}
+# From the models' cards on the hub.
+PUBLISHED_PARAMS = {"0.5B": 0.494e9, "3B": 3.09e9, "7B": 7.62e9, "32B": 32.8e9, "70B": 70.6e9}
+# Of the 7B model, 6.53 billion parameters are in the layers, at four bits. The others have 16.
+QLORA_7B = (6.53 * 0.5 + 1.09 * 2) / 7.62
+# For each recipe: the shape that it is planned with, its strategy, and the bytes per parameter of a device's weights.
+RECIPES = {
+    "ascend-32b": ("32B", "fsdp", 2 / 8),
+    "full": ("7B", "fsdp", 4 / 8),
+    "long-context": ("3B", "zero1", 2),
+    "qlora": ("7B", "ddp", QLORA_7B),
+    "quickstart": ("0.5B", "ddp", 4),
+    "s3-millions": ("7B", "zero1", 2),
+    "small-gpu-lora": ("3B", "zero1", 2),
+}
+
+
+def assert_weights(found, model, bytes_per_param):
+    """Adapters add under 3%."""
+    assert found.memory_bytes["weights"] == pytest.approx(PUBLISHED_PARAMS[model] * bytes_per_param, rel=0.03)
 
 
 @pytest.fixture
@@ -34,28 +53,31 @@ def accelerate(tmp_path):
     return tmp_path / "fsdp.json"
 
 
-@pytest.mark.parametrize(
-    "path", [p for p in JOBS.glob("*.yaml") if p.stem != "runtime_env"], ids=lambda path: path.stem
-)
-def test_every_recipe_plans_as_its_comments_say(plan, path):
-    size = re.search(r"^model: .*-([\d.]+B)", path.read_text(), re.M)
-    found = plan(size[1] if size else "0.5B", "", recipe=path)
-    wanted = {"small-gpu-lora": "zero1", "ascend-32b": "fsdp", "qlora": "ddp"}
-    assert found.strategy == wanted.get(path.stem, found.strategy) and not found.offload
-    assert not [warning for warning in found.warnings if warning.endswith("is faster.")]
-    assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
+def test_every_recipe_is_listed():
+    assert {path.stem for path in JOBS.glob("*.yaml")} == {*RECIPES, "runtime_env"}
 
 
-def test_small_cards_keep_their_weights_whole_and_take_fp16(plan):
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_plans_as_its_comments_say(plan, name):
+    model, strategy, bytes_per_param = RECIPES[name]
+    found = plan(model, "", recipe=JOBS / f"{name}.yaml")
+    assert found.strategy == strategy
+    assert not found.offload
+    assert_weights(found, model, bytes_per_param)
+    assert not [warning for warning in found.warnings if warning.endswith("is faster.") or "run out" in warning]
+
+
+def test_small_gpus_keep_their_weights_whole_and_take_fp16(plan):
     found = plan("3B", "--accelerator 2080ti --num_workers 4 --max_length 4096")
     assert (found.strategy, found.torch_dtype, found.gradient_checkpointing) == ("zero1", "float16", True)
     assert 2 * 3.08e9 < found.memory_bytes["weights"] < found.memory_bytes["total"] < 0.9 * 11 * GIB
-    assert (found.micro_batch_tokens >= 4096, found.warnings) == (True, [])
+    assert found.micro_batch_tokens >= 4096
+    assert found.warnings == []
 
 
 def test_explicit_settings_are_obeyed_with_warnings(plan, monkeypatch):
     monkeypatch.setenv("NPROC_PER_NODE", "4")
-    found = plan("3B", f"{SMALL_CARDS} --dataset absent.jsonl --accelerator RTX-2080-Ti")
+    found = plan("3B", f"{SMALL_GPUS} --dataset absent.jsonl --accelerator RTX-2080-Ti")
     assert (found.strategy, found.torch_dtype, found.num_workers) == ("zero3", "float16", 4)
     assert "no bf16" in found.warnings[0]
     assert "ZeRO-3" in found.warnings[1] and "--strategy zero1" in found.warnings[1]
@@ -63,53 +85,56 @@ def test_explicit_settings_are_obeyed_with_warnings(plan, monkeypatch):
 
 
 def test_ascend(plan, accelerate):
-    for words in ("--num_workers 8", f"{ASCEND} --fsdp_config {accelerate} --dataset 'swift/self-cognition#1000'"):
-        found = plan("32B", f"{words} --accelerator 'Ascend 910B'")
+    for flags in ("--num_workers 8", f"{ASCEND} --fsdp_config {accelerate} --dataset 'swift/self-cognition#1000'"):
+        found = plan("32B", f"{flags} --accelerator 'Ascend 910B'")
         assert (found.strategy, found.torch_dtype, found.backend, found.num_workers) == ("fsdp", "bfloat16", "hccl", 8)
 
 
 @pytest.mark.parametrize(
-    ("model", "words", "strategies", "checkpointing", "offload"),
+    ("model", "flags", "strategy", "checkpointing", "bytes_per_param"),
     [
-        ("7B", "A100-80G --num_workers 8 --train_type full", ["fsdp"], False, False),
-        ("70B", "H100 --num_workers 8", ["fsdp"], None, False),
-        ("7B", "H100", ["ddp"], False, False),
-        ("7B", "T4 --quant_bits 4", ["ddp"], True, False),
-        ("7B", "T4", ["fsdp"], True, True),
-        ("0.5B", f"H100 --num_workers 2 {LONG_CUTOFF}", ["zero1"], True, False),
-        ("3B", "A100-80G --num_workers 1:8", ["zero1"], False, False),
-        ("0.5B", "cpu", ["ddp"], False, False),
+        ("7B", "A100-80G --num_workers 8 --train_type full", "fsdp", False, 4 / 8),
+        ("70B", "H100 --num_workers 8", "fsdp", None, 2 / 8),
+        ("7B", "H100", "ddp", False, 2),
+        ("7B", "T4 --quant_bits 4", "ddp", True, QLORA_7B),
+        # Offloaded.
+        ("7B", "T4", "fsdp", True, 0),
+        ("0.5B", f"H100 --num_workers 2 {LONG_CUTOFF}", "zero1", True, 2),
+        ("3B", "A100-80G --num_workers 1:8", "zero1", False, 2),
+        ("0.5B", "cpu", "ddp", False, 4),
     ],
 )
-def test_the_fastest_setup_that_fits(plan, model, words, strategies, checkpointing, offload):
-    found = plan(model, f"--accelerator {words}")
-    assert found.strategy in strategies and found.offload == offload
+def test_the_fastest_plan_that_fits(plan, model, flags, strategy, checkpointing, bytes_per_param):
+    found = plan(model, f"--accelerator {flags}")
+    assert found.strategy == strategy
+    assert found.offload == (bytes_per_param == 0)
     assert checkpointing in (None, found.gradient_checkpointing)
-    assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
+    assert_weights(found, model, bytes_per_param)
+    assert not [warning for warning in found.warnings if "run out" in warning]
 
 
 def test_sequences_are_split_only_when_one_example_does_not_fit_a_device(plan):
     assert plan("7B", "--accelerator H100 --num_workers 8 --max_length 32768").sequence_parallel_size == 1
-    words = "--accelerator L40S --num_workers 8 --max_length 131072"
-    found = plan("7B", words)
+    flags = "--accelerator L40S --num_workers 8 --max_length 131072"
+    found = plan("7B", flags)
     assert (found.sequence_parallel_size, found.offload, found.share_prefixes) == (2, False, False)
     assert any("does not fit one device" in reason for reason in found.reasons)
-    assert found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes
-    assert any("--sequence_parallel_size 2" in w for w in plan("7B", f"{words} --sequence_parallel_size 1").warnings)
-    assert any("2 is faster" in w for w in plan("7B", f"{words} --sequence_parallel_size 8").warnings)
+    assert not [warning for warning in found.warnings if "run out" in warning]
+    assert any("--sequence_parallel_size 2" in w for w in plan("7B", f"{flags} --sequence_parallel_size 1").warnings)
+    assert any("2 is faster" in w for w in plan("7B", f"{flags} --sequence_parallel_size 8").warnings)
     assert plan("0.5B", f"--accelerator cpu {LONG_CUTOFF}").num_workers == 2
-    # A card's memory must not change the step.
+    # A device's memory must not change the step.
     config = resolve(Config(model="m", per_device_train_batch_size=1), found)
     assert (config.sequence_parallel_size, config.global_batch_size) == (2, 8)
     assert not plan("7B", "--accelerator H100 --target_modules lm_head").share_prefixes
 
 
 def test_what_cannot_fit_is_refused_and_each_remedy_works(plan):
-    words = "--accelerator T4 --train_type full"
-    remedies = plan("70B", words, status=2).partition("What would fit:")[2].split("\n")[1:-1]
+    flags = "--accelerator T4 --train_type full"
+    remedies = plan("70B", flags, status=2).partition("What would fit:")[2].split("\n")[1:-1]
     assert remedies
     for remedy in remedies:
-        assert not plan("70B", f"{words} {remedy}").offload
+        assert not plan("70B", f"{flags} {remedy}").offload
 
 
 def test_a_setting_that_will_not_fit_gets_the_flag_that_does(plan):
@@ -126,11 +151,12 @@ def test_a_micro_batch_that_is_too_large_does_not_bring_on_offloading(plan):
 def test_fsdp_is_the_announced_fallback(plan, monkeypatch):
     monkeypatch.setattr("rayft.run.preflight.find_spec", lambda name: None)
     found = plan("0.5B", "--accelerator L4 --num_workers 2")
-    assert (found.strategy, found.warnings[0][:26]) == ("fsdp", "DeepSpeed cannot be loaded")
+    assert found.strategy == "fsdp"
+    assert found.warnings[0].startswith("DeepSpeed cannot be loaded")
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("flags", "message"),
     [
         ("H100 --quant_bits 4 --train_type full", "--train_type lora"),
         ("H100 --quant_bits 4 --offload", "cannot be offloaded"),
@@ -145,12 +171,12 @@ def test_fsdp_is_the_announced_fallback(plan, monkeypatch):
         ("H1000", "Choose from: RTX-2080-Ti"),
     ],
 )
-def test_pairings_that_cannot_work(plan, words, message):
-    assert message in plan("0.5B", f"--accelerator {words}", status=2)
+def test_settings_that_cannot_work(plan, flags, message):
+    assert message in plan("0.5B", f"--accelerator {flags}", status=2)
 
 
-def test_every_name_in_the_table_finds_its_own_card():
-    assert [matching(card.name) for card in TABLE] == [[card] for card in TABLE]
+def test_every_name_in_the_table_finds_its_own_accelerator():
+    assert [matching(accelerator.name) for accelerator in TABLE] == [[accelerator] for accelerator in TABLE]
 
 
 @pytest.mark.ray
@@ -159,13 +185,13 @@ def test_every_name_in_the_table_finds_its_own_card():
 def test_other_trainers_commands_run_to_the_end(head, model_dir, tmp_path, accelerate, ascend):
     rows = [{"instruction": row["question"], "input": "", "output": row["answer"]} for row in tiny.UNEQUAL]
     dataset = tiny.write_jsonl(tmp_path / "data.jsonl", rows)
-    words = shlex.split(f"{ASCEND} --fsdp_config {accelerate} --num_workers 2" if ascend else SMALL_CARDS)
+    flags = shlex.split(f"{ASCEND} --fsdp_config {accelerate} --num_workers 2" if ascend else SMALL_GPUS)
     settings = {
         "model": model_dir(),
         "dataset": f"{dataset}#1000" if ascend else dataset,
         "output_dir": tmp_path / "out",
     }
-    done = clusters.rayft("train", *words, environment=head | {"NPROC_PER_NODE": "2"}, **settings)
+    done = clusters.rayft("train", *flags, environment=head | {"NPROC_PER_NODE": "2"}, **settings)
     assert done.returncode == 0, done.stderr
     saved = json.loads((tmp_path / "out/plan.json").read_text())
     assert (saved["strategy"], saved["num_workers"]) == ("fsdp" if ascend else "zero3", 2)

@@ -18,9 +18,11 @@ from rayft.plan.choice import choose_plan
 def test_every_plan_leaves_room_for_the_driver(model, train_type):
     shape = check_model(Config(model=model, train_type=train_type), shapes.config(model), 4096, []).shape
     free = []
-    for card, workers, length in product(TABLE[:-1], (1, 4), (1024, 6000)):
+    for accelerator, workers, length in product(TABLE[:-1], (1, 4), (1024, 6000)):
         try:
-            plan = choose_plan(Config(model=model, train_type=train_type), shape, Hardware(card, workers), length)
+            plan = choose_plan(
+                Config(model=model, train_type=train_type), shape, Hardware(accelerator, workers), length
+            )
         except InputError as error:
             assert "does not fit" in str(error)
             continue
@@ -44,38 +46,40 @@ def test_linear_attention_counts_what_its_python_loop_keeps(plan):
     assert sizes["activations"] > 12 * GIB
 
 
-@pytest.mark.parametrize("words", ["", "--torch_dtype bfloat16"])
-def test_a_model_that_overflows_in_fp16_gets_fp32_on_a_card_without_bf16(plan, words):
-    found = plan("Gemma-3-1B", f"--accelerator T4 {words}")
+@pytest.mark.parametrize("flags", ["", "--torch_dtype bfloat16"])
+def test_a_model_that_overflows_in_fp16_gets_fp32_on_a_gpu_without_bf16(plan, flags):
+    found = plan("Gemma-3-1B", f"--accelerator T4 {flags}")
     assert found.torch_dtype == "float32" and any("overflow" in reason for reason in found.reasons)
 
 
-@pytest.mark.parametrize(("card", "cure"), [("T4", "float32"), ("L4", "bfloat16")])
-def test_fp16_for_such_a_model_is_obeyed_with_a_cure_that_works(plan, card, cure):
-    found = plan("Gemma-3-1B", f"--accelerator {card} --torch_dtype float16")
+@pytest.mark.parametrize(("accelerator", "safe_dtype"), [("T4", "float32"), ("L4", "bfloat16")])
+def test_fp16_for_such_a_model_is_obeyed_with_advice_that_works(plan, accelerator, safe_dtype):
+    found = plan("Gemma-3-1B", f"--accelerator {accelerator} --torch_dtype float16")
     assert found.torch_dtype == "float16"
-    cured = plan("Gemma-3-1B", f"--accelerator {card} " + re.search(r"overflow.*Use (.*)\.", found.warnings[0])[1])
-    assert (cured.torch_dtype, cured.warnings) == (cure, [])
+    fixed = plan(
+        "Gemma-3-1B", f"--accelerator {accelerator} " + re.search(r"overflow.*Use (.*)\.", found.warnings[0])[1]
+    )
+    assert (fixed.torch_dtype, fixed.warnings) == (safe_dtype, [])
 
 
 def test_sharding_is_chosen_over_recomputing_where_links_are_fast(plan):
-    words = "--accelerator A100-80G --num_workers 8 --train_type full --max_length 4096"
-    found = plan("7B", words)
+    flags = "--accelerator A100-80G --num_workers 8 --train_type full --max_length 4096"
+    found = plan("7B", flags)
     assert (found.strategy, found.gradient_checkpointing) == ("fsdp", False)
     for strategy in ("zero1", "zero2", "zero3"):
-        other = plan("7B", f"{words} --strategy {strategy}")
+        other = plan("7B", f"{flags} --strategy {strategy}")
         assert other.estimated_step_seconds > found.estimated_step_seconds
         assert other.estimated_communication_seconds > found.estimated_communication_seconds > 0
 
 
 def test_only_as_many_layers_are_recomputed_as_memory_demands(plan):
-    words = "--accelerator L40S --max_length 8192"
-    found, asked = plan("7B", words), plan("7B", f"{words} --gradient_checkpointing true")
+    flags = "--accelerator L40S --max_length 8192"
+    found = plan("7B", flags)
+    asked = plan("7B", f"{flags} --gradient_checkpointing true")
     assert found.gradient_checkpointing is True and 0 < found.recomputed_layers < asked.recomputed_layers == 28
     one_layer = (found.memory_bytes["activations"] - asked.memory_bytes["activations"]) / (28 - found.recomputed_layers)
-    assert (
-        found.memory_bytes["total"] <= 0.9 * found.device_memory_bytes < found.memory_bytes["total"] + 1.02 * one_layer
-    )
+    spare = 0.9 * found.device_memory_bytes - found.memory_bytes["total"]
+    assert 0 <= spare < 1.02 * one_layer
     assert "Leave --gradient_checkpointing out" in asked.warnings[0]
 
 
@@ -88,7 +92,7 @@ def test_a_model_is_sharded_inside_each_node_if_it_fits_there(plan, model, worke
 
 
 @pytest.mark.parametrize(
-    ("model", "words", "compiled", "warned"),
+    ("model", "flags", "compiled", "warned"),
     [
         ("7B", "H100", True, False),
         ("7B", "H100 --compile auto --max_steps 3", False, False),
@@ -102,40 +106,45 @@ def test_a_model_is_sharded_inside_each_node_if_it_fits_there(plan, model, worke
         ("Gemma-2-9B", "H100 --compile true", False, True),
     ],
 )
-def test_compiling_is_planned_where_it_is_sound_and_pays(plan, model, words, compiled, warned):
-    found = plan(model, f"--accelerator {words}")
+def test_compiling_is_planned_where_it_is_sound_and_pays(plan, model, flags, compiled, warned):
+    found = plan(model, f"--accelerator {flags}")
     assert found.compile is compiled
     assert any("not compiled" in warning for warning in found.warnings) == warned
 
 
 @pytest.mark.parametrize(
-    ("model", "words"),
+    ("model", "flags"),
     [
         ("7B", "H100 --num_workers 16 --max_length 16384 --sequence_parallel_size 2"),
         ("3B", "V100-32G --num_workers 4 --train_type full --max_length 100 --strategy zero3 --offload true"),
         ("3B", "2080ti --num_workers 4 --strategy zero3"),
     ],
 )
-def test_a_flag_that_is_called_faster_is_faster(plan, model, words):
-    found = plan(model, f"--accelerator {words}")
+def test_a_flag_that_is_called_faster_is_faster(plan, model, flags):
+    found = plan(model, f"--accelerator {flags}")
     advised = re.findall(r"(--\w+ \w+) is faster|as long as with (--\w+ \w+)", " ".join(found.warnings))
-    assert advised or "2080ti" not in words
+    assert advised or "2080ti" not in flags
     for flag in map("".join, advised):
-        assert plan(model, f"--accelerator {words} {flag}").estimated_step_seconds < found.estimated_step_seconds
+        assert plan(model, f"--accelerator {flags} {flag}").estimated_step_seconds < found.estimated_step_seconds
 
 
 def test_the_estimate_follows_the_data():
     config = Config(model="7B")
     shape = check_model(config, shapes.config("7B"), 4096, []).shape
 
-    def plan(*size):
-        return choose_plan(config, shape, Hardware(by_name("H100")), 4096, data=DataSize(*size))
+    def plan(examples, tokens, shared_fraction=0):
+        return choose_plan(
+            config, shape, Hardware(by_name("H100")), 4096, data=DataSize(examples, tokens, shared_fraction)
+        )
 
-    short, long, shared = plan(1e6, 4e8), plan(1e6, 4e9), plan(1e6, 4e9, 0.75)
+    short = plan(examples=1e6, tokens=4e8)
+    long = plan(examples=1e6, tokens=4e9)
+    shared = plan(examples=1e6, tokens=4e9, shared_fraction=0.75)
     assert short.estimated_step_seconds < long.estimated_step_seconds / 8
     assert shared.estimated_step_seconds < long.estimated_step_seconds / 2
     assert shared.micro_batch_tokens > long.micro_batch_tokens
-    assert long.compile and not plan(100, 4e5).compile
+    assert long.compile
+    assert not plan(examples=100, tokens=4e5).compile
 
 
 def test_the_plan_prints_its_estimate(model_dir, tmp_path, capfd):

@@ -11,7 +11,8 @@ from rayft.plan.flops import Flops
 
 
 def test_flops_are_those_that_torch_counts(model_dir):
-    lm, ids = plain.load(model_dir()), torch.zeros(1, 50, dtype=torch.long)
+    lm = plain.load(model_dir())
+    ids = torch.zeros(1, 50, dtype=torch.long)
     shape = check_model(Config(model=model_dir(), train_type="full"), lm.config, 50, []).shape
     with FlopCounterMode(display=False) as counter:
         lm(ids).logits.sum().backward()

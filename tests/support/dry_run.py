@@ -53,17 +53,17 @@ def distinct_bytes(tensor):
 class Counter(TorchDispatchMode):
     """The peak of live storages, and the work by kind of operation."""
 
-    def __init__(self, pairs=0, vocabulary=None):
+    def __init__(self, pairs=0, vocab_size=None):
         super().__init__()
         self.pairs = pairs
-        self.vocabulary = vocabulary
+        self.vocab_size = vocab_size
         self.work = defaultdict(Work)
         self.held = 0
         self.peak = 0
         self._sizes = {}
         self._kernel = 0
 
-    def note(self, storage):
+    def track(self, storage):
         if id(storage) not in self._sizes:
             weakref.finalize(storage, self._free, id(storage))
         self.held += storage.nbytes() - self._sizes.get(id(storage), 0)
@@ -76,10 +76,10 @@ class Counter(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented  # It comes back as operators on its shards.
-        result = operator(*args, **kwargs or {})
+        result = operator(*args, **(kwargs or {}))
         outputs = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         for output in outputs:
-            self.note(output.untyped_storage())
+            self.track(output.untyped_storage())
         name = operator.__name__.partition(".")[0]
         if outputs and not operator.is_view and name not in _FREE:
             self._count(name, [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)], outputs)
@@ -96,7 +96,7 @@ class Counter(TorchDispatchMode):
             # Two products forward and five backward, for each pair of a query and a key that it sees.
             flops = 2 * (5 if "backward" in name else 2) * self.pairs * inputs[0][0].numel()
             kind = "attention"
-        elif any(x.ndim and x.shape[-1] == self.vocabulary for x in inputs + outputs):
+        elif any(x.ndim and x.shape[-1] == self.vocab_size for x in inputs + outputs):
             kind = "cross-entropy"
             moved = 2 * distinct_bytes(inputs[-1]) if name == "scatter_add_" else moved
         else:
@@ -110,19 +110,27 @@ class Counter(TorchDispatchMode):
     def _count_fused(self, work, inputs, outputs, unfused_bytes):
         """Only a tensor that passes from one kernel to another is written, once, and read, once by each."""
         fuses = unfused_bytes is None
-        self._kernel += not fuses
+        if not fuses:
+            self._kernel += 1
         for tensor in inputs:
             storage = tensor.untyped_storage()
-            seen = vars(storage).setdefault("seen", set())
-            place = (self._kernel, tensor.storage_offset())
-            if getattr(storage, "made_in", None) != self._kernel and place not in seen:
-                seen.add(place)
-                work.fused_bytes += distinct_bytes(tensor) * fuses
-                vars(storage).pop("unwritten_by", Work()).fused_bytes += storage.nbytes()
-        for tensor in outputs if fuses else ():
-            vars(tensor.untyped_storage()).update(made_in=self._kernel, unwritten_by=work)
-        work.fused_bytes += unfused_bytes or 0
-        self._kernel += not fuses
+            reads = vars(storage).setdefault("reads", set())
+            read = (self._kernel, tensor.storage_offset())
+            if getattr(storage, "made_in", None) == self._kernel or read in reads:
+                continue
+            reads.add(read)
+            if fuses:
+                work.fused_bytes += distinct_bytes(tensor)
+            # Another kernel reads it, so the kernel that made it had to write it.
+            writer = vars(storage).pop("unwritten_by", None)
+            if writer:
+                writer.fused_bytes += storage.nbytes()
+        if fuses:
+            for tensor in outputs:
+                vars(tensor.untyped_storage()).update(made_in=self._kernel, unwritten_by=work)
+        else:
+            work.fused_bytes += unfused_bytes
+            self._kernel += 1
 
 
 def _give_fake_values(lm):
@@ -130,37 +138,37 @@ def _give_fake_values(lm):
     for module in lm.modules():
         for name, parameter in module.named_parameters(recurse=False):
             if parameter not in made:
-                values = torch.empty(
-                    parameter.shape, dtype=torch.float32 if parameter.requires_grad else torch.bfloat16
-                )
-                made[parameter] = torch.nn.Parameter(values, parameter.requires_grad)
+                dtype = torch.float32 if parameter.requires_grad else torch.bfloat16
+                made[parameter] = torch.nn.Parameter(torch.empty(parameter.shape, dtype=dtype), parameter.requires_grad)
             setattr(module, name, made[parameter])
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
-def dry_run(model_config, capabilities, setup):
-    """Two micro-batches in bf16, as the planner's `setup` says. Returns the `Counter`, with the second one's work."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=setup.workers)
+def dry_run(model_config, capabilities, candidate):
+    """Two micro-batches in bf16, as `candidate` says. Returns the `Counter`, with the second one's work."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=candidate.workers)
     mesh = sharding_mesh(_CPU)  # It needs real tensors.
     with torch.device("meta"):
         lm = AutoModelForCausalLM.from_config(
             model_config, dtype=torch.bfloat16, attn_implementation=capabilities.attention
         )
-        if setup.recomputed_layers:
-            recompute_layers(lm, setup.recomputed_layers)
-        lm = make_trainable(lm, Config(model="dry", train_type="full" if setup.full else "lora"), []).train()
-    example = Example(Sequence(np.zeros(setup.longest, np.int32), np.arange(setup.longest) > 0))
-    batch = MicroBatch.pack([example] * (setup.tokens // setup.longest))
-    counter = Counter(setup.tokens * setup.longest // 2, model_config.get_text_config().vocab_size)
+        if candidate.recomputed_layers:
+            recompute_layers(lm, candidate.recomputed_layers)
+        lm = make_trainable(
+            lm, Config(model="dry", train_type="full" if candidate.full_finetuning else "lora"), []
+        ).train()
+    example = Example(Sequence(np.zeros(candidate.max_length, np.int32), np.arange(candidate.max_length) > 0))
+    batch = MicroBatch.pack([example] * (candidate.tokens // candidate.max_length))
+    counter = Counter(candidate.tokens * candidate.max_length // 2, model_config.get_text_config().vocab_size)
     resize = torch.UntypedStorage.resize_
 
-    def resize_and_note(storage, size):
+    def resize_and_track(storage, size):
         resize(storage, size)
-        counter.note(storage)
+        counter.track(storage)
 
     with (
-        mock.patch.object(torch.UntypedStorage, "resize_", resize_and_note),
+        mock.patch.object(torch.UntypedStorage, "resize_", resize_and_track),
         mock.patch("rayft.engine.fsdp.sharding_mesh", return_value=mesh),
         # A fake tensor has no values in which to look for the ends of packed examples.
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
@@ -168,11 +176,13 @@ def dry_run(model_config, capabilities, setup):
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         _give_fake_values(lm)
-        model = PackedModel(lm, capabilities, _CPU, kernel="flash" if setup.varlen else None)
-        options = EngineOptions(loss_function=Supervised().loss, dtype=torch.bfloat16, full_finetuning=setup.full)
-        engine = build_engine(model, setup.strategy, options)
+        model = PackedModel(lm, capabilities, _CPU, kernel="flash" if candidate.varlen else None)
+        options = EngineOptions(
+            loss_function=Supervised().loss, dtype=torch.bfloat16, full_finetuning=candidate.full_finetuning
+        )
+        engine = build_engine(model, candidate.strategy, options)
         for tensor in [*model.parameters(), *tree_leaves(list(engine.optimizer.state.values()))]:
-            counter.note((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
+            counter.track((tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage())
         with counter:
             for _ in range(2):
                 counter.work.clear()

@@ -26,5 +26,5 @@ SHAPES = {
 
 def config(name, **changes):
     family, sizes, rest = SHAPES[name]
-    settings = dict(zip(_SIZES, sizes, strict=True)) | {"max_position_embeddings": 32768} | rest
+    settings = dict(zip(_SIZES, sizes, strict=True), max_position_embeddings=32768) | rest
     return AutoConfig.for_model(family, **settings | changes)
