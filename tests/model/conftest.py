@@ -32,6 +32,8 @@ def reference():
 
     @cache
     def reference(model, train_type="lora", targets="all-linear"):
+        if isinstance(targets, tuple):
+            targets = list(targets)
         return plain.train(model, tiny.UNEQUAL, train_type, batch=5, rates=[1e-3] * 3, targets=targets)
 
     return reference

@@ -177,7 +177,8 @@ def test_partitioning_loses_nothing_shares_only_what_is_equal_and_keeps_the_limi
 
     seen = []
     total_computed = 0
-    for batch in (micro for batch in rank_batches for micro in batch.micro_batches if micro.loss_mask.any()):
+    micro_batches = [micro for batch in rank_batches for micro in batch.micro_batches if micro.loss_mask.any()]
+    for batch in micro_batches:
         packed = [example.sequences[0] for example in batch.unpack()]
         seen += packed
         assert batch.shared[0] == 0
