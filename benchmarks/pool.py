@@ -19,7 +19,7 @@ from rayft.data.startup import open_data
 def main(model: str, rows: str, actors: str, result: str) -> None:
     data = open_data(Config(model=model, dataset=rows))
     with connect("local"):
-        pool = TokenizerPool(data.tokenizer_spec, data.rules, PoolSize(int(actors), int(actors)))
+        pool = TokenizerPool(data.tokenizer_spec, data.rules, PoolSize(least=int(actors), most=int(actors)))
         windows = pool.map(data.train.windows(0))
         next(windows)
         started = time.perf_counter()

@@ -1,9 +1,9 @@
 """Whether start-up time, memory and disk grow with the data or with max_length.
 
     python benchmarks/scale.py start    `rayft train` for 20 steps on 20k, 200k and 2M rows, and at two max_lengths
-    python benchmarks/scale.py pass     all 2M rows through the tokenizer pool and the feed, to a rank that drops them
+    python benchmarks/scale.py pass     all 2M rows through the tokenizer pool and the coordinator, to one rank
     python benchmarks/scale.py resume   the first step of a new run on 1M rows, and of one that resumes 90% into them
-    python benchmarks/scale.py wait     the share of 150 steps spent waiting for data, which come from four windows
+    python benchmarks/scale.py wait     the fraction of 150 steps spent waiting for data, which come from four windows
 
 Add --folder DIR to keep the generated files (2.5 GB) for the next time.
 """
@@ -23,18 +23,31 @@ from workload import tree_memory, write_rows, write_small_model
 SIZES = (20_000, 200_000, 2_000_000)
 
 
+def train_command(model: Path, rows: Path, output_dir: str, **settings: int) -> list[str]:
+    command = [sys.executable, "-m", "rayft", "train", "--address", "local"]
+    for name, value in {"model": model, "dataset": rows, "output_dir": output_dir, **settings}.items():
+        command += [f"--{name}", str(value)]
+    return command
+
+
+def read_metrics(output_dir: str) -> list[dict]:
+    return [json.loads(line) for line in Path(output_dir, "metrics.jsonl").read_text().splitlines()]
+
+
 def train(model: Path, rows: Path, max_length: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        flags = ["--model", model, "--dataset", rows, "--output_dir", f"{scratch}/out", "--address", "local"]
-        flags += ["--max_steps", 20, "--global_batch_size", 16, "--max_length", max_length]
+        output_dir = f"{scratch}/out"
+        command = train_command(model, rows, output_dir, max_steps=20, global_batch_size=16, max_length=max_length)
         # Whatever the run writes, temporary or cached, lands under `scratch`.
         environment = os.environ | dict.fromkeys(["TMPDIR", "HF_HOME", "XDG_CACHE_HOME"], scratch)
-        command, started = [sys.executable, "-m", "rayft", "train", *map(str, flags)], time.time()
-        memory = disk = 0
+        started = time.time()
+        memory = 0
+        disk = 0
         for now in tree_memory(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)):
             used = subprocess.run(["du", "-sk", scratch], capture_output=True).stdout.split()[0]
-            memory, disk = max(memory, now), max(disk, int(used))
-        steps = [json.loads(line) for line in Path(scratch, "out/metrics.jsonl").read_text().splitlines()]
+            memory = max(memory, now)
+            disk = max(disk, int(used))
+        steps = read_metrics(output_dir)
     return {
         "first step, s": steps[0]["time"] - started,
         "next steps, s": steps[-1]["time"] - steps[0]["time"],
@@ -49,7 +62,8 @@ def start(model: Path, files: dict[int, Path], rounds: int) -> None:
     for case in cases:
         print(f"{case[0]:,} rows ({files[case[0]].stat().st_size / 1e6:,.0f} MB), max_length {case[1]:,}")
         for name in runs[0][case]:
-            value, base = (median(run[which][name] for run in runs) for which in (case, cases[0]))
+            value = median(run[case][name] for run in runs)
+            base = median(run[cases[0]][name] for run in runs)
             print(f"  {name:<18}{value:9.1f}{value / base:7.2f}x")
 
 
@@ -59,15 +73,15 @@ def resume(model: Path, rows: Path, rounds: int) -> None:
     from rayft.data.windows import WINDOW_CHUNKS
 
     def first_step(folder: str, step: int) -> float:
-        flags = ["--model", model, "--dataset", rows, "--output_dir", folder, "--address", "local"]
-        command, started = [sys.executable, "-m", "rayft", "train", *map(str, flags)], time.time()
-        process, metrics = subprocess.Popen(command, stdout=subprocess.DEVNULL), Path(folder, "metrics.jsonl")
+        started = time.time()
+        process = subprocess.Popen(train_command(model, rows, folder), stdout=subprocess.DEVNULL)
+        metrics = Path(folder, "metrics.jsonl")
         while not (metrics.exists() and metrics.read_text().count("\n") > step):
             assert process.poll() is None
             time.sleep(0.5)
         process.terminate()
         process.wait()
-        line = json.loads(metrics.read_text().splitlines()[step])
+        line = read_metrics(folder)[step]
         print(f"step {line['step']} at epoch {line['epoch']:.2f} after {line['time'] - started:.1f} s", flush=True)
         return line["time"] - started
 
@@ -75,8 +89,10 @@ def resume(model: Path, rows: Path, rounds: int) -> None:
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
             new = first_step(folder, 0)
-            index = json.loads((path := max(Path(folder).glob("checkpoints/*/checkpoint.json"))).read_text())
-            cursor, window = index["state"]["cursor"], int(0.9 * rows.stat().st_size / CHUNK_BYTES / WINDOW_CHUNKS)
+            path = max(Path(folder).glob("checkpoints/*/checkpoint.json"))
+            index = json.loads(path.read_text())
+            cursor = index["state"]["cursor"]
+            window = int(0.9 * rows.stat().st_size / CHUNK_BYTES / WINDOW_CHUNKS)
             cursor |= {"place": [0, window, 700, 0], "epoch": 0.9, "progress": 0.9}
             path.write_text(json.dumps(index))
             ratios.append(first_step(folder, cursor["step"]) / new)
@@ -85,10 +101,11 @@ def resume(model: Path, rows: Path, rounds: int) -> None:
 
 def wait(model: Path, rows: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--model", model, "--dataset", rows, "--output_dir", folder, "--address", "local", "--max_steps", 150]
-        subprocess.run([sys.executable, "-m", "rayft", "train", *map(str, flags)], check=True, stdout=sys.stderr)
-        steps = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[1:]]
-    tokens, waited, seconds = (sum(step[n] for step in steps) for n in ("tokens", "data_wait_seconds", "step_seconds"))
+        subprocess.run(train_command(model, rows, folder, max_steps=150), check=True, stdout=sys.stderr)
+        steps = read_metrics(folder)[1:]
+    tokens = sum(step["tokens"] for step in steps)
+    waited = sum(step["data_wait_seconds"] for step in steps)
+    seconds = sum(step["step_seconds"] for step in steps)
     print(f"waiting: {waited / seconds:.2%}, at {tokens / seconds:,.0f} tokens/s")
 
 
@@ -105,9 +122,16 @@ def drain(model: str, rows: str) -> None:
     config = Config(model=model, dataset=rows, global_batch_size=512, max_length=2048)
     data = open_data(config)
     with connect("local"):
-        order = LoaderSpec(config, data.train, None, data.tokenizer_spec, data.rules, PoolSize(2, 2))
-        feed = start_coordinator(order, Partitioner(1, 4096), Cursor(), RowStats())
-        print("examples:", sum(share.batch.examples for share in receive(feed, 0)))
+        spec = LoaderSpec(
+            config=config,
+            train=data.train,
+            validation=None,
+            tokenizer_spec=data.tokenizer_spec,
+            rules=data.rules,
+            pool=PoolSize(least=2, most=2),
+        )
+        coordinator = start_coordinator(spec, Partitioner(ranks=1, micro_batch_tokens=4096), Cursor(), RowStats())
+        print("examples:", sum(batch.info.examples for batch in receive(coordinator, 0)))
 
 
 def full_pass(model: Path, rows: Path) -> None:
@@ -128,7 +152,8 @@ def main() -> None:
         model = write_small_model(folder / "model")
 
         def file(count: int) -> Path:
-            return path if (path := folder / f"{count}.jsonl").exists() else write_rows(path, count)
+            path = folder / f"{count}.jsonl"
+            return path if path.exists() else write_rows(path, count)
 
         if options.what == "start":
             start(model, {count: file(count) for count in SIZES}, options.rounds)
@@ -141,4 +166,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    drain(*sys.argv[2:]) if sys.argv[1:2] == ["drain"] else main()
+    if sys.argv[1:2] == ["drain"]:
+        drain(*sys.argv[2:])
+    else:
+        main()

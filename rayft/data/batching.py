@@ -4,79 +4,94 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, dropwhile, groupby, takewhile
-
-import numpy as np
+from itertools import groupby
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import Cursor, Example, RowOutcomes, Sequence, Step, StepInfo
+from rayft.data.examples import Cursor, Example, RowOutcomes, Step, StepInfo, next_power_of_two
 from rayft.data.rejects import RowStats
-from rayft.data.tokenization import EncodedWindow
+from rayft.data.tokenization import Encode, EncodedWindow
 from rayft.data.windows import Corpus, Window
 from rayft.errors import InputError
 
-Encode = Callable[[Iterable[Window]], Iterator[EncodedWindow]]
-
-# Positions are sums of floats, so half an epoch may come out a hair below 0.5.
+# Positions are sums of floats, so half an epoch may come out just below 0.5.
 _ROUNDING = 1e-9
 # Validation data up to this many tokens is tokenized once, not for every evaluation.
 _CACHED_TOKENS = 8_000_000
 
+# An example's place in its epoch: its window, its row in that window, and its number in that row.
+_Place = tuple[int, int, int]
+_EPOCH_START = (0, 0, 0)
+
 
 @dataclass
-class _Cut:
-    """The examples of one batch, the share of the epoch that is done after them, and the next one's place in it."""
+class _Batch:
+    """The examples of a step, before it has its number."""
 
-    examples: list[Sequence] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
     outcomes: RowOutcomes = field(default_factory=RowOutcomes)
+    # The fraction of the epoch that is done after it.
     position: float = 0.0
-    following: tuple[int, int, int] | None = None
+    # The next example's place. None if this is the epoch's last batch.
+    next_place: _Place | None = None
 
-    def as_step(self, after: Cursor, validation: bool, new: bool) -> Step:
-        tokens = sum(len(example.input_ids) for example in self.examples)
-        labels = sum(int(np.count_nonzero(example.loss_mask)) for example in self.examples)
-        outcomes = replace(self.outcomes, validation=validation) if new else RowOutcomes()
-        lengths = Counter(1 << (len(example.input_ids) - 1).bit_length() for example in self.examples)
-        batch = StepInfo(after, len(self.examples), tokens, labels, validation, dict(sorted(lengths.items())))
-        return Step(batch, [Example(sequence) for sequence in self.examples], outcomes)
+    def as_step(self, after: Cursor, validation: bool, first_pass: bool) -> Step:
+        lengths = Counter(next_power_of_two(example.tokens) for example in self.examples)
+        info = StepInfo(
+            after=after,
+            examples=len(self.examples),
+            tokens=sum(example.tokens for example in self.examples),
+            label_tokens=sum(example.label_tokens for example in self.examples),
+            validation=validation,
+            lengths=dict(sorted(lengths.items())),
+        )
+        outcomes = replace(self.outcomes, validation=validation) if first_pass else RowOutcomes()
+        return Step(info=info, examples=self.examples, outcomes=outcomes)
 
 
-def _cut_pass(
-    windows: Iterable[EncodedWindow], config: ResolvedConfig, limit: float = 1.0, start: tuple[int, ...] = ()
-) -> Iterator[_Cut]:
-    """A cut is made only once the next example is known, so the last one knows that it is the last."""
-    capacity = config.global_batch_size * (config.max_length if config.packing else 1)
-    cut, filled = _Cut(), 0
+def _batches_of_epoch(
+    windows: Iterable[EncodedWindow], config: ResolvedConfig, start: _Place = _EPOCH_START, end: float = 1.0
+) -> Iterator[_Batch]:
+    """The batches from the example at `start` up to the fraction `end` of the epoch.
+
+    A batch is yielded only once the next example is known, so the last one knows that it is the last.
+    """
+    packing = config.packing
+    # In tokens with packing, and otherwise in examples.
+    capacity = config.global_batch_size * config.max_length if packing else config.global_batch_size
+    batch = _Batch()
+    filled = 0
     for span, rows in windows:
-        share = (span.end - span.start) / max(1, len(rows))
+        row_fraction = (span.end - span.start) / max(1, len(rows))
         for row_number, row in enumerate(rows):
-            position = span.start + row_number * share
-            if limit < 1 and position > 0 and position >= limit - _ROUNDING:
+            position = span.start + row_number * row_fraction
+            if end < 1 and position > 0 and position >= end - _ROUNDING:
                 break
             if row.reject and (span.number, row_number, 0) >= start:
-                cut.outcomes.add(row)
+                batch.outcomes.add(row)
             for number, example in enumerate(row.examples):
-                if (place := (span.number, row_number, number)) < start:
+                place = (span.number, row_number, number)
+                if place < start:
                     continue
-                size = len(example.input_ids) if config.packing else 1
-                if filled + size > capacity:
-                    cut.position = min(limit - _ROUNDING, position + share * number / len(row.examples))
-                    cut.following = place
-                    yield cut
-                    cut, filled = _Cut(), 0
+                size = example.tokens if packing else 1
+                if batch.examples and filled + size > capacity:
+                    batch.position = min(end - _ROUNDING, position + row_fraction * number / len(row.examples))
+                    batch.next_place = place
+                    yield batch
+                    batch = _Batch()
+                    filled = 0
                 if number == 0:
-                    cut.outcomes.add(row)
-                cut.examples.append(example)
+                    batch.outcomes.add(row)
+                batch.examples.append(example)
                 filled += size
-    cut.position = limit
-    yield cut
+    batch.position = end
+    yield batch
 
 
 @dataclass
 class StepBatcher:
-    """Everything that the workers do from `cursor` on, in order. `account` has the rows that were read before it."""
+    """All training steps and validation passes from `cursor` on, in order. `row_stats` has the rows before it."""
 
     config: ResolvedConfig
     # None for a job that only evaluates.
@@ -85,70 +100,98 @@ class StepBatcher:
     encode: Encode
     cursor: Cursor = field(default_factory=Cursor)
     row_stats: RowStats = field(default_factory=RowStats)
-    _cached: list[_Cut] | None = None
+    _cached_validation: list[_Batch] | None = None
 
     def __iter__(self) -> Iterator[Step]:
-        yield from self._validate_if(self._is_due())
-        for step in self._steps():
+        if self._validation_is_due():
+            yield from self._validation_steps()
+        for step in self._training_steps():
             yield step
-            yield from self._validate_if(self._is_due())
-        yield from self._validate_if(True)
+            if self._validation_is_due():
+                yield from self._validation_steps()
+        yield from self._validation_steps()
 
-    def _is_due(self) -> bool:
-        step, every = self.cursor.step, self.config.eval_steps
-        return self.config.eval_on_start if step == 0 else step % every == 0 if every else self.cursor.ends_epoch
+    @property
+    def _epochs(self) -> float:
+        return math.inf if self.config.max_steps else self.config.num_train_epochs
 
-    def _windows(self, train: Corpus, epochs: float) -> Iterator[Window]:
-        for epoch in takewhile(lambda epoch: epoch < epochs, count(self.cursor.place[0])):
+    def _validation_is_due(self) -> bool:
+        if self.cursor.step == 0:
+            return self.config.eval_on_start
+        if self.config.eval_steps:
+            return self.cursor.step % self.config.eval_steps == 0
+        return self.cursor.ends_epoch
+
+    def _reached_max_steps(self) -> bool:
+        return bool(self.config.max_steps) and self.cursor.step == self.config.max_steps
+
+    def _windows(self, train: Corpus, first_epoch: int, first_window: int) -> Iterator[Window]:
+        """The windows that remain. Those that were already trained on are skipped without being tokenized."""
+        epoch = first_epoch
+        while epoch < self._epochs:
+            is_partial = epoch + 1 > self._epochs
             for window in train.windows(epoch):
-                if epoch + 1 > epochs and epoch + window.span.start >= epochs:
+                if is_partial and epoch + window.span.start >= self._epochs:
                     return
-                yield window
+                if epoch > first_epoch or window.span.number >= first_window:
+                    yield window
+            epoch += 1
 
-    def _steps(self) -> Iterator[Step]:
-        config, start = self.config, self.cursor.place
-        if self.train is None or 0 < config.max_steps == self.cursor.step:
+    def _training_steps(self) -> Iterator[Step]:
+        if self.train is None or self._reached_max_steps():
             return
-        epochs = math.inf if config.max_steps else config.num_train_epochs
-        # What was consumed is passed over without being tokenized.
-        windows = dropwhile(lambda window: window.span[:2] < start[:2], self._windows(self.train, epochs))
-        for epoch, encoded in groupby(self.encode(windows), key=lambda window: window.span.epoch):
-            for cut in _cut_pass(encoded, config, min(1.0, epochs - epoch), start[1:] if epoch == start[0] else ()):
+        first_epoch, first_window, first_row, first_example = self.cursor.place
+        windows = self.encode(self._windows(self.train, first_epoch, first_window))
+        for epoch, of_epoch in groupby(windows, key=lambda window: window.span.epoch):
+            start = (first_window, first_row, first_example) if epoch == first_epoch else _EPOCH_START
+            for batch in _batches_of_epoch(of_epoch, self.config, start, end=min(1.0, self._epochs - epoch)):
                 if epoch == 0:
-                    self._judge(self.row_stats, cut, "dataset")
-                if not cut.examples:
+                    self._check_rows(self.row_stats, batch, "dataset")
+                if not batch.examples:
                     continue
-                step, done = self.cursor.step + 1, epoch + cut.position
-                self.cursor = Cursor(
-                    step,
-                    done,
-                    progress=step / config.max_steps if config.max_steps else done / epochs,
-                    place=(epoch, *cut.following) if cut.following else (epoch + 1, 0, 0, 0),
-                    ends_epoch=cut.following is None,
-                    ever_evaluated=self.cursor.ever_evaluated,
-                )
-                yield cut.as_step(self.cursor, validation=False, new=epoch == 0)
-                if step == config.max_steps:
+                self.cursor = self._cursor_after(batch, epoch)
+                yield batch.as_step(self.cursor, validation=False, first_pass=epoch == 0)
+                if self._reached_max_steps():
                     return
 
-    def _validate_if(self, due: bool) -> Iterator[Step]:
-        if not due or self.validation is None or self.cursor.evaluated:
-            return
-        first, row_stats, kept, tokens = not self.cursor.ever_evaluated, RowStats(), [], 0
-        for cut in self._cached or _cut_pass(self.encode(self.validation.windows(0)), self.config):
-            if first:
-                self._judge(row_stats, cut, "the validation data")
-            if cut.following is None:
-                self.cursor = replace(self.cursor, evaluated=True, ever_evaluated=True)
-            part = cut.as_step(self.cursor, validation=True, new=first)
-            if (tokens := tokens + part.info.tokens) <= _CACHED_TOKENS:
-                kept.append(cut)
-            yield part
-        self._cached = kept if tokens <= _CACHED_TOKENS else None
+    def _cursor_after(self, batch: _Batch, epoch: int) -> Cursor:
+        step = self.cursor.step + 1
+        epochs_done = epoch + batch.position
+        max_steps = self.config.max_steps
+        return Cursor(
+            step=step,
+            epoch=epochs_done,
+            progress=step / max_steps if max_steps else epochs_done / self._epochs,
+            place=(epoch, *batch.next_place) if batch.next_place else (epoch + 1, *_EPOCH_START),
+            ends_epoch=batch.next_place is None,
+            ever_evaluated=self.cursor.ever_evaluated,
+        )
 
-    def _judge(self, row_stats: RowStats, cut: _Cut, what: str) -> None:
-        row_stats.add(cut.outcomes)
-        row_stats.judge(what, self.config.max_rejected_ratio, self.config.strict)
-        if cut.following is None and not row_stats.kept:
-            row_stats.check(what, 0, strict=False)
+    def _validation_steps(self) -> Iterator[Step]:
+        """One pass over the validation data, unless the model has been evaluated after this step."""
+        if self.validation is None or self.cursor.evaluated:
+            return
+        first_pass = not self.cursor.ever_evaluated
+        batches = self._cached_validation or _batches_of_epoch(self.encode(self.validation.windows(0)), self.config)
+        row_stats = RowStats()
+        to_cache = []
+        tokens = 0
+        for batch in batches:
+            if first_pass:
+                self._check_rows(row_stats, batch, "the validation data")
+            if batch.next_place is None:
+                self.cursor = replace(self.cursor, evaluated=True, ever_evaluated=True)
+            step = batch.as_step(self.cursor, validation=True, first_pass=first_pass)
+            tokens += step.info.tokens
+            if tokens <= _CACHED_TOKENS:
+                to_cache.append(batch)
+            yield step
+        self._cached_validation = to_cache if tokens <= _CACHED_TOKENS else None
+
+    def _check_rows(self, row_stats: RowStats, batch: _Batch, what: str) -> None:
+        """Counts the batch's rows, and stops the run if too many so far are bad."""
+        row_stats.add(batch.outcomes)
+        row_stats.check_so_far(what, self.config.max_rejected_ratio, self.config.strict)
+        if batch.next_place is None and not row_stats.kept:
+            row_stats.check(what, max_ratio=0, strict=False)
             raise InputError(f"No row is left in {what}. Give more data, or change --split_dataset_ratio.")

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum
 from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
+
+# The reason for rejecting a row that does not fit max_length. Like every reason, it is a key in stored files.
+TOO_LONG = "too long"
+_LONGEST_DETAIL = 300
 
 
 class Origin(NamedTuple):
@@ -24,7 +29,7 @@ class BadRow(Exception):
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(reason, detail)
         self.reason = reason
-        self.detail = detail[:300]
+        self.detail = detail[:_LONGEST_DETAIL]
 
 
 class Reject(NamedTuple):
@@ -49,18 +54,41 @@ class Example:
         self.sequences = sequences
         self.tokens = sum([len(sequence.input_ids) for sequence in sequences])
 
+    @property
+    def label_tokens(self) -> int:
+        return sum([int(np.count_nonzero(sequence.loss_mask)) for sequence in self.sequences])
+
+    @property
+    def longest_sequence(self) -> int:
+        """The length that max_length limits."""
+        return max([len(sequence.input_ids) for sequence in self.sequences])
+
+
+def next_power_of_two(length: int) -> int:
+    """The smallest power of two that is at least `length`."""
+    return 1 << (length - 1).bit_length()
+
+
+class RowKind(StrEnum):
+    """What a row holds, whatever its format."""
+
+    CHAT = "chat"
+    DOCUMENT = "document"
+    TOKEN_IDS = "token_ids"
+
 
 @dataclass(slots=True)
 class Row:
     """One row of the data: its examples, or why it has none."""
 
     origin: Origin
-    examples: list[Sequence] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
     reject: Reject | None = None
+    # None if the row could not be read in any format.
+    kind: RowKind | None = None
+    # The format and its columns, for display only.
     format: str = ""
     truncated: bool = False
-    # Columns that were not used, although their names suggest that they matter.
-    overlooked: Iterable[str] = ()
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Tokenizes with `fastokens`, which is several times as fast as `tokenizers` but tells no offsets.
+"""Tokenizes with `fastokens`, which is several times as fast as `tokenizers` but returns no offsets.
 
 A byte-level token stands for fixed bytes, so the offsets follow from the ids wherever those spell the text exactly.
 Every other text is left to `tokenizers`.
@@ -21,12 +21,13 @@ from rayft.data.examples import Sequence
 os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 # Byte-level vocabularies write these bytes as themselves, and the others as the characters from 256 on.
-_VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
-_TO_BYTES = dict(enumerate(sorted({*range(256)} - _VISIBLE), start=256))
+_VISIBLE_BYTES = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_OTHER_BYTES = sorted(set(range(256)) - _VISIBLE_BYTES)
+_CHARACTER_TO_BYTE = dict(enumerate(_OTHER_BYTES, start=256))
 
 
 class FastTokenizer:
-    """Raises ValueError for a tokenizer that it cannot stand in for."""
+    """Raises ValueError for a tokenizer that it cannot replace."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         import fastokens
@@ -34,23 +35,31 @@ class FastTokenizer:
         if not isinstance(tokenizer.decoder, ByteLevel):
             raise ValueError("its tokens are not bytes")
         self._encode = fastokens.Tokenizer.from_json_str(tokenizer.to_str()).encode
-        self._bytes = {
-            number: token.translate(_TO_BYTES).encode("latin-1", "ignore")
-            for token, number in tokenizer.get_vocab().items()
-        } | {number: token.content.encode() for number, token in tokenizer.get_added_tokens_decoder().items()}
+        self._token_bytes: dict[int, bytes] = {}
+        for token, token_id in tokenizer.get_vocab().items():
+            self._token_bytes[token_id] = token.translate(_CHARACTER_TO_BYTE).encode("latin-1", "ignore")
+        for token_id, added in tokenizer.get_added_tokens_decoder().items():
+            self._token_bytes[token_id] = added.content.encode()
 
     def label(self, marked: Marked) -> Sequence | None:
-        """A token is a label if any of its bytes is learned."""
+        """A token is a label if any of its bytes is learned. None if the ids do not spell the text."""
         text = marked.text
         try:
-            ids = self._encode(text).ids
+            input_ids = self._encode(text).ids
         except ValueError:
             return None
-        pieces = list(map(self._bytes.__getitem__, ids))
+        pieces = list(map(self._token_bytes.__getitem__, input_ids))
         if b"".join(pieces) != text.encode():
             return None
-        learned, edges = np.zeros(len(ids), bool), [0, *accumulate(map(len, pieces))]
-        for span in marked.spans:
-            start, end = (len(text[: max(0, place)].encode()) for place in span)
-            learned[bisect_right(edges, start) - 1 : bisect_left(edges, end)] = True
-        return Sequence(np.array(ids, np.int32), learned)
+        token_starts = list(accumulate(map(len, pieces), initial=0))
+        loss_mask = np.zeros(len(input_ids), bool)
+        for start, end in marked.spans:
+            first = bisect_right(token_starts, _byte_offset(text, start)) - 1
+            stop = bisect_left(token_starts, _byte_offset(text, end))
+            loss_mask[first:stop] = True
+        return Sequence(input_ids=np.array(input_ids, np.int32), loss_mask=loss_mask)
+
+
+def _byte_offset(text: str, character: int) -> int:
+    """After truncation on the left, a span may start before the text."""
+    return len(text[: max(0, character)].encode())

@@ -1,31 +1,42 @@
-"""The feed: one actor that cuts the tokenizers' stream into steps and hands each rank its share."""
+"""The data loader: one coordinator actor cuts the tokenizers' rows into steps, and serves each rank its batches."""
 
 from __future__ import annotations
 
 import asyncio
 import pickle
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
 from typing import Any
 
 import ray
 
 from rayft.config import ResolvedConfig
 from rayft.credentials import Credentials
-from rayft.data.batching import Encode, StepBatcher
+from rayft.data.batching import StepBatcher
 from rayft.data.examples import Cursor, RankBatch
 from rayft.data.partition import Partitioner
 from rayft.data.placement import PoolSize, beside_this_process
 from rayft.data.rejects import RowStats
-from rayft.data.tokenization import EncodedWindow, Encoder, RowRules, TokenizerSpec
+from rayft.data.tokenization import Encode, EncodedWindow, Encoder, RowRules, TokenizerSpec
 from rayft.data.windows import Corpus, Window
 
-_PARCELS_AHEAD = 2
-# A call costs as much as dealing thousands of tokens, so small steps travel together.
-_PARCEL_TOKENS, _PARCEL_STEPS = 8192, 16
+_MESSAGES_AHEAD = 2
+# A call costs as much as partitioning thousands of tokens, so small steps travel together. A message is sent once it
+# has this many tokens for each rank, or this many steps.
+_MESSAGE_TOKENS = 8192
+_MESSAGE_STEPS = 16
+
+_COORDINATOR_ENVIRONMENT = {
+    # Ray Data's request for nodes would outlive the coordinator by three minutes, and its usage actor for ever.
+    "RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S": "30",
+    "RAY_DATA_USAGE_DISABLED": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+# A rank's pickled batches of some steps. After the last comes None, or the error that ended them.
+Message = bytes | Exception | None
 
 
 @dataclass(frozen=True)
@@ -41,121 +52,145 @@ class LoaderSpec:
 
 
 class Tokenizers:
-    """The pool takes seconds to start, so the feed encodes the first window. Data of one window needs no pool."""
+    """The pool takes seconds to start, so the coordinator encodes the first window. One window alone needs no pool."""
 
-    def __init__(self, order: LoaderSpec) -> None:
-        self._order, self._starter = order, ThreadPoolExecutor(1)
-        self._pool = self._starter.submit(self._start_pool) if order.config.dataset_num_proc else None
+    def __init__(self, spec: LoaderSpec) -> None:
+        self._spec = spec
+        self._background = ThreadPoolExecutor(1)
+        self._pool: Future[Encode] | None = None
+        if spec.config.dataset_num_proc:
+            self._pool = self._background.submit(self._start_pool)
+
+    def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
+        windows = iter(windows)
+        if self._pool is not None:
+            encode = self._pool.result()
+            yield from encode(windows)
+            return
+        for encoded in self._encoder.map(windows):
+            ends_epoch = encoded.span.end >= 1
+            if not ends_epoch and not self._lasts_for_the_run(encoded):
+                yield from self._hand_over_to_pool(encoded, windows)
+                return
+            yield encoded
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(replace(self._order.tokenizer_spec, quick=False), self._order.rules)
+        # For one window, the fast tokenizer does not make up for the time that it takes to load.
+        return Encoder(replace(self._spec.tokenizer_spec, use_fast_tokenizer=False), self._spec.rules)
 
     def _start_pool(self) -> Encode:
         from rayft.data.pool import TokenizerPool
 
-        return TokenizerPool(self._order.tokenizer_spec, self._order.rules, self._order.pool).map
+        return TokenizerPool(self._spec.tokenizer_spec, self._spec.rules, self._spec.pool).map
 
-    def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
-        windows = iter(windows)
-        if self._pool:
-            yield from self._pool.result()(windows)
-            return
-        for encoded in self._encoder.map(windows):
-            if encoded.span.end < 1 and not self._lasts_for_the_run(encoded):
-                # The pool starts on the next windows while this one is trained on.
-                self._pool = self._pool or self._starter.submit(self._start_pool)
-                second = self._starter.submit(next, rest := self.map(windows), None)
-                yield encoded
-                yield from filter(None, chain([second.result()], rest))
-                return
-            yield encoded
+    def _hand_over_to_pool(self, first: EncodedWindow, remaining: Iterator[Window]) -> Iterator[EncodedWindow]:
+        """The pool starts on the remaining windows while the first is trained on."""
+        if self._pool is None:
+            self._pool = self._background.submit(self._start_pool)
+        from_pool = self.map(remaining)
+        prefetch = self._background.submit(next, from_pool, None)
+        yield first
+        second = prefetch.result()
+        if second is not None:
+            yield second
+            yield from from_pool
 
     def _lasts_for_the_run(self, window: EncodedWindow) -> bool:
         """Then the pool's five processes would only take the cores of a worker on the same machine."""
-        config = self._order.config
-        if not config.max_steps or not self._order.train or config.packing or config.validates:
+        config = self._spec.config
+        if not config.max_steps or not self._spec.train or config.packing or config.validates:
             return False
-        return sum(len(row.examples) for row in window.rows) > config.max_steps * config.global_batch_size
+        examples = sum(len(row.examples) for row in window.rows)
+        return examples > config.max_steps * config.global_batch_size
 
 
 class Coordinator:
     def __init__(self, ranks: int) -> None:
-        # After the parcels comes None, or the error that ended them.
-        self._queues: list[asyncio.Queue[bytes | Exception | None]] = [
-            asyncio.Queue(_PARCELS_AHEAD) for _ in range(ranks)
-        ]
+        self._queues: list[asyncio.Queue[Message]] = [asyncio.Queue(_MESSAGES_AHEAD) for _ in range(ranks)]
 
-    async def run(self, order: LoaderSpec, partitioner: Partitioner, cursor: Cursor, row_stats: RowStats) -> None:
-        ending = None
+    async def run(self, spec: LoaderSpec, partitioner: Partitioner, cursor: Cursor, row_stats: RowStats) -> None:
+        """Fills the ranks' queues. The work is done in a thread, so that `next` can answer meanwhile."""
+        last_message = None
         try:
-            order.credentials.adopt()
-            encode = await asyncio.to_thread(self.start_tokenizers, order)
-            deals = map(
-                partitioner.split, StepBatcher(order.config, order.train, order.validation, encode, cursor, row_stats)
-            )
-            parcels = _parcels(deals)
-            while each := await asyncio.to_thread(next, parcels, None):
-                for queue, parcel in zip(self._queues, each, strict=True):
-                    await queue.put(parcel)
+            spec.credentials.adopt()
+            encode = await asyncio.to_thread(self.start_tokenizers, spec)
+            steps = StepBatcher(spec.config, spec.train, spec.validation, encode, cursor, row_stats)
+            messages = _messages(partitioner.split(step) for step in steps)
+            while True:
+                by_rank = await asyncio.to_thread(next, messages, None)
+                if by_rank is None:
+                    break
+                for queue, message in zip(self._queues, by_rank, strict=True):
+                    await queue.put(message)
         except Exception as error:
-            ending = error
+            last_message = error
         for queue in self._queues:
-            await queue.put(ending)
+            await queue.put(last_message)
 
-    def start_tokenizers(self, order: LoaderSpec) -> Encode:
-        return Tokenizers(order).map
+    def start_tokenizers(self, spec: LoaderSpec) -> Encode:
+        return Tokenizers(spec).map
 
-    async def next(self, rank: int) -> bytes | Exception | None:
+    async def next(self, rank: int) -> Message:
         return await self._queues[rank].get()
 
 
-def _parcels(deals: Iterator[list[RankBatch]]) -> Iterator[list[bytes]]:
-    """For each rank, its shares of some steps. The steps before an error are still served."""
-    while True:
-        steps, tokens, error = [], 0, None
-        try:
-            for shares in islice(deals, _PARCEL_STEPS):
-                steps.append(shares)
-                if (tokens := tokens + shares[0].info.tokens) >= _PARCEL_TOKENS * len(shares):
-                    break
-        except Exception as raised:
-            error = raised
-        if steps:
-            yield [pickle.dumps(own, pickle.HIGHEST_PROTOCOL) for own in zip(*steps, strict=True)]
-        if error:
-            raise error
-        if not steps:
-            return
+def _messages(steps: Iterable[list[RankBatch]]) -> Iterator[list[bytes]]:
+    """Each item has one message for each rank. The steps before an error are still served."""
+    group: list[list[RankBatch]] = []
+    tokens = 0
+    try:
+        for by_rank in steps:
+            group.append(by_rank)
+            tokens += by_rank[0].info.tokens
+            if len(group) == _MESSAGE_STEPS or tokens >= _MESSAGE_TOKENS * len(by_rank):
+                yield _pickle_by_rank(group)
+                group = []
+                tokens = 0
+    except Exception:
+        if group:
+            yield _pickle_by_rank(group)
+        raise
+    if group:
+        yield _pickle_by_rank(group)
+
+
+def _pickle_by_rank(steps: list[list[RankBatch]]) -> list[bytes]:
+    """Ray's own serialization would run on the loop that answers all ranks, and make the arrays read-only for torch."""
+    return [pickle.dumps(batches, pickle.HIGHEST_PROTOCOL) for batches in zip(*steps, strict=True)]
 
 
 def start_coordinator(
-    order: LoaderSpec,
+    spec: LoaderSpec,
     partitioner: Partitioner,
     cursor: Cursor,
     row_stats: RowStats,
     kind: type[Coordinator] = Coordinator,
 ) -> Any:
-    """The feed and its tokenizers live as long as the process that calls this."""
-    # Ray Data's request for nodes would outlive the feed by three minutes, and its usage actor for ever.
-    variables = {"RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S": "30", "RAY_DATA_USAGE_DISABLED": "1"}
-    environment = {"env_vars": variables | {"TOKENIZERS_PARALLELISM": "false"}}
-    options = {"max_concurrency": partitioner.ranks + 1, "scheduling_strategy": "DEFAULT", "runtime_env": environment}
-    feed = ray.remote(kind).options(**options, **beside_this_process()).remote(partitioner.ranks)
-    feed.run.remote(order, partitioner, cursor, row_stats)
-    return feed
+    """Returns the actor's handle. The coordinator and its tokenizers live as long as the process that calls this."""
+    actor_class = ray.remote(kind).options(
+        # One call of `next` for each rank, and `run`.
+        max_concurrency=partitioner.ranks + 1,
+        scheduling_strategy="DEFAULT",
+        runtime_env={"env_vars": _COORDINATOR_ENVIRONMENT},
+        **beside_this_process(),
+    )
+    coordinator = actor_class.remote(partitioner.ranks)
+    coordinator.run.remote(spec, partitioner, cursor, row_stats)
+    return coordinator
 
 
-def receive(feed: Any, rank: int) -> Iterator[RankBatch]:
-    """A rank's shares. The next parcel is fetched while this one is computed."""
+def receive(coordinator: Any, rank: int) -> Iterator[RankBatch]:
+    """A rank's batches. The next message is fetched while this one is trained on."""
 
-    def fetch() -> bytes | Exception | None:
-        return ray.get(feed.next.remote(rank))
+    def fetch() -> Message:
+        return ray.get(coordinator.next.remote(rank))
 
     fetcher = ThreadPoolExecutor(1)
-    upcoming = fetcher.submit(fetch)
-    while isinstance(parcel := upcoming.result(), bytes):
+    message = fetcher.submit(fetch).result()
+    while isinstance(message, bytes):
         upcoming = fetcher.submit(fetch)
-        yield from pickle.loads(parcel)
-    if parcel is not None:
-        raise parcel
+        yield from pickle.loads(message)
+        message = upcoming.result()
+    if message is not None:
+        raise message

@@ -1,4 +1,4 @@
-"""How many actors the data gets, and where. Apart from the pool, since Ray Data takes a second to import."""
+"""How many actors the data gets, and where. It is not in pool.py, since Ray Data takes a second to import."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ import ray
 
 @dataclass(frozen=True)
 class PoolSize:
+    """The number of tokenizer actors moves between `least` and `most`."""
+
     least: int
     most: int
     cpus_each: int = 1
 
 
 def beside_this_process() -> dict[str, Any]:
-    """For a helper that takes no CPU. Ray would put it on any node, which could then never be given back."""
-    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    """For an actor or task that takes no CPU. Ray would put it on any node, which could then never shut down."""
+    node_id = ray.get_runtime_context().get_node_id()
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node_id}}

@@ -6,14 +6,15 @@ own back-pressure counts bytes, so it would tokenize gigabytes ahead, on cores t
 
 from __future__ import annotations
 
-import pickle
+import logging
 import socket
 import threading
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import ray.data
@@ -23,29 +24,30 @@ from ray.data.block import BlockMetadata
 from ray.util.queue import Queue
 
 from rayft.credentials import Credentials
+from rayft.data import blocks
 from rayft.data.placement import PoolSize, beside_this_process
 from rayft.data.tokenization import EncodedWindow, Encoder, RowRules, TokenizerSpec
 from rayft.data.windows import Window
 from rayft.errors import Fault, InputError, TrainingError, first_line
 
+logger = logging.getLogger(__name__)
+
 _ATTEMPTS = 3
+# Windows submitted ahead of their use, for each actor: at first, and at most.
+_FIRST_LOOKAHEAD = 2
+_MAX_LOOKAHEAD = 3
+_CHUNKS_NAMED = 3
 
 
 def start_bookkeepers() -> None:
-    """Ray Data's helpers live for ever on the node that first asks for them. The feed's could never be given back."""
+    """Ray Data's own actors live for ever on the node that first asks for them, which can then never be released."""
     get_or_create_stats_actor()
     get_or_create_actor_location_tracker()
 
 
-def _block(value: object) -> pa.Table:
-    return pa.table({"pickled": pa.array([pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
-
-
-def _value(block: pa.Table) -> Any:
-    return pickle.loads(block["pickled"][0].as_buffer())
-
-
 class _QueuedWindows(ray.data.Datasource):
+    """One read task, which passes on the queue's windows until it gets None."""
+
     def __init__(self, queue: Queue) -> None:
         super().__init__()
         self.queue = queue
@@ -54,60 +56,85 @@ class _QueuedWindows(ray.data.Datasource):
         return None
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
-        queue, unknown = self.queue, BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ray.data.ReadTask(lambda: map(_block, iter(queue.get, None)), unknown)]
+        queue = self.queue
+
+        def read() -> Iterator[pa.Table]:
+            for window in iter(queue.get, None):
+                yield blocks.window_to_table(window)
+
+        unknown_size = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(read, unknown_size)]
 
 
 class Tokenize:
+    """A tokenizer actor. It gets one window, and returns that window's rows."""
+
     def __init__(self, tokenizer_spec: ray.ObjectRef, rules: RowRules, credentials: ray.ObjectRef) -> None:
         ray.get(credentials).adopt()
         self.encoder = Encoder(ray.get(tokenizer_spec), rules)
 
-    def __call__(self, block: pa.Table) -> pa.Table:
+    def __call__(self, table: pa.Table) -> pa.Table:
+        window = blocks.table_to_window(table)
         try:
-            return _block(next(self.encoder.map([_value(block)])))
+            rows = list(self.encoder.encode(window.read()))
         except InputError as error:
-            return _block(InputError(f"{error}\nThat was on the node {socket.gethostname()}."))
+            # Raising would end the Dataset, and lose the windows before this one that are still being tokenized.
+            return blocks.error_to_table(f"{error}\nThat was on the node {socket.gethostname()}.")
+        return blocks.rows_to_table(rows)
+
+
+def _build_dataset(queue: Queue, tokenizer_spec: TokenizerSpec, rules: RowRules, size: PoolSize) -> ray.data.Dataset:
+    # A retry of the read task could not get back the windows that it had taken from the queue.
+    read_options = {"max_retries": 0, **beside_this_process()}
+    with warnings.catch_warnings():
+        # Ray deprecates ray_remote_args, but has no other way to set max_retries.
+        warnings.filterwarnings("ignore", message=".*ray_remote_args")
+        windows = ray.data.read_datasource(_QueuedWindows(queue), override_num_blocks=1, ray_remote_args=read_options)
+    windows.context.execution_options.preserve_order = True
+    windows.context.target_max_block_size = blocks.BLOCK_BYTES
+    windows.context.enable_progress_bars = False
+    return windows.map_batches(
+        Tokenize,
+        fn_constructor_args=(ray.put(tokenizer_spec), rules, ray.put(Credentials.here())),
+        batch_size=1,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(min_size=size.least, max_size=size.most),
+        num_cpus=size.cpus_each,
+        max_task_retries=_ATTEMPTS - 1,
+        runtime_env={"env_vars": {"TOKENIZERS_PARALLELISM": "false"}},
+    )
+
+
+class _Pending(NamedTuple):
+    window: Window
+    future: Future[EncodedWindow]
 
 
 class TokenizerPool:
     def __init__(self, tokenizer_spec: TokenizerSpec, rules: RowRules, size: PoolSize) -> None:
         self._size = size
         self._queue = Queue(actor_options=beside_this_process())
-        self._pending: deque[tuple[Window, Future[EncodedWindow]]] = deque()
+        # In the order of the queue, which is also the order of the results.
+        self._pending: deque[_Pending] = deque()
         self._lock = threading.Lock()
         self._error: Exception | None = None
-
-        # A retry of the read task could not get back the windows that it had taken from the queue.
-        dataset = ray.data.read_datasource(
-            _QueuedWindows(self._queue), override_num_blocks=1, max_retries=0, **beside_this_process()
-        )
-        dataset.context.execution_options.preserve_order = True
-        dataset.context.target_max_block_size = 1  # Each window moves on at once, as a block of its own.
-        dataset.context.enable_progress_bars = False
-        dataset = dataset.map_batches(
-            Tokenize,
-            fn_constructor_args=(ray.put(tokenizer_spec), rules, ray.put(Credentials.here())),
-            batch_size=1,
-            batch_format="pyarrow",
-            compute=ray.data.ActorPoolStrategy(min_size=size.least, max_size=size.most),
-            num_cpus=size.cpus_each,
-            max_task_retries=_ATTEMPTS - 1,
-            runtime_env={"env_vars": {"TOKENIZERS_PARALLELISM": "false"}},
-        )
-        self._collector = threading.Thread(target=self._collect, args=(dataset,), daemon=True)
+        self._dataset = _build_dataset(self._queue, tokenizer_spec, rules, size)
+        self._collector = threading.Thread(target=self._collect, daemon=True)
         self._collector.start()
 
     def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
         """The windows, encoded, in order. It looks further ahead whenever it has to wait, which grows the pool."""
-        windows, ahead = iter(windows), 2 * self._size.least
+        windows = iter(windows)
+        lookahead = _FIRST_LOOKAHEAD * self._size.least
+        max_lookahead = _MAX_LOOKAHEAD * self._size.most + 1
         futures: deque[Future[EncodedWindow]] = deque()
         while True:
-            futures.extend(map(self._submit, islice(windows, ahead - len(futures))))
+            for window in islice(windows, lookahead - len(futures)):
+                futures.append(self._submit(window))
             if not futures:
                 return
             if not futures[0].done():
-                ahead = min(ahead + 1 + ahead // 4, 3 * self._size.most + 1)
+                lookahead = min(lookahead + 1 + lookahead // 4, max_lookahead)
             yield futures.popleft().result()
 
     def close(self) -> None:
@@ -115,37 +142,48 @@ class TokenizerPool:
         self._collector.join()
         self._queue.shutdown(force=True)
 
+    def stats(self) -> str:
+        """Ray Data's statistics. They are complete after `close`."""
+        return self._dataset.stats()
+
     def _submit(self, window: Window) -> Future[EncodedWindow]:
         future: Future[EncodedWindow] = Future()
         with self._lock:
             if self._error:
                 future.set_exception(self._error)
                 return future
-            self._pending.append((window, future))
+            self._pending.append(_Pending(window=window, future=future))
             self._queue.put(window)
         return future
 
-    def _collect(self, dataset: ray.data.Dataset) -> None:
+    def _collect(self) -> None:
         try:
-            for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                if len(block):
-                    result, future = _value(block), self._pending.popleft()[1]
-                    (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
+            results = self._dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+            for table in blocks.whole_windows(results):
+                self._finish_oldest(table)
         except Exception as error:
-            print(error)  # To the log.
+            logger.exception("The tokenizer pool failed.")
             with self._lock:
                 self._error = self._explain(error)
-                for _, future in self._pending:
-                    future.set_exception(self._error)
+                for pending in self._pending:
+                    pending.future.set_exception(self._error)
+
+    def _finish_oldest(self, table: pa.Table) -> None:
+        window, future = self._pending[0]
+        try:
+            future.set_result(EncodedWindow(span=window.span, rows=blocks.table_to_rows(table)))
+        except InputError as error:
+            future.set_exception(error)
+        # Only now, so that any other error still reaches this future.
+        self._pending.popleft()
 
     def _explain(self, error: Exception) -> Exception:
-        if not isinstance(error, ray.exceptions.RayActorError) or not self._pending:
-            bug = isinstance(error, ray.exceptions.UserCodeException)
-            return (
-                TrainingError(f"Tokenizing failed: {error}")
-                if bug
-                else Fault(f"The tokenizers failed: {first_line(getattr(error, 'cause', error))}")
-            )
-        chunks = [str(chunk) for chunk in self._pending[0][0].chunks]
-        names = "; ".join(chunks[:3]) + (f"; and {len(chunks) - 3} more" if len(chunks) > 3 else "")
-        return TrainingError(f"A tokenizer died {_ATTEMPTS} times, probably for lack of memory, at: {names}.")
+        if isinstance(error, ray.exceptions.RayActorError) and self._pending:
+            chunks = self._pending[0].window.chunks
+            names = "; ".join(str(chunk) for chunk in chunks[:_CHUNKS_NAMED])
+            if len(chunks) > _CHUNKS_NAMED:
+                names += f"; and {len(chunks) - _CHUNKS_NAMED} more"
+            return TrainingError(f"A tokenizer died {_ATTEMPTS} times, probably for lack of memory, at: {names}.")
+        if isinstance(error, ray.exceptions.UserCodeException):
+            return TrainingError(f"Tokenizing failed: {error}")
+        return Fault(f"The tokenizers failed: {first_line(getattr(error, 'cause', error))}")

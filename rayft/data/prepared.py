@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayft import storage
-from rayft.data.examples import Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.readers import IGNORE_INDEX
 from rayft.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
-_KEY = b"rayft"
+_METADATA_KEY = b"rayft"
 _PROBE = " It's 12,345.6 °C in 東京!\n\n\tdef f(x):  return x**2  # naïve ÉTÉ"
-# Small groups can be read at random, and so shuffled as a whole.
+# Small row groups can be read at random, so the data can be shuffled as a whole.
 _GROUP_TOKENS = 32 << 10
 _FILE_TOKENS = 64 << 20
 _SCHEMA = pa.schema(
@@ -34,6 +36,8 @@ def _digest(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Stamp:
+    """What data was prepared for. The first two fields are digests. The names of all are stored keys."""
+
     tokenizer: str
     chat_template: str
     model: str
@@ -42,15 +46,20 @@ class Stamp:
 
     @classmethod
     def of(cls, tokenizer: Any, model: str, max_length: int) -> Stamp:
-        """The tokenizer is known by its vocabulary and its work: its JSON changes with the library's version."""
+        """A tokenizer is known by its vocabulary and its output: its JSON changes with the library's version."""
         behaviour = [tokenizer.get_vocab(), tokenizer(_PROBE).input_ids, tokenizer.eos_token]
-        return cls(_digest(behaviour), _digest(tokenizer.chat_template), model, max_length)
+        return cls(
+            tokenizer=_digest(behaviour),
+            chat_template=_digest(tokenizer.chat_template),
+            model=model,
+            max_length=max_length,
+        )
 
     @classmethod
     def read(cls, name: str, metadata: dict[bytes, bytes]) -> Stamp | None:
-        if _KEY not in metadata:
+        if _METADATA_KEY not in metadata:
             return None
-        fields = json.loads(metadata[_KEY])
+        fields = json.loads(metadata[_METADATA_KEY])
         if fields["format_version"] > FORMAT_VERSION:
             raise InputError(f"{name} was prepared by a newer rayft. Upgrade, or prepare it again.")
         return cls(**fields)
@@ -83,31 +92,55 @@ def prepared_folder(name: str, validation: bool) -> str | None:
     return folder
 
 
-def write_examples(folder: str, examples: Iterable[tuple[str, int, Sequence]], stamp: Stamp) -> None:
-    """Writes each example, with its source and line, to numbered files."""
-    schema, examples = _SCHEMA.with_metadata({_KEY: json.dumps(asdict(stamp))}), iter(examples)
+class PreparedExample(NamedTuple):
+    """An example, and the line of the raw data that it came from."""
+
+    source: str
+    line: int
+    example: Example
+
+
+def write_examples(folder: str, examples: Iterable[PreparedExample], stamp: Stamp) -> None:
+    """Writes the examples to numbered files."""
+    schema = _SCHEMA.with_metadata({_METADATA_KEY: json.dumps(asdict(stamp))})
     filesystem, path = storage.resolve(folder)
     filesystem.create_dir(path)
-
-    def next_group() -> list[tuple[str, int, Sequence]]:
-        group, tokens = [], 0
-        while tokens < _GROUP_TOKENS and (item := next(examples, None)):
-            group.append(item)
-            tokens += len(item[2].input_ids)
-        return group
-
-    group, number = next_group(), 0
-    while group:
+    groups = _row_groups(examples)
+    groups_per_file = _FILE_TOKENS // _GROUP_TOKENS
+    # Each turn of this loop starts a file, which takes its further groups from the same iterator.
+    for number, first_group in enumerate(groups):
         with pq.ParquetWriter(f"{path}/{number:06}.parquet", schema, filesystem, compression="zstd") as writer:
-            for _ in range(_FILE_TOKENS // _GROUP_TOKENS):
-                sources, lines, rows = zip(*group, strict=True)
-                columns = [[row.input_ids for row in rows], [labels_of(row) for row in rows], sources, lines]
-                writer.write_table(pa.table(columns, schema=schema))
-                if not (group := next_group()):
-                    break
-        number += 1
+            for group in chain([first_group], islice(groups, groups_per_file - 1)):
+                writer.write_table(_to_table(group, schema))
 
 
-def labels_of(example: Sequence) -> np.ndarray:
+def _row_groups(examples: Iterable[PreparedExample]) -> Iterator[list[PreparedExample]]:
+    group = []
+    tokens = 0
+    for prepared in examples:
+        group.append(prepared)
+        tokens += prepared.example.tokens
+        if tokens >= _GROUP_TOKENS:
+            yield group
+            group = []
+            tokens = 0
+    if group:
+        yield group
+
+
+def _to_table(group: list[PreparedExample], schema: pa.Schema) -> pa.Table:
+    if any(len(prepared.example.sequences) != 1 for prepared in group):
+        raise InputError(f"Prepared data of version {FORMAT_VERSION} holds only examples of one sequence.")
+    sequences = [prepared.example.sequences[0] for prepared in group]
+    columns = {
+        "input_ids": [sequence.input_ids for sequence in sequences],
+        "labels": [labels_of(sequence) for sequence in sequences],
+        "source": [prepared.source for prepared in group],
+        "line": [prepared.line for prepared in group],
+    }
+    return pa.table(columns, schema=schema)
+
+
+def labels_of(sequence: Sequence) -> np.ndarray:
     """As transformers has them: unshifted, and -100 where nothing is learned."""
-    return np.where(example.loss_mask, example.input_ids, np.int32(-100))
+    return np.where(sequence.loss_mask, sequence.input_ids, np.int32(IGNORE_INDEX))

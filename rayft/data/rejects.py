@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from rayft.data.examples import Reject, RowOutcomes
+from rayft.data.examples import TOO_LONG, Reject, RowOutcomes
 from rayft.data.lines import LineNumbers
 from rayft.errors import InputError
 
+# The rejected fraction of fewer rows than this says little about the rest.
 _ROWS_TO_JUDGE = 1000
-_CURES = {"too long": "Raise --max_length, or cut long rows with --truncation_strategy."}
+_FIXES = {TOO_LONG: "Raise --max_length, or cut long rows with --truncation_strategy."}
 
 
 @dataclass
 class RowStats:
-    """Counts rows by their fate, in constant memory."""
+    """Counts the rows that were kept, truncated and rejected, in constant memory."""
 
     kept: int = 0
     truncated: int = 0
@@ -24,8 +25,12 @@ class RowStats:
     first: dict[str, Reject] = field(default_factory=dict)
 
     def __add__(self, other: RowStats) -> RowStats:
-        kept, truncated = self.kept + other.kept, self.truncated + other.truncated
-        return RowStats(kept, truncated, self.reasons + other.reasons, other.first | self.first)
+        return RowStats(
+            kept=self.kept + other.kept,
+            truncated=self.truncated + other.truncated,
+            reasons=self.reasons + other.reasons,
+            first=other.first | self.first,
+        )
 
     def add(self, outcomes: RowOutcomes) -> None:
         self.kept += outcomes.kept
@@ -45,24 +50,28 @@ class RowStats:
     def by_reason(self) -> str:
         return ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.most_common())
 
-    def judge(self, what: str, max_ratio: float, strict: bool) -> None:
-        """As `check`, for rows that are still coming in. A share of few rows says little."""
-        # With nothing kept yet, `check` would stop whatever the limit.
-        if (strict and self.first) or (self.rows >= _ROWS_TO_JUDGE and max_ratio < 1):
+    def check_so_far(self, what: str, max_ratio: float, strict: bool) -> None:
+        """As `check`, while more rows are still to come."""
+        # If nothing has been kept yet, `check` would stop even with a max_ratio of 1.
+        ratio_applies = self.rows >= _ROWS_TO_JUDGE and max_ratio < 1
+        if ratio_applies or (strict and self.first):
             self.check(what, max_ratio, strict)
 
     def check(self, what: str, max_ratio: float, strict: bool) -> None:
+        """Raises `InputError` if all rows were rejected, or more than `max_ratio` of them, or with `strict` any."""
         if not self.rejected:
             return
         if strict and self.first:
-            raise InputError(f"{LineNumbers().describe(next(iter(self.first.values())))}\nStopped, as --strict asks.")
+            earliest = next(iter(self.first.values()))
+            raise InputError(f"{LineNumbers().describe(earliest)}\nStopped, as --strict asks.")
         if self.kept and self.rejected <= max_ratio * self.rows:
             return
-        reason = self.reasons.most_common(1)[0][0]
-        lines = [
-            f"{self.rejected:,} of {self.rows:,} rows read from {what} cannot be used: {self.by_reason()}.",
-            f"For example, {LineNumbers().describe(self.first[reason])}" if reason in self.first else "",
-            _CURES.get(reason, ""),
-            f"To go on without them, raise --max_rejected_ratio (now {max_ratio:g})." if self.kept else "",
-        ]
-        raise InputError("\n".join(filter(None, lines)))
+        reason, _ = self.reasons.most_common(1)[0]
+        lines = [f"{self.rejected:,} of {self.rows:,} rows read from {what} cannot be used: {self.by_reason()}."]
+        if reason in self.first:
+            lines.append(f"For example, {LineNumbers().describe(self.first[reason])}")
+        if reason in _FIXES:
+            lines.append(_FIXES[reason])
+        if self.kept:
+            lines.append(f"To continue without them, raise --max_rejected_ratio (now {max_ratio:g}).")
+        raise InputError("\n".join(lines))

@@ -1,52 +1,83 @@
-"""The small sample by which a source is judged at start-up."""
+"""The small sample by which a source is checked and measured at start-up."""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from rayft.data.examples import Row
+from rayft.data.examples import Example, Row
 from rayft.data.shuffle import order
 from rayft.data.sources.base import Record, Source
+from rayft.data.tokenization import Encoder
 from rayft.data.windows import Corpus
 
-_LEAST_ROWS = 200
-_MOST_WINDOWS = 8
-_MOST_BYTES = 2 << 20
+_MIN_ROWS = 200
+_MAX_WINDOWS = 8
+_MAX_BYTES = 2 << 20
+_DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some rows of one source, the share of it that they are, and a digest of them as they were read."""
-
     source: Source
+    # The same rows, as they were read and as they were encoded.
+    records: list[Record]
     rows: list[Row]
-    share: float
+    # The fraction of the source that they are. It is 0 if the source's size is unknown.
+    fraction: float
+    # Of the records. A run stores it, to notice on resume that the data has changed.
     digest: str
 
+    @classmethod
+    def draw(cls, source: Source, seed: int, encoder: Encoder) -> Sample:
+        records, fraction = _draw_records(source, seed)
+        rows = list(encoder.encode(records))
+        return cls(source=source, records=records, rows=rows, fraction=fraction, digest=_digest(records))
+
+    def encoded_again(self, encoder: Encoder) -> Sample:
+        return replace(self, rows=list(encoder.encode(self.records)))
+
     @property
-    def tokens(self) -> int:
-        return sum(len(example.input_ids) for row in self.rows for example in row.examples)
+    def is_whole_source(self) -> bool:
+        return self.fraction == 1
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for row in self.rows for example in row.examples]
 
 
-def draw(source: Source, seed: int) -> tuple[list[Record], float]:
+def estimate_tokens(samples: Iterable[Sample]) -> float:
+    """The tokens in all of their sources. A source of unknown size counts as its sample."""
+    total = 0.0
+    for sample in samples:
+        tokens = sum(example.tokens for example in sample.examples)
+        total += tokens / (sample.fraction or 1)
+    return total
+
+
+def _draw_records(source: Source, seed: int) -> tuple[list[Record], float]:
     """Rows from all over the source, in the order of the files. A source of up to one window comes whole."""
     records: list[Record] = []
     size = 0
-    for window in islice(Corpus([source], seed, shuffle=True).windows(0), _MOST_WINDOWS):
+    fraction = 0.0
+    for window in islice(Corpus([source], seed, shuffle=True).windows(0), _MAX_WINDOWS):
         records += replace(window, shuffle_seed=None).read()
         size += sum(chunk.size for chunk in window.chunks)
-        if len(records) >= _LEAST_ROWS:
+        fraction = window.span.end
+        if len(records) >= _MIN_ROWS:
             break
-    share, most = window.span.end, max(_LEAST_ROWS, len(records) * _MOST_BYTES // max(1, size))
-    if len(records) > most:
-        records, share = [records[index] for index in order(len(records), seed)[:most]], share * most / len(records)
-    return sorted(records, key=lambda record: (record.origin.source, record.origin.offset, record.origin.line)), share
+    max_rows = max(_MIN_ROWS, len(records) * _MAX_BYTES // max(1, size))
+    if len(records) > max_rows:
+        fraction = fraction * max_rows / len(records)
+        records = [records[index] for index in order(len(records), seed)[:max_rows]]
+    records.sort(key=lambda record: (record.origin.source, record.origin.offset, record.origin.line))
+    return records, fraction
 
 
-def digest_records(records: list[Record]) -> str:
+def _digest(records: list[Record]) -> str:
     digest = hashlib.sha256()
     for origin, value in records:
         digest.update(ascii((origin.offset, origin.line, value)).encode())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:_DIGEST_LENGTH]

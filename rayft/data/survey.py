@@ -4,34 +4,41 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from rayft.data.batching import Encode
-from rayft.data.examples import Row, RowOutcomes
+from rayft.data.examples import Row, RowOutcomes, next_power_of_two
 from rayft.data.rejects import RowStats
+from rayft.data.tokenization import Encode
 from rayft.data.windows import Corpus
 
 
+@dataclass
 class Survey:
-    """The figures of the rows that have passed through `rows`."""
+    """Statistics of the rows that `rows` has yielded so far."""
 
-    def __init__(self) -> None:
-        self.row_stats = RowStats()
-        self.examples = self.tokens = self.label_tokens = self.longest = 0
-        self.formats: Counter[str] = Counter()
-        # Examples by the power of two that covers their length.
-        self.lengths: Counter[int] = Counter()
+    row_stats: RowStats = field(default_factory=RowStats)
+    examples: int = 0
+    tokens: int = 0
+    label_tokens: int = 0
+    longest: int = 0
+    formats: Counter[str] = field(default_factory=Counter)
+    # Examples by the power of two that covers their longest sequence.
+    lengths: Counter[int] = field(default_factory=Counter)
 
     def rows(self, corpus: Corpus, encode: Encode) -> Iterator[Row]:
         for window in encode(replace(corpus, shuffle=False).windows(0)):
             for row in window.rows:
-                self.row_stats.add(RowOutcomes.of([row]))
-                if row.examples:
-                    self.formats[row.format] += 1
-                for ids, learned in row.examples:
-                    self.examples += 1
-                    self.tokens += len(ids)
-                    self.label_tokens += int(learned.sum())
-                    self.longest = max(self.longest, len(ids))
-                    self.lengths[1 << (len(ids) - 1).bit_length()] += 1
+                self._count(row)
                 yield row
+
+    def _count(self, row: Row) -> None:
+        self.row_stats.add(RowOutcomes.of([row]))
+        if row.examples:
+            self.formats[row.format] += 1
+        for example in row.examples:
+            length = example.longest_sequence
+            self.examples += 1
+            self.tokens += example.tokens
+            self.label_tokens += example.label_tokens
+            self.longest = max(self.longest, length)
+            self.lengths[next_power_of_two(length)] += 1

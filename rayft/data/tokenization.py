@@ -1,27 +1,23 @@
-"""Turns records into rows of labelled token ids. This is all that a tokenizer actor does, and it imports no torch."""
+"""Turns records into rows of examples. This is all that a tokenizer actor does, and it imports no torch."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import accumulate, islice, pairwise
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
 
 from rayft.data.chat import ChatTemplate, Marked
-from rayft.data.examples import BadRow, Example, MicroBatch, Origin, Reject, Row, Sequence
-from rayft.data.fast_tokenizer import FastTokenizer
-from rayft.data.formats import Document, interpret
+from rayft.data.columns import Renames
+from rayft.data.examples import TOO_LONG, BadRow, Example, Reject, Row, Sequence
+from rayft.data.formats import Document, interpret, valid_unicode
 from rayft.data.parsing import parse_json
 from rayft.data.sources.base import Record
+from rayft.data.text_tokenizer import BATCH_CHARACTERS, TextTokenizer
 from rayft.data.windows import Span, Window
-
-# Characters tokenized in one call. The tokenizer needs some hundred bytes for each.
-_BATCH_CHARACTERS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -38,153 +34,163 @@ class TokenizerSpec:
     sanitized: list[str]
     embedding_rows: int
     date: datetime
-    # Whether `FastTokenizer` made the same examples of the start-up sample.
-    quick: bool = False
+    # True only if `FastTokenizer` made the same examples from the start-up sample.
+    use_fast_tokenizer: bool = False
 
 
 @dataclass(frozen=True)
 class RowRules:
+    """The settings that decide what examples a row gives."""
+
     max_length: int
     truncation: str = "delete"
     system: str | None = None
-    renames: tuple[tuple[str, str], ...] = ()
+    renames: Renames = ()
 
 
 class EncodedWindow(NamedTuple):
     span: Span
     rows: list[Row]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Two arrays and plain tuples, since the one feed must unpickle what all tokenizers make."""
-        examples = MicroBatch.pack([Example(example) for row in self.rows for example in row.examples])
-        rows = [(tuple(r.origin), len(r.examples), r.reject, r.format, r.truncated, r.overlooked) for r in self.rows]
-        return _rebuild, (self.span, examples, rows)
 
-
-def _rebuild(span: Span, joined: MicroBatch, rows: list[tuple[Any, ...]]) -> EncodedWindow:
-    bounds = pairwise(accumulate(joined.lengths, initial=0))
-    examples = (Sequence(joined.input_ids[start:end], joined.loss_mask[start:end]) for start, end in bounds)
-    return EncodedWindow(span, [Row(Origin(*at), list(islice(examples, count)), *rest) for at, count, *rest in rows])
+# Encodes windows in their order: `Encoder.map` in this process, or `TokenizerPool.map` on Ray.
+Encode = Callable[[Iterable[Window]], Iterator[EncodedWindow]]
 
 
 class Encoder:
     def __init__(self, tokenizer_spec: TokenizerSpec, rules: RowRules) -> None:
-        self.tokenizer_spec, self.rules = tokenizer_spec, rules
-        self.tokenizer = Tokenizer.from_str(tokenizer_spec.tokenizer_json)
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
-        # It would only trim white space from the offsets, since special tokens come from the template.
-        self.tokenizer.post_processor = None
+        self.tokenizer_spec = tokenizer_spec
+        self.rules = rules
+        self.text_tokenizer = TextTokenizer(tokenizer_spec.tokenizer_json, tokenizer_spec.use_fast_tokenizer)
+        self.tokenizer = self.text_tokenizer.backend
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
         self.template = ChatTemplate(tokenizer_spec.templates, tokenizer_spec.variables, tokenizer_spec.date, added)
-        self._quick = FastTokenizer(self.tokenizer) if tokenizer_spec.quick else None
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
 
     def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
-        return (EncodedWindow(window.span, list(self.encode(window.read()))) for window in windows)
+        for window in windows:
+            yield EncodedWindow(span=window.span, rows=list(self.encode(window.read())))
 
     def encode(self, records: Iterable[Record]) -> Iterator[Row]:
+        """One row for each record. Chats are rendered one by one, and tokenized in batches."""
         pending: list[tuple[Row, list[Marked]]] = []
         characters = 0
         for record in records:
-            row, texts = Row(record.origin), []
+            row = Row(origin=record.origin)
             try:
                 texts = self._render(record, row)
             except BadRow as error:
                 _reject(row, error)
+                texts = []
             pending.append((row, texts))
             characters += sum(len(marked.text) for marked in texts)
-            if characters > _BATCH_CHARACTERS:
+            if characters > BATCH_CHARACTERS:
                 yield from self._tokenize(pending)
-                pending, characters = [], 0
+                pending = []
+                characters = 0
         yield from self._tokenize(pending)
 
     def _render(self, record: Record, row: Row) -> list[Marked]:
-        """The texts of a conversation. Other kinds of row get their examples at once."""
-        value = parsed(record)
-        layout, content = interpret(value, self.rules.renames, self.rules.system)
-        row.format, row.overlooked = str(layout), layout.overlooked(value) if layout.unused else ()
+        """The texts of a chat. Other kinds of row have none, and get their examples at once."""
+        layout, content = interpret(parse_record(record), self.rules.renames, self.rules.system)
+        row.kind = layout.format.kind
+        row.format = layout.description
         if isinstance(content, Sequence):
-            self._fit(row, [content])
+            self._set_examples(row, [content])
             return []
         if isinstance(content, Document):
-            self._fit(row, self._split_document(content))
+            self._set_examples(row, self._split_document(content))
             return []
         for token in self.tokenizer_spec.sanitized:
             if any(token in message["content"] for message in content.messages):
                 raise BadRow("control token in the text", token)
-        return [self._bounded(marked) for marked in self.template.mark(content)]
+        return [self._limit_characters(marked) for marked in self.template.mark(content)]
 
-    def _bounded(self, marked: Marked) -> Marked:
-        """Spares the tokenizer a text that is too long for certain, which could take it minutes and gigabytes."""
-        limit = (self.rules.max_length + 1) * self._longest_token
-        if (excess := len(marked.text) - limit) > 0:
+    def _limit_characters(self, marked: Marked) -> Marked:
+        """Rejects or cuts a text that is certainly too long. Tokenizing it could take minutes and gigabytes."""
+        max_length = self.rules.max_length
+        limit = (max_length + 1) * self.text_tokenizer.longest_token
+        excess = len(marked.text) - limit
+        if excess > 0:
             if self.rules.truncation == "delete":
-                raise BadRow("too long", f"{len(marked.text):,} characters; max_length is {self.rules.max_length}")
-            cut = excess if self.rules.truncation == "left" else 0
-            marked = Marked(marked.text[cut : cut + limit], [(start - cut, end - cut) for start, end in marked.spans])
+                raise BadRow(TOO_LONG, f"{len(marked.text):,} characters; max_length is {max_length}")
+            dropped = excess if self.rules.truncation == "left" else 0
+            spans = [(start - dropped, end - dropped) for start, end in marked.spans]
+            marked = Marked(marked.text[dropped : dropped + limit], spans)
         _check_unicode(marked.text)
         return marked
 
     def _tokenize(self, pending: list[tuple[Row, list[Marked]]]) -> Iterator[Row]:
-        texts = [marked for _, row_texts in pending for marked in row_texts]
-        # One row can hold many long texts, as when each turn of a long chat is an example.
-        labelled = (e for start in range(0, len(texts), 64) for e in self._examples(texts[start : start + 64]))
-        for row, row_texts in pending:
-            if examples := list(islice(labelled, len(row_texts))):
+        sequences = self.text_tokenizer.label([marked for _, texts in pending for marked in texts])
+        for row, texts in pending:
+            if texts:
                 try:
-                    self._fit(row, examples)
+                    self._set_examples(row, list(islice(sequences, len(texts))))
                 except BadRow as error:
                     _reject(row, error)
             yield row
 
-    def _examples(self, texts: list[Marked]) -> list[Sequence]:
-        done = [self._quick.label(marked) if self._quick else None for marked in texts]
-        rest = [marked.text for marked, example in zip(texts, done, strict=True) if not example]
-        encodings = iter(self.tokenizer.encode_batch(rest, add_special_tokens=False))
-        return [example or _label(next(encodings), marked.spans) for marked, example in zip(texts, done, strict=True)]
-
     def _split_document(self, document: Document) -> list[Sequence]:
-        text, tokenizer_spec = document.text, self.tokenizer_spec
-        if not text.strip():
+        """Sequences of up to max_length tokens. They overlap by one token, since the first of each is not a label."""
+        if not document.text.strip():
             raise BadRow("no text")
-        _check_unicode(text)
-        ids = np.concatenate([self._examples([Marked(part, [])])[0].input_ids for part in _parts(text)])
-        begin, end = tokenizer_spec.begin_ids * document.begins, tokenizer_spec.end_ids * document.ends
-        begin, end = ([] if ids[: len(begin)].tolist() == begin else begin), ([] if ids[-1:].tolist() == end else end)
-        ids = np.concatenate([np.array(begin, np.int32), ids, np.array(end, np.int32)])
-        # Parts overlap by one token, since the first of each is not a label.
+        _check_unicode(document.text)
+        input_ids = self._add_begin_and_end(document, self.text_tokenizer.document_ids(document.text))
         length = self.rules.max_length
-        parts = [ids[start : start + length] for start in range(0, max(1, len(ids) - 1), length - 1)]
-        return [Sequence(part, np.ones(len(part), bool)) for part in parts]
+        starts = range(0, max(1, len(input_ids) - 1), length - 1)
+        parts = [input_ids[start : start + length] for start in starts]
+        return [Sequence(input_ids=part, loss_mask=np.ones(len(part), bool)) for part in parts]
 
-    def _fit(self, row: Row, examples: list[Sequence]) -> None:
-        limit, fitted = self.rules.max_length, []
-        for ids, learned in examples:
-            if len(ids) > limit:
-                if self.rules.truncation == "delete":
-                    raise BadRow("too long", f"{len(ids):,} tokens; max_length is {limit}")
-                kept = slice(-limit, None) if self.rules.truncation == "left" else slice(limit)
-                ids, learned, row.truncated = ids[kept].copy(), learned[kept].copy(), True
-            learned[:1] = False
-            if learned.any():
-                if ids.min() < 0 or ids.max() >= self.tokenizer_spec.embedding_rows:
-                    raise BadRow("unknown token id", f"the model has ids 0 to {self.tokenizer_spec.embedding_rows - 1}")
-                fitted.append(Sequence(ids, learned))
-        if not fitted:
-            cut = BadRow("too long", f"no label is left within max_length, {limit}")
-            raise cut if row.truncated else BadRow("no answer", "no token is a label")
-        row.examples = fitted
+    def _add_begin_and_end(self, document: Document, input_ids: np.ndarray) -> np.ndarray:
+        """Neither is added a second time if the text already has it."""
+        begin = self.tokenizer_spec.begin_ids
+        end = self.tokenizer_spec.end_ids
+        if not document.begins or input_ids[: len(begin)].tolist() == begin:
+            begin = []
+        if not document.ends or input_ids[-1:].tolist() == end:
+            end = []
+        return np.concatenate([np.array(begin, np.int32), input_ids, np.array(end, np.int32)])
+
+    def _set_examples(self, row: Row, sequences: list[Sequence]) -> None:
+        """Each sequence is fitted to max_length, and becomes an example if it still has a label."""
+        max_length = self.rules.max_length
+        embedding_rows = self.tokenizer_spec.embedding_rows
+        examples = []
+        for sequence in sequences:
+            if len(sequence.input_ids) > max_length:
+                sequence = self._truncate(sequence)
+                row.truncated = True
+            sequence.loss_mask[:1] = False
+            if not sequence.loss_mask.any():
+                continue
+            if sequence.input_ids.min() < 0 or sequence.input_ids.max() >= embedding_rows:
+                raise BadRow("unknown token id", f"the model has ids 0 to {embedding_rows - 1}")
+            examples.append(Example(sequence))
+        if not examples and row.truncated:
+            raise BadRow(TOO_LONG, f"no label is left within max_length, {max_length}")
+        if not examples:
+            raise BadRow("no answer", "no token is a label")
+        row.examples = examples
+
+    def _truncate(self, sequence: Sequence) -> Sequence:
+        max_length = self.rules.max_length
+        if self.rules.truncation == "delete":
+            raise BadRow(TOO_LONG, f"{len(sequence.input_ids):,} tokens; max_length is {max_length}")
+        kept = slice(-max_length, None) if self.rules.truncation == "left" else slice(max_length)
+        # Copies, so that the long arrays are freed.
+        return Sequence(input_ids=sequence.input_ids[kept].copy(), loss_mask=sequence.loss_mask[kept].copy())
 
 
-def parsed(record: Record) -> Any:
+def parse_record(record: Record) -> Any:
+    """The record's value, with JSON text parsed. Raises `BadRow` for a record that could not be read."""
     if isinstance(record.value, BadRow):
         raise record.value
-    return parse_json(record.value) if isinstance(record.value, bytes) else record.value
+    if isinstance(record.value, bytes):
+        return parse_json(record.value)
+    return record.value
 
 
 def _reject(row: Row, error: BadRow) -> None:
-    row.reject = Reject(row.origin, error.reason, error.detail.encode(errors="backslashreplace").decode())
+    row.reject = Reject(origin=row.origin, reason=error.reason, detail=valid_unicode(error.detail))
 
 
 def _check_unicode(text: str) -> None:
@@ -192,24 +198,3 @@ def _check_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise BadRow("not UTF-8", f"it holds {text[error.start]!a}, which is no character") from None
-
-
-def _parts(text: str) -> Iterator[str]:
-    """Cuts a huge document before a space, where tokenizers cut too."""
-    start = 0
-    while len(text) - start > 2 * _BATCH_CHARACTERS:
-        end = text.rfind(" ", start + _BATCH_CHARACTERS, start + 2 * _BATCH_CHARACTERS)
-        end = end if end > 0 else start + 2 * _BATCH_CHARACTERS
-        yield text[start:end]
-        start = end
-    yield text[start:]
-
-
-def _label(encoding: Encoding, spans: list[tuple[int, int]]) -> Sequence:
-    """A token is a label if any of its characters is learned. Bisection avoids building the list of all offsets."""
-    ids = np.array(encoding.ids, np.int32)
-    learned, tokens = np.zeros(len(ids), bool), range(len(ids))
-    for start, end in spans:
-        first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
-        learned[first : bisect_left(tokens, end, lo=first, key=lambda token: encoding.token_to_chars(token)[0])] = True
-    return Sequence(ids, learned)

@@ -1,67 +1,96 @@
-"""The view of `rayft inspect`."""
+"""Prints what `rayft inspect` found."""
 
 from __future__ import annotations
 
-import re
+import math
 from itertools import groupby
 from typing import IO, Any
 
 from rich.text import Text
 
-from rayft.data.examples import Row, Sequence
+from rayft.data.examples import TOO_LONG, Row, Sequence
 from rayft.data.lines import LineNumbers
 from rayft.errors import printable
 from rayft.report.console import plain_console
 
-_BAR = 40
-_LONGEST_RUN = 600
-_LONGEST_EXAMPLE_RUNS = 12
+_BAR_WIDTH = 40
+# A sequence is shown as runs of tokens that are all learned, or all not learned.
+_SHOWN_RUNS = 12
+# Of a long run, this many characters are shown at each end, if that hides enough to be worth it.
+_SHOWN_CHARACTERS = 300
+_MIN_HIDDEN_CHARACTERS = 40
 
 
 def show_inspection(stream: IO[str], report: dict[str, Any], rows: list[Row], tokenizer: Any) -> None:
     out = plain_console(stream)
-    formats = "; ".join(f"{name}: {count:,}" for name, count in report["formats"].items())
-    lines = [f"Format      {formats or 'none'}", *_rows("Rows", report)]
-    if "val_dataset" in report:
-        lines += _rows("Validation", report["val_dataset"])
-    if tokens := report["tokens"]:
-        learned = f"{report['label_tokens']:,} of them learned ({report['label_tokens'] / tokens:.0%})"
-        lines.append(f"Tokens      {tokens:,} in {report['examples']:,} examples, {learned}")
-    lines += ["", f"Lengths (the longest is {report['longest']:,}, and max_length is {report['max_length']:,})"]
-    bars = {f"up to {min(limit, report['max_length']):,}": count for limit, count in report["lengths"].items()}
-    bars["too long"] = report["rejected"].get("too long", 0)
-    for name, count in bars.items():
-        lines.append(f"{name:>15} {count:>9,} {'#' * -(-_BAR * count // max(1, *bars.values()))}".rstrip())
+    lines = [*_summary(report), "", *_length_histogram(report)]
     out.print(printable("\n".join(lines)))
 
     coloured = out.color_system is not None and not out.no_color
+    legend = "green is learned" if coloured else "[[this]] is learned"
+    line_of = LineNumbers()
     for row in rows:
-        legend = "green is learned" if coloured else "[[this]] is learned"
-        out.print(printable(f"\n{row.origin.source}, line {LineNumbers()(row.origin)} ({legend})"), style="bold")
-        out.print(_marked(row.examples[0], tokenizer, coloured))
+        out.print(printable(f"\n{row.origin.source}, line {line_of(row.origin)} ({legend})"), style="bold")
+        for sequence in row.examples[0].sequences:
+            out.print(_with_labels_marked(sequence, tokenizer, coloured))
     for warning in report["warnings"]:
         out.print(printable(f"warning: {warning}"), style="yellow")
 
 
-def _rows(title: str, counts: dict[str, Any]) -> list[str]:
-    parts = [f"{counts['rows']:,} read", f"{counts['kept']:,} kept", f"{counts['rows'] - counts['kept']:,} rejected"]
-    parts += [
-        f"{counts[name]:,} of the kept {name.replace('_', ' ')}"
-        for name in ("held_out", "truncated")
-        if counts.get(name)
-    ]
-    reasons = [f"{count:>11,} like {counts['first_rejected'][reason]}" for reason, count in counts["rejected"].items()]
-    return [f"{title:<11} {', '.join(parts)}", *reasons]
+def _summary(report: dict[str, Any]) -> list[str]:
+    formats = "; ".join(f"{name}: {count:,}" for name, count in report["formats"].items())
+    lines = [f"Format      {formats or 'none'}"]
+    lines += _row_counts("Rows", report)
+    if "val_dataset" in report:
+        lines += _row_counts("Validation", report["val_dataset"])
+    tokens = report["tokens"]
+    if tokens:
+        learned = f"{report['label_tokens']:,} of them learned ({report['label_tokens'] / tokens:.0%})"
+        lines.append(f"Tokens      {tokens:,} in {report['examples']:,} examples, {learned}")
+    return lines
 
 
-def _marked(example: Sequence, tokenizer: Any, coloured: bool) -> Text:
+def _row_counts(title: str, counts: dict[str, Any]) -> list[str]:
+    rejected = counts["rows"] - counts["kept"]
+    parts = [f"{counts['rows']:,} read", f"{counts['kept']:,} kept", f"{rejected:,} rejected"]
+    if counts.get("held_out"):
+        parts.append(f"{counts['held_out']:,} of the kept held out")
+    if counts["truncated"]:
+        parts.append(f"{counts['truncated']:,} of the kept truncated")
+    lines = [f"{title:<11} {', '.join(parts)}"]
+    for reason, count in counts["rejected"].items():
+        lines.append(f"{count:>11,} like {counts['first_rejected'][reason]}")
+    return lines
+
+
+def _length_histogram(report: dict[str, Any]) -> list[str]:
+    max_length = report["max_length"]
+    bars = {f"up to {min(limit, max_length):,}": count for limit, count in report["lengths"].items()}
+    bars[TOO_LONG] = report["rejected"].get(TOO_LONG, 0)
+    largest = max(1, *bars.values())
+    lines = [f"Lengths (the longest is {report['longest']:,}, and max_length is {max_length:,})"]
+    for name, count in bars.items():
+        bar = "#" * math.ceil(_BAR_WIDTH * count / largest)
+        lines.append(f"{name:>15} {count:>9,} {bar}".rstrip())
+    return lines
+
+
+def _with_labels_marked(sequence: Sequence, tokenizer: Any, coloured: bool) -> Text:
     text = Text()
-    runs = groupby(zip(example.input_ids.tolist(), example.loss_mask.tolist(), strict=True), key=lambda token: token[1])
-    for number, (learned, run) in enumerate(runs):
-        if number == _LONGEST_EXAMPLE_RUNS:
-            return text.append(" ... (the rest is not shown)", style="italic")
-        part = printable(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
-        half = _LONGEST_RUN // 2
-        part = re.sub(rf"^(.{{{half}}}).{{40,}}(.{{{half}}})$", r"\1 ... (shortened) ... \2", part, flags=re.S)
-        text.append(f"[[{part}]]" if learned and not coloured else part, style="green" if learned else "dim")
+    tokens = zip(sequence.input_ids.tolist(), sequence.loss_mask.tolist(), strict=True)
+    for number, (is_learned, run) in enumerate(groupby(tokens, key=lambda token: token[1])):
+        if number == _SHOWN_RUNS:
+            text.append(" ... (the rest is not shown)", style="italic")
+            break
+        input_ids = [token_id for token_id, _ in run]
+        part = _shortened(printable(tokenizer.decode(input_ids, clean_up_tokenization_spaces=False)))
+        if is_learned and not coloured:
+            part = f"[[{part}]]"
+        text.append(part, style="green" if is_learned else "dim")
     return text
+
+
+def _shortened(text: str) -> str:
+    if len(text) < 2 * _SHOWN_CHARACTERS + _MIN_HIDDEN_CHARACTERS:
+        return text
+    return f"{text[:_SHOWN_CHARACTERS]} ... (shortened) ... {text[-_SHOWN_CHARACTERS:]}"

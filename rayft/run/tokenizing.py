@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayft.config import Config
-from rayft.data.batching import Encode
+from rayft.data.sample import estimate_tokens
 from rayft.data.startup import Data
-from rayft.data.tokenization import Encoder
+from rayft.data.tokenization import Encode, Encoder
 
 # About what one process tokenizes while Ray starts.
 _SMALL_TOKENS = 8_000_000
 
 
 @contextmanager
-def encoding(config: Config, data: Data) -> Iterator[Encode]:
-    tokens = sum(sample.tokens / sample.share for sample in data.samples)
-    if tokens <= _SMALL_TOKENS and not (config.address or (config.dataset_num_proc or 0) > 1):
+def open_tokenizers(config: Config, data: Data) -> Iterator[Encode]:
+    asked_for_ray = config.address or (config.dataset_num_proc or 0) > 1
+    if not asked_for_ray and estimate_tokens(data.samples) <= _SMALL_TOKENS:
         yield Encoder(data.tokenizer_spec, data.rules).map
         return
 
+    # Imported only here, so that small data needs no Ray.
     from rayft.cluster.budget import size_pool
     from rayft.cluster.connection import connect
     from rayft.data.pool import TokenizerPool

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from support import ranks, tiny
+from support.templates import contents
 from transformers import AutoTokenizer
 
 from rayft.data import startup
@@ -34,39 +35,44 @@ PARTS = [
 
 @pytest.fixture
 def opened(tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "_MANY_TOKENS", 0)
+    monkeypatch.setattr(startup, "_FAST_TOKENIZER_TOKENS", 0)
     return lambda model, rows: ranks.prepare(model=model, dataset=tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
 
 
-def content(encode, windows):
-    rows = [row for window in encode(windows) for row in window.rows]
-    return [(row.reject, [part.tolist() for example in row.examples for part in example]) for row in rows]
-
-
 @pytest.mark.parametrize("model", [SMOL, "distilbert/distilgpt2"])
-def test_the_quick_tokenizer_makes_the_same_ids_and_labels(opened, model):
+def test_the_fast_tokenizer_makes_the_same_ids_and_labels(opened, model):
     rng = random.Random(0)
 
     def text():
         return "".join(rng.choices(PARTS, k=rng.randint(1, 14)))
 
     _, data = opened(model, [{"question": text(), "answer": text()} if n % 5 else {"text": text()} for n in range(600)])
-    assert data.tokenizer_spec.quick
-    quick, plain = (Encoder(replace(data.tokenizer_spec, quick=quick), data.rules) for quick in (True, False))
-    assert content(quick.map, data.train.windows(0)) == content(plain.map, data.train.windows(0))
-    # Spans that begin and end anywhere, as after a cut.
-    texts = [Marked(text(), [(start := rng.randint(-3, 9), start + rng.randint(4, 9))]) for _ in range(600)]
-    assert sum(bool(quick._quick.label(marked)) for marked in texts) > 300
-    for got, wanted in zip(quick._examples(texts), plain._examples(texts), strict=True):
+    assert data.tokenizer_spec.use_fast_tokenizer
+    fast = Encoder(data.tokenizer_spec, data.rules)
+    usual = Encoder(replace(data.tokenizer_spec, use_fast_tokenizer=False), data.rules)
+    assert contents(fast.map(data.train.windows(0))) == contents(usual.map(data.train.windows(0)))
+
+    # Spans that begin and end anywhere, as after truncation.
+    starts = [rng.randint(-3, 9) for _ in range(600)]
+    texts = [Marked(text(), [(start, start + rng.randint(4, 9))]) for start in starts]
+    assert sum(fast.text_tokenizer.fast.label(marked) is not None for marked in texts) > 300
+    for got, wanted in zip(fast.text_tokenizer.label(texts), usual.text_tokenizer.label(texts), strict=True):
         assert got.loss_mask.tolist() == wanted.loss_mask.tolist()
 
 
 def test_a_text_that_its_ids_do_not_spell_is_left_to_the_usual_tokenizer():
-    quick = FastTokenizer(AutoTokenizer.from_pretrained(SMOL).backend_tokenizer)
-    assert quick.label(Marked("a b", [])) and not quick.label(Marked("a\x1db", []))
+    fast = FastTokenizer(AutoTokenizer.from_pretrained(SMOL).backend_tokenizer)
+    assert fast.label(Marked("a b", [])) is not None
+    assert fast.label(Marked("a\x1db", [])) is None
 
 
-def test_a_quick_tokenizer_that_differs_on_the_sample_is_not_used(opened, monkeypatch):
+def test_a_fast_tokenizer_that_differs_on_the_sample_is_not_used(opened, monkeypatch):
     label = FastTokenizer.label
-    monkeypatch.setattr(FastTokenizer, "label", lambda *given: Sequence((e := label(*given)).ids, ~e.loss_mask))
-    assert not opened(SMOL, tiny.UNEQUAL)[1].vocabulary.quick
+
+    def inverted(self, marked):
+        sequence = label(self, marked)
+        return Sequence(input_ids=sequence.input_ids, loss_mask=~sequence.loss_mask)
+
+    monkeypatch.setattr(FastTokenizer, "label", inverted)
+    _, data = opened(SMOL, tiny.UNEQUAL)
+    assert not data.tokenizer_spec.use_fast_tokenizer

@@ -34,6 +34,12 @@ def test_an_unused_column_that_seems_to_matter_gets_a_warning(model_dir, tmp_pat
     assert not ranks.prepare(**settings, columns={column: "ignore"})[1].warnings
 
 
+def test_a_name_in_columns_that_no_row_has_gets_a_warning(model_dir, tmp_path):
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", PAIRS)
+    _, data = ranks.prepare(model=model_dir(), dataset=dataset, columns={"Question": "prompt", "ans": "response"})
+    assert data.warnings == ["columns: no sampled row uses a column named 'ans'."]
+
+
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
@@ -52,7 +58,7 @@ def test_rejected(row, reason):
 
 def test_a_mask_of_labels_is_obeyed():
     row = templates.encode(ENCODER, {"input_ids": [1, 2, 3, 4], "completion_mask": [0, 0, 1, 1]})
-    assert row.examples[0].loss_mask.tolist() == [False, False, True, True]
+    assert templates.sequences(row)[0].loss_mask.tolist() == [False, False, True, True]
 
 
 def values(path):
@@ -107,10 +113,13 @@ def test_a_folder_says_which_data_it_leaves_out(tmp_path):
 def test_the_split_does_not_leak(model_dir, tmp_path):
     turns = [{"input_ids": [9, line, turn], "source": "raw", "line": line} for line in range(50) for turn in range(3)]
     settings = {"model": model_dir(), "split_dataset_ratio": 0.2}
-    steps = ranks.steps(**settings, dataset=(path := files.write(tmp_path / "rows.parquet", files.parquet(turns))))
-    trained, held = (
-        {e.input_ids[1] for s in steps if s.info.validation == side for e in s.examples} for side in (0, 1)
-    )
+    path = files.write(tmp_path / "rows.parquet", files.parquet(turns))
+    steps = ranks.steps(**settings, dataset=path)
+    trained = set()
+    held = set()
+    for step in steps:
+        side = held if step.info.validation else trained
+        side.update(example.sequences[0].input_ids[1] for example in step.examples)
     assert (len(trained & held), len(trained | held)) == (0, 50)
     with pytest.raises(InputError, match="given twice"):
         ranks.prepare(**settings, dataset=[path, f"{path}#20"])

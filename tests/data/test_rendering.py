@@ -7,7 +7,7 @@ import re
 
 import pytest
 from support import templates, tiny
-from support.templates import encode, encoder, learned_texts, tokenizer
+from support.templates import encode, encoder, learned_texts, sequences, tokenizer
 from tokenizers import processors
 from transformers import AutoTokenizer
 
@@ -39,7 +39,7 @@ def tool_chat(arguments):
 def labels(name, row):
     result = encode(encoder(name), row)
     assert not result.reject, result.reject
-    return [text for example in result.examples for text in learned_texts(tokenizer(name), *example)]
+    return [text for sequence in sequences(result) for text in learned_texts(tokenizer(name), *sequence)]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -49,9 +49,9 @@ def labels(name, row):
     ids=["single", "multi"],
 )
 def test_chats_match_the_oracle(name, messages):
-    examples = encode(encoder(name), {"messages": messages}).examples
-    templates.assert_matches_oracle(name, messages, None, examples)
-    assert len(examples) == (3 if name in ("qwen3", "gptoss") and len(messages) > 2 else 1)
+    row = encode(encoder(name), {"messages": messages})
+    templates.assert_matches_oracle(name, messages, None, row)
+    assert len(row.examples) == (3 if name in ("qwen3", "gptoss") and len(messages) > 2 else 1)
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
@@ -59,8 +59,8 @@ def test_chats_match_the_oracle(name, messages):
 def test_tool_calls_match_the_oracle_whether_arguments_are_text_or_objects(name, as_text):
     arguments = {"city": 'Köln "am" Rhein'}
     row = {"messages": tool_chat(json.dumps(arguments) if as_text else arguments), "tools": TOOLS}
-    examples = encode(encoder(name), json.dumps(row).encode()).examples
-    templates.assert_matches_oracle(name, tool_chat(arguments), TOOLS, examples)
+    encoded = encode(encoder(name), json.dumps(row).encode())
+    templates.assert_matches_oracle(name, tool_chat(arguments), TOOLS, encoded)
     assert "RESULT" not in "".join(labels(name, row))
 
 
@@ -88,7 +88,7 @@ def test_an_answer_that_starts_with_a_newline_is_learned_whole():
 def test_each_qwen3_turn_is_learned_in_the_context_that_it_has_at_inference():
     messages = chat("Q1", "<think>\nR1\n</think>\n\nA1", "Q2", "A2")
     messages[3]["reasoning_content"] = "R2"
-    examples = encode(encoder("qwen3"), {"messages": messages}).examples
+    examples = sequences(encode(encoder("qwen3"), {"messages": messages}))
     for (ids, learned), turn in zip(examples, (1, 3), strict=True):
         prompt = templates.stock("qwen3", messages[:turn], add_generation_prompt=True).input_ids
         assert ids[: learned.argmax()].tolist() == prompt
@@ -133,13 +133,14 @@ def test_generation_marks_make_no_difference():
 
 def test_a_header_is_no_label_even_if_the_template_has_no_generation_prompt():
     own = tiny.tokenizer(tiny.CHATML.partition("{% if")[0])
-    example = encode(templates.encoder_for(own), {"messages": chat("Q", "A")}).examples[0]
-    assert learned_texts(own, *example) == ["A<|im_end|>"]
+    [sequence] = sequences(encode(templates.encoder_for(own), {"messages": chat("Q", "A")}))
+    assert learned_texts(own, *sequence) == ["A<|im_end|>"]
 
 
 @pytest.mark.parametrize("name", ["llama3_2", "gptoss"])
 def test_the_date_is_pinned(name):
-    assert "2001" in tokenizer(name).decode(encode(encoder(name), {"messages": chat("Q", "A")}).examples[0].input_ids)
+    [sequence] = sequences(encode(encoder(name), {"messages": chat("Q", "A")}))
+    assert "2001" in tokenizer(name).decode(sequence.input_ids)
 
 
 @pytest.mark.parametrize("row", [{"messages": chat("Q", "A")}, {"text": "Plain"}, {"text": "<s>Plain</s>"}])
@@ -148,16 +149,19 @@ def test_there_is_one_bos(row):
     own.backend_tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", own.bos_token_id)]
     )
-    ids = encode(templates.encoder_for(own), row).examples[0].input_ids.tolist()
+    [sequence] = sequences(encode(templates.encoder_for(own), row))
+    ids = sequence.input_ids.tolist()
     assert (ids[0], ids.count(own.bos_token_id)) == (own.bos_token_id, 1)
-    assert "text" not in row or ids[-2:] != [own.eos_token_id] * 2 != ids[-1:] == [own.eos_token_id]
+    if "text" in row:
+        assert ids[-1] == own.eos_token_id
+        assert ids[-2] != own.eos_token_id
 
 
 @pytest.mark.parametrize("answer", ["Yes", "A much longer answer.", "Yes<|endoftext|>"])
 def test_a_base_model_gets_a_plain_template_and_learns_one_end_token_although_that_pads(tmp_path, answer):
     AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>").save_pretrained(tmp_path)
     own, notes = load_tokenizer(Config(model=tmp_path))
-    ids, learned = encode(templates.encoder_for(own), {"prompt": "Well?", "completion": answer}).examples[0]
+    [(ids, learned)] = sequences(encode(templates.encoder_for(own), {"prompt": "Well?", "completion": answer}))
     answer = answer.removesuffix("<|endoftext|>")
     assert own.decode(ids) == f"User: Well?\n\nAssistant: {answer}<|endoftext|>\n\n"
     assert learned_texts(own, ids, learned) == [f" {answer}<|endoftext|>"]

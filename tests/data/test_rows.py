@@ -2,10 +2,13 @@
 
 import json
 
-import numpy as np
 import pytest
 from support import templates, tiny
-from support.templates import encode, learned_texts
+from support.templates import as_lists, encode, learned_texts, sequences
+
+from rayft.data import columns, formats
+from rayft.data.examples import RowKind
+from rayft.data.messages import Conversation
 
 TOKENIZER = tiny.tokenizer()
 
@@ -22,8 +25,8 @@ def shown(row, **rules):
     assert not result.reject, result.reject
     text = "".join(
         TOKENIZER.decode([token]).upper() if learned else TOKENIZER.decode([token])
-        for example in result.examples
-        for token, learned in zip(*example, strict=True)
+        for sequence in sequences(result)
+        for token, learned in zip(*sequence, strict=True)
     )
     for long, short in [("<|im_end|>\n", ";"), ("<|IM_END|>\n", "!"), ("<|im_start|>", "")]:
         text = text.replace(long, short)
@@ -69,6 +72,44 @@ def test_formats(row, wanted):
     assert shown(row) == wanted
 
 
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        ({"messages": QA}, RowKind.CHAT),
+        ({"question": "q", "answer": "a"}, RowKind.CHAT),
+        ({"text": "abc"}, RowKind.DOCUMENT),
+        ({"input_ids": [1, 2]}, RowKind.TOKEN_IDS),
+        ({"id": 7}, None),
+    ],
+)
+def test_a_row_has_the_kind_of_its_format(row, kind):
+    assert encoded(row).kind is kind
+
+
+def test_a_new_format_needs_column_names_a_reader_and_an_entry(monkeypatch):
+    def read_translation(fields):
+        chat = Conversation()
+        chat.say("user", "translate " + fields.text("original"))
+        chat.say("assistant", fields.text("translation"))
+        return chat
+
+    translation = formats.Format(
+        name="translation",
+        kind=RowKind.CHAT,
+        purposes=("original", "translation"),
+        matches=lambda found: found.has("original", "translation"),
+        read=read_translation,
+    )
+    monkeypatch.setitem(columns._PURPOSES, "src_text", "original")
+    monkeypatch.setitem(columns._PURPOSES, "tgt_text", "translation")
+    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, translation])
+    row = {"src_text": "oui", "tgt_text": "yes"}
+    assert shown(row) == "u:translate oui;a:YES!"
+    assert shown(row, system="s") == "s:s;u:translate oui;a:YES!"
+    assert encoded(row).format == "translation (src_text, tgt_text)"
+    assert encoded({"src_text": "oui", "tgt_text": ""}).reject.reason == "no answer"
+
+
 def test_columns_name_the_rest():
     row = {"dialogue": "q", "section_text": "a", "answer": "other", "context": "unwanted"}
     renames = (("Dialogue", "prompt"), ("section_text", "response"), ("context", "ignore"))
@@ -88,8 +129,9 @@ def test_sharegpt_calls_equal_openai_calls():
     calling = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": function}]}
     openai = {"messages": [QA[0], calling, {"role": "tool", "content": "2"}, QA[1]]}
     openai["tools"] = [{"type": "function", "function": tool}]
-    first, second = (encode(templates.encoder("qwen2_5"), row).examples[0] for row in (sharegpt, openai))
-    np.testing.assert_equal(first, second)
+    first, second = (encode(templates.encoder("qwen2_5"), row).examples for row in (sharegpt, openai))
+    assert first
+    assert as_lists(first) == as_lists(second)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +182,7 @@ def test_too_long_is_rejected_or_cut_but_never_left_without_labels(size):
 @pytest.mark.parametrize(("words", "max_length"), [(9, 2), (9, 10), (9, 46), (120_000, 4096)])
 def test_a_long_document_is_split_and_every_token_learned_once(words, max_length):
     text = "word " * words
-    examples = encoded({"text": text}, max_length=max_length).examples
-    assert max(len(example.input_ids) for example in examples) <= max_length
-    assert (
-        "".join(run for example in examples for run in learned_texts(TOKENIZER, *example)) == f"{text[1:]}<|endoftext|>"
-    )
+    parts = sequences(encoded({"text": text}, max_length=max_length))
+    assert max(len(part.input_ids) for part in parts) <= max_length
+    learned = "".join(run for part in parts for run in learned_texts(TOKENIZER, *part))
+    assert learned == f"{text[1:]}<|endoftext|>"

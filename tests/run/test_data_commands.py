@@ -1,18 +1,24 @@
 """`inspect`, `prepare`, and what a run does about bad data."""
 
 import json
+import os
+import pickle
+import re
 import shutil
 import sys
+from dataclasses import replace
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from peft import PeftModel
 from support import clusters, files, plain, ranks, tiny
+from support.templates import as_lists, contents
 from transformers import AutoTokenizer, GenerationConfig
 
 from rayft import InputError, storage
 from rayft.cli import main
+from rayft.data.sources import open_source
+from rayft.data.tokenization import Encoder
 
 ROWS = [*tiny.UNEQUAL[:3], "", "{broken", *tiny.UNEQUAL[3:], {"question": "[red]q\x1b[2J", "answer": ""}]
 
@@ -96,9 +102,11 @@ def test_a_max_length_beyond_the_context_gets_a_warning(settings, model_dir, fam
 def test_a_repeated_row_is_never_on_both_sides_of_the_split(settings, tmp_path):
     path = files.write(tmp_path / "rows.parquet", files.parquet(tiny.numbered(100)))
     steps = ranks.steps(**settings | {"dataset": f"{path}#250"}, split_dataset_ratio=0.2)
-    trained, held = (
-        {e.input_ids.tobytes() for s in steps if s.info.validation == side for e in s.examples} for side in (0, 1)
-    )
+    trained = set()
+    held = set()
+    for step in steps:
+        side = held if step.info.validation else trained
+        side.update(example.sequences[0].input_ids.tobytes() for example in step.examples)
     assert (len(trained & held), len(trained | held)) == (0, 100)
     assert len(held) == pytest.approx(20, abs=2)
 
@@ -106,15 +114,16 @@ def test_a_repeated_row_is_never_on_both_sides_of_the_split(settings, tmp_path):
 @pytest.mark.parametrize("packing", [False, True])
 def test_prepared_data_gives_the_raw_data_s_steps(command, settings, tmp_path, packing):
     tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.numbered(900, padding=30), "{broken", {"text": "x" * 300}])
-    folder, data = tmp_path / "prepared", {"max_length": 128, "split_dataset_ratio": 0.1}
+    folder = tmp_path / "prepared"
+    data = {"max_length": 128, "split_dataset_ratio": 0.1}
     assert "1 rejected" in command("prepare", **settings, **data, output_dir=folder)
     assert tiny.read_jsonl(folder / "rejected.jsonl")[0]["line"] == 901
     assert pq.read_table(folder / "train").column_names == ["input_ids", "labels", "source", "line"]
     raw, prepared = (
-        [step.examples for step in ranks.steps(**settings | more, shuffle=False, packing=packing)]
+        [as_lists(step.examples) for step in ranks.steps(**settings | more, shuffle=False, packing=packing)]
         for more in (data, {"dataset": folder, "val_dataset": folder})
     )
-    np.testing.assert_equal(prepared, raw)
+    assert prepared == raw
     assert "--overwrite_output_dir" in command("prepare", **settings, output_dir=folder, status=2)
 
 
@@ -126,13 +135,14 @@ def test_prepared_data_refuses_another_template_or_tokenizer_and_a_broken_off_ru
     assert "another chat template" in command("inspect", **settings, chat_template=tmp_path / "other.jinja", status=2)
     other = tiny.tokenizer()
     other.add_tokens("new")
-    other.save_pretrained(model := shutil.copytree(settings["model"], tmp_path / "model"))
+    model = shutil.copytree(settings["model"], tmp_path / "model")
+    other.save_pretrained(model)
     assert "another tokenizer" in command("inspect", **settings | {"model": model}, status=2)
     (folder / "prepared.json").write_text('{"complete": false}')
     assert "did not finish" in command("inspect", **settings | {"dataset": folder}, status=2)
 
 
-def test_a_run_that_meets_bad_rows_late_keeps_its_work_and_can_go_on(settings, tmp_path):
+def test_a_run_that_meets_bad_rows_late_keeps_its_work_and_can_resume(settings, tmp_path):
     tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.numbered(90), *["{"] * 1000, *tiny.numbered(10)])
     settings |= {"shuffle": False, "num_workers": 2, "strategy": "zero2"}
     with pytest.raises(InputError, match="1,000 broken JSON"):
@@ -144,7 +154,15 @@ def test_a_run_that_meets_bad_rows_late_keeps_its_work_and_can_go_on(settings, t
     assert [row["line"] for row in tiny.read_jsonl(tmp_path / "rejected.jsonl")] == list(range(91, 1091))
 
 
-@pytest.mark.parametrize(("tied", "strategy"), [(False, "ddp"), (True, "ddp"), (True, "zero3"), (True, "fsdp")])
+@pytest.mark.parametrize(
+    ("tied", "strategy"),
+    [
+        (False, "ddp"),
+        (True, "fsdp"),
+        pytest.param(True, "ddp", marks=pytest.mark.chaos),
+        pytest.param(True, "zero3", marks=pytest.mark.chaos),
+    ],
+)
 def test_an_end_token_that_the_base_model_never_learned_is_noticed_and_can_be_trained(tmp_path, tied, strategy):
     folder = tiny.save_model(tmp_path / "base", "llama", tie_word_embeddings=tied)
     base = plain.load(folder)
@@ -152,15 +170,17 @@ def test_an_end_token_that_the_base_model_never_learned_is_noticed_and_can_be_tr
         layer.weight.data[256:] = layer.weight.data[256].clone()
     base.save_pretrained(folder)
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"question": q, "answer": q * 2} for q in "abcd"])
-    settings, notices = {"model": folder, "dataset": dataset, "output_dir": tmp_path, "learning_rate": 1e-2}, []
-    ranks.train(**settings, notices=notices)
+    settings = {"model": folder, "dataset": dataset, "learning_rate": 1e-2}
+    notices = []
+    ranks.train(**settings, output_dir=tmp_path / "first", notices=notices)
     assert "Add --train_special_tokens" in notices.pop()
     assert "does not stop at <|im_end|>" in notices.pop()
 
-    settings |= {"strategy": strategy, "num_workers": 2, "max_steps": 40}
+    settings |= {"strategy": strategy, "num_workers": 2, "max_steps": 40, "output_dir": tmp_path}
     ranks.train(**settings, train_special_tokens=True, notices=notices)
     assert len(notices) == 1
-    tokenizer, model = tiny.tokenizer(), PeftModel.from_pretrained(plain.load(folder), tmp_path / "model")
+    tokenizer = tiny.tokenizer()
+    model = PeftModel.from_pretrained(plain.load(folder), tmp_path / "model")
     ids, labels = plain.encode(tokenizer, {"question": "c", "answer": "cc"})
     prompt = ids[:, : int((labels != -100).int().argmax())]
     generation = GenerationConfig.from_pretrained(tmp_path / "model")
@@ -177,7 +197,53 @@ def test_prepare_through_the_pool_from_s3_to_s3(head, s3, settings, tmp_path):
     assert done.returncode == 0, done.stderr
     tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     raw, prepared = (ranks.steps(**settings | more, shuffle=False) for more in ({}, {"dataset": there["output_dir"]}))
-    np.testing.assert_equal([step.examples for step in prepared], [step.examples for step in raw])
+    assert [as_lists(step.examples) for step in prepared] == [as_lists(step.examples) for step in raw]
+
+
+POOL = """
+import pickle, sys
+from pathlib import Path
+import ray
+from rayft.data.placement import PoolSize
+from rayft.data.pool import TokenizerPool
+from rayft.errors import InputError
+
+folder = Path(sys.argv[1])
+tokenizer_spec, rules, windows, unreadable = pickle.loads((folder / "in.pickle").read_bytes())
+ray.init()
+pool = TokenizerPool(tokenizer_spec, rules, PoolSize(2, 2))
+encoded = list(pool.map(windows))
+try:
+    error = list(pool.map([unreadable]))
+except InputError as raised:
+    error = str(raised)
+pool.close()
+(folder / "out.pickle").write_bytes(pickle.dumps((encoded, error, pool.stats())))
+"""
+
+
+@pytest.mark.ray
+def test_the_pool_returns_whole_windows_and_ray_counts_their_rows(head, settings, tmp_path):
+    # Each character is a token, so the rows of the first window fill more than one block.
+    tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.numbered(1200, padding=1000), "{broken"])
+    _, data = ranks.prepare(**settings)
+    windows = list(data.train.windows(0))
+    windows.insert(1, replace(windows[0], chunks=[]))
+    gone = files.write(tmp_path / "gone.jsonl", files.jsonl(tiny.numbered(3000)))
+    unreadable = replace(windows[0], chunks=[piece.chunk for piece in open_source(str(gone), 0).pieces(None)])
+    os.remove(gone)
+    (tmp_path / "in.pickle").write_bytes(pickle.dumps((data.tokenizer_spec, data.rules, windows, unreadable)))
+
+    done = clusters.run([sys.executable, "-c", POOL, tmp_path], head)
+    assert done.returncode == 0, done.stderr
+    encoded, error, stats = pickle.loads((tmp_path / "out.pickle").read_bytes())
+    assert [window.span for window in encoded] == [window.span for window in windows]
+    assert contents(encoded) == contents(Encoder(data.tokenizer_spec, data.rules).map(windows))
+    assert "gone.jsonl" in error
+    assert "That was on the node" in error
+    # The empty window and the unreadable one each send a placeholder.
+    rows_by_operator = re.findall(r"Output num rows per block: .* (\d+) total", stats)
+    assert rows_by_operator[-1] == str(1201 + 2), stats
 
 
 @pytest.mark.ray

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 from datetime import datetime
 from functools import cache
 from importlib.util import find_spec
@@ -54,6 +55,22 @@ def encode(encoder, value):
     return next(encoder.encode([Record(Origin("test", 1), value)]))
 
 
+def sequences(row):
+    """Of a row whose examples have one sequence each."""
+    assert all(len(example.sequences) == 1 for example in row.examples)
+    return [example.sequences[0] for example in row.examples]
+
+
+def as_lists(examples):
+    """In a form that `==` compares: for each example and each of its sequences, the ids and the loss mask."""
+    return [[(ids.tolist(), loss_mask.tolist()) for ids, loss_mask in example.sequences] for example in examples]
+
+
+def contents(windows):
+    """The rows of encoded windows, in a form that `==` compares."""
+    return [replace(row, examples=as_lists(row.examples)) for window in windows for row in window.rows]
+
+
 def stock(name, messages, tools=None, **options):
     with mock.patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: DATE)):
         return tokenizer(name).apply_chat_template(messages, tools, **options)
@@ -65,10 +82,11 @@ def learned_texts(tokenizer, ids, learned):
     return [tokenizer.decode(ids[run.start() : run.end()]) for run in runs]
 
 
-def assert_matches_oracle(name, messages, tools, examples):
+def assert_matches_oracle(name, messages, tools, row):
     """Ids are those of the stock template. Labels are what the marked twin marks, less what a prompt would supply."""
     turns = [index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"]
     own = tokenizer(name)
+    examples = sequences(row)
     chats = [messages] if len(examples) == 1 else [messages[:end] for end in turns]
     for chat, (ids, _) in zip(chats, examples, strict=True):
         assert ids.tolist() == stock(name, chat, tools).input_ids

@@ -1,0 +1,187 @@
+"""The Arrow tables that pass through Ray Data: one row for each window going in, one for each data row coming out."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayft.data.examples import Example, Origin, Reject, Row, RowKind, Sequence
+from rayft.data.formats import valid_unicode
+from rayft.data.windows import Span, Split, Window
+from rayft.errors import InputError
+
+# Ray Data's target_max_block_size, which is one setting for both directions. A reader's output is held back until it is
+# larger than this, and a tokenizer's output is cut into blocks of this size. So the table of a window is padded to it:
+# then every window moves on at once, and its rows usually come back in one block.
+BLOCK_BYTES = 1 << 20
+
+WINDOW_SCHEMA = pa.schema(
+    {
+        "span": pa.struct({"epoch": pa.int64(), "number": pa.int64(), "start": pa.float64(), "end": pa.float64()}),
+        "shuffle_seed": pa.uint64(),
+        "split": pa.struct({"ratio": pa.float64(), "seed": pa.int64(), "held_out": pa.bool_()}),
+        # Pickled, since each kind of source has its own class of chunk, which knows how to read itself.
+        "chunks": pa.large_binary(),
+        "padding": pa.binary(),
+    }
+)
+
+ROW_SCHEMA = pa.schema(
+    {
+        # Bytes, since a file's name need not be valid UTF-8.
+        "source": pa.binary(),
+        "line": pa.int64(),
+        "offset": pa.int64(),
+        # By example, by sequence and by token.
+        "input_ids": pa.list_(pa.list_(pa.large_list(pa.int32()))),
+        "loss_mask": pa.list_(pa.list_(pa.large_list(pa.bool_()))),
+        "reject_reason": pa.string(),
+        "reject_detail": pa.string(),
+        "kind": pa.string(),
+        "format": pa.string(),
+        "truncated": pa.bool_(),
+        # How many data rows this row's window has. Ray may split and join blocks, so this tells where a window ends.
+        # Ray drops empty blocks, so a window with no rows sends one placeholder, which has 0 here.
+        "window_rows": pa.int64(),
+        # In a placeholder: why the window could not be read.
+        "error": pa.string(),
+    }
+)
+
+
+def window_to_table(window: Window) -> pa.Table:
+    chunks = pickle.dumps(window.chunks, pickle.HIGHEST_PROTOCOL)
+    values = {
+        "span": window.span._asdict(),
+        "shuffle_seed": window.shuffle_seed,
+        "split": asdict(window.split) if window.split else None,
+        "chunks": chunks,
+        "padding": bytes(max(0, BLOCK_BYTES - len(chunks))),
+    }
+    return pa.Table.from_pylist([values], WINDOW_SCHEMA)
+
+
+def table_to_window(table: pa.Table) -> Window:
+    [values] = table.drop_columns("padding").to_pylist()
+    return Window(
+        span=Span(**values["span"]),
+        chunks=pickle.loads(values["chunks"]),
+        shuffle_seed=values["shuffle_seed"],
+        split=Split(**values["split"]) if values["split"] else None,
+    )
+
+
+def rows_to_table(rows: list[Row]) -> pa.Table:
+    """All rows of one window."""
+    if not rows:
+        return pa.Table.from_pylist([{"window_rows": 0}], ROW_SCHEMA)
+    examples = [example for row in rows for example in row.examples]
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    row_offsets = _offsets([len(row.examples) for row in rows])
+    example_offsets = _offsets([len(example.sequences) for example in examples])
+    sequence_offsets = _offsets([len(sequence.input_ids) for sequence in sequences])
+
+    def nest(arrays: list[np.ndarray], dtype: type) -> pa.Array:
+        flat = np.concatenate(arrays, dtype=dtype) if arrays else np.zeros(0, dtype)
+        by_sequence = pa.LargeListArray.from_arrays(sequence_offsets, flat)
+        by_example = pa.ListArray.from_arrays(example_offsets, by_sequence)
+        return pa.ListArray.from_arrays(row_offsets, by_example)
+
+    source_bytes = {source: os.fsencode(source) for source in {row.origin.source for row in rows}}
+    columns = {
+        "source": [source_bytes[row.origin.source] for row in rows],
+        "line": [row.origin.line for row in rows],
+        "offset": [row.origin.offset for row in rows],
+        "input_ids": nest([sequence.input_ids for sequence in sequences], np.int32),
+        "loss_mask": nest([sequence.loss_mask for sequence in sequences], np.bool_),
+        "reject_reason": [row.reject.reason if row.reject else None for row in rows],
+        "reject_detail": [row.reject.detail if row.reject else None for row in rows],
+        "kind": [row.kind for row in rows],
+        "format": [row.format for row in rows],
+        "truncated": [row.truncated for row in rows],
+        "window_rows": np.full(len(rows), len(rows)),
+        "error": pa.nulls(len(rows), pa.string()),
+    }
+    return pa.table(columns, schema=ROW_SCHEMA)
+
+
+def error_to_table(message: str) -> pa.Table:
+    """In place of the rows of a window that could not be read."""
+    return pa.Table.from_pylist([{"window_rows": 0, "error": valid_unicode(message)}], ROW_SCHEMA)
+
+
+def whole_windows(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Regroups blocks into one table for each window, which is yielded as soon as its last row has come."""
+    pending = ROW_SCHEMA.empty_table()
+    for block in blocks:
+        if not len(block):
+            continue  # An empty block may have no columns.
+        pending = pa.concat_tables([pending, block]) if len(pending) else block
+        while len(pending):
+            size = max(1, pending["window_rows"][0].as_py())
+            if len(pending) < size:
+                break
+            yield pending.slice(0, size)
+            pending = pending.slice(size)
+
+
+def table_to_rows(table: pa.Table) -> list[Row]:
+    """The rows of one whole window. Raises `InputError` if the window could not be read."""
+    error = table["error"][0].as_py()
+    if error is not None:
+        raise InputError(error)
+    if table["window_rows"][0].as_py() == 0:
+        return []
+    sources = _convert_distinct(table["source"], os.fsdecode)
+    origins = map(Origin, sources, _to_list(table["line"]), _to_list(table["offset"]))
+    kinds = _convert_distinct(table["kind"], RowKind)
+    formats = _convert_distinct(table["format"], str)
+    rejects = [None] * len(table)
+    # By column, and in the order of Row's fields: one process does this for every row of the data.
+    rows = list(map(Row, origins, _examples_by_row(table), rejects, kinds, formats, _to_list(table["truncated"])))
+    reasons = table["reject_reason"]
+    details = table["reject_detail"]
+    for index in np.flatnonzero(reasons.is_valid().to_numpy()).tolist():
+        row = rows[index]
+        row.reject = Reject(origin=row.origin, reason=reasons[index].as_py(), detail=details[index].as_py())
+    return rows
+
+
+def _examples_by_row(table: pa.Table) -> list[list[Example]]:
+    by_row = table["input_ids"].combine_chunks()
+    by_example = by_row.flatten()
+    by_sequence = by_example.flatten()
+    # A copy, since a view would keep the whole block in Ray's object store, and be read-only.
+    input_ids = by_sequence.flatten().to_numpy().copy()
+    loss_mask = table["loss_mask"].combine_chunks().flatten().flatten().flatten().to_numpy(zero_copy_only=False)
+    sequences = [Sequence(input_ids[start:end], loss_mask[start:end]) for start, end in _bounds(by_sequence)]
+    examples = [Example(*sequences[start:end]) for start, end in _bounds(by_example)]
+    return [examples[start:end] for start, end in _bounds(by_row)]
+
+
+def _offsets(lengths: list[int]) -> np.ndarray:
+    return np.cumsum([0, *lengths])
+
+
+def _bounds(lists: pa.Array) -> Iterator[tuple[int, int]]:
+    """Where each list starts and ends in `lists.flatten()`."""
+    return pairwise(_offsets(_to_list(lists.value_lengths())).tolist())
+
+
+def _to_list(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """Through numpy, which is many times as fast as `to_pylist`."""
+    return column.to_numpy(zero_copy_only=False).tolist()
+
+
+def _convert_distinct(column: pa.ChunkedArray, convert: Callable[[Any], Any]) -> list[Any]:
+    """For a column with few distinct values: each is converted once, and the rows share the result."""
+    encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+    distinct = [None if value is None else convert(value) for value in encoded.dictionary.to_pylist()]
+    return [distinct[index] for index in _to_list(encoded.indices)]

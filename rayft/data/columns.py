@@ -1,0 +1,87 @@
+"""Finds what each column of a row is for, from its name and from --columns."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from rayft.errors import InputError
+
+# Pairs of a column and the purpose that the user gave it.
+Renames = tuple[tuple[str, str], ...]
+
+# Each purpose, and the column names that mean it. What `input` and `text` mean depends on the other columns.
+COLUMN_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "inputs"),
+    "response": ("response", "output", "completion", "answer", "solution", "target", "assistant", "targets"),
+    "context": ("context", "passage"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "input": ("input",),
+    "text": ("text",),
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+    "label_mask": ("label_mask", "completion_mask", "assistant_masks", "loss_mask"),
+    "media": ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos"),
+}
+# In --columns, this purpose leaves a column out.
+IGNORE = "ignore"
+
+_PURPOSES = {name: purpose for purpose, names in COLUMN_NAMES.items() for name in names}
+_MEANINGFUL = re.compile(r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation")
+
+
+class Columns(NamedTuple):
+    # For each purpose that the row has, the columns that could serve it.
+    found: dict[str, list[str]]
+    # The purposes that the user gave to columns of this row.
+    chosen: set[str]
+
+    def has(self, *purposes: str) -> bool:
+        return all(purpose in self.found for purpose in purposes)
+
+    def has_any(self, *purposes: str) -> bool:
+        return any(purpose in self.found for purpose in purposes)
+
+
+def plain_name(column: str) -> str:
+    return column.strip().lower().replace(" ", "_")
+
+
+def purpose_of(name: str) -> str | None:
+    return _PURPOSES.get(plain_name(name))
+
+
+def seems_to_matter(column: str) -> bool:
+    """Whether a column of this name probably holds something that the user wants the model to learn."""
+    return bool(purpose_of(column) or _MEANINGFUL.search(plain_name(column)))
+
+
+def find_purposes(names: tuple[str, ...], renames: Renames) -> Columns:
+    renamed = {plain_name(column): purpose_of(purpose) for column, purpose in renames}
+    given = [renamed.get(plain_name(name)) for name in names]
+    chosen = {purpose for purpose in given if purpose is not None}
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if plain_name(name) in renamed:
+            purpose = renamed[plain_name(name)]
+        elif purpose_of(name) in chosen:
+            continue  # The user chose another column for this purpose.
+        else:
+            purpose = purpose_of(name)
+        if purpose:
+            found.setdefault(purpose, []).append(name)
+    if "prompt" not in found and "input" in found:
+        found["prompt"] = found.pop("input")
+    return Columns(found=found, chosen=chosen)
+
+
+def check_renames(renames: Renames) -> None:
+    for column, purpose in renames:
+        if purpose_of(purpose) is None and purpose != IGNORE:
+            known = ", ".join(name for name in COLUMN_NAMES if name != "media")
+            raise InputError(f"columns: {column!r} cannot become {purpose!r}. Choose from: {known}, {IGNORE}.")

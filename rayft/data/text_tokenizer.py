@@ -1,0 +1,76 @@
+"""Turns texts into token ids, and their learned characters into a loss mask."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from rayft.data.chat import Marked
+from rayft.data.examples import Sequence
+from rayft.data.fast_tokenizer import FastTokenizer
+
+# Characters tokenized in one call. The tokenizer needs some hundred bytes for each.
+BATCH_CHARACTERS = 1 << 17
+# Texts tokenized in one call. One row can hold many long texts, as when each turn of a long chat is an example.
+_BATCH_TEXTS = 64
+
+
+class TextTokenizer:
+    def __init__(self, tokenizer_json: str, use_fast_tokenizer: bool) -> None:
+        self.backend = Tokenizer.from_str(tokenizer_json)
+        self.backend.no_padding()
+        self.backend.no_truncation()
+        # It would only trim white space from the offsets, since special tokens come from the template.
+        self.backend.post_processor = None
+        self.fast = FastTokenizer(self.backend) if use_fast_tokenizer else None
+        # In characters.
+        self.longest_token = max(map(len, self.backend.get_vocab()))
+
+    def label(self, texts: list[Marked]) -> Iterator[Sequence]:
+        """One sequence for each text."""
+        for start in range(0, len(texts), _BATCH_TEXTS):
+            yield from self._label_batch(texts[start : start + _BATCH_TEXTS])
+
+    def document_ids(self, text: str) -> np.ndarray:
+        parts = [self._label_batch([Marked(part, [])])[0].input_ids for part in _cut_at_spaces(text)]
+        return np.concatenate(parts)
+
+    def _label_batch(self, texts: list[Marked]) -> list[Sequence]:
+        """The fast tokenizer does the texts that it can, and the usual one the rest."""
+        results = [self.fast.label(marked) if self.fast else None for marked in texts]
+        remaining = [marked.text for marked, result in zip(texts, results, strict=True) if result is None]
+        encodings = iter(self.backend.encode_batch(remaining, add_special_tokens=False))
+        sequences = []
+        for marked, result in zip(texts, results, strict=True):
+            if result is None:
+                result = _label_by_offsets(next(encodings), marked.spans)
+            sequences.append(result)
+        return sequences
+
+
+def _cut_at_spaces(text: str) -> Iterator[str]:
+    """Cuts a huge document before a space, where tokenizers cut too."""
+    longest = 2 * BATCH_CHARACTERS
+    start = 0
+    while len(text) - start > longest:
+        end = text.rfind(" ", start + BATCH_CHARACTERS, start + longest)
+        if end < 0:
+            end = start + longest
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _label_by_offsets(encoding: Encoding, spans: list[tuple[int, int]]) -> Sequence:
+    """A token is a label if any of its characters is learned. Bisection avoids building the list of all offsets."""
+    input_ids = np.array(encoding.ids, np.int32)
+    loss_mask = np.zeros(len(input_ids), bool)
+    tokens = range(len(input_ids))
+    for start, end in spans:
+        first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
+        stop = bisect_left(tokens, end, lo=first, key=lambda token: encoding.token_to_chars(token)[0])
+        loss_mask[first:stop] = True
+    return Sequence(input_ids=input_ids, loss_mask=loss_mask)

@@ -1,0 +1,139 @@
+"""Tokenizes all of the data, and counts what would be learned from it."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any
+
+from rayft import storage
+from rayft.config import Config
+from rayft.data.examples import Row
+from rayft.data.lines import LineNumbers
+from rayft.data.prepared import labels_of
+from rayft.data.rejects import RowStats
+from rayft.data.startup import Data, open_data
+from rayft.data.survey import Survey
+from rayft.errors import InputError
+from rayft.paths import moved_output_notice, with_absolute_paths, write_path
+from rayft.report.console import Console
+from rayft.run.tokenizing import open_tokenizers
+
+_SHOWN_ROWS = 2
+
+
+@dataclass(frozen=True)
+class Inspection:
+    # What --json prints.
+    report: dict[str, Any]
+    # The first rows that have examples, and the tokenizer to decode them.
+    first_rows: list[Row]
+    tokenizer: Any
+    training_rows: RowStats
+
+    def check_usable(self) -> None:
+        """Raises `InputError` if there is nothing to train on. The report is worth showing before that."""
+        self.training_rows.check("dataset", max_ratio=1, strict=False)
+        if not self.report["rows"]:
+            raise InputError("The data has no rows.")
+
+
+def inspect_data(config: Config, console: Console, dump: str | None) -> Inspection:
+    """With `dump`, it also writes each training sequence to that file, as a line of JSON."""
+    config = with_absolute_paths(config)
+    data = open_data(config)
+    training = Survey()
+    validation = Survey()
+    line_of = LineNumbers()
+    first_rows: list[Row] = []
+    with ExitStack() as stack:
+        dump_file = stack.enter_context(_open_dump(dump, data, console)) if dump else None
+        encode = stack.enter_context(open_tokenizers(config, data))
+        for row in training.rows(data.train, encode):
+            console.phase(f"tokenizing, at row {training.row_stats.rows:,}")
+            if config.strict:
+                training.row_stats.check("dataset", max_ratio=1, strict=True)
+            if row.examples and len(first_rows) < _SHOWN_ROWS:
+                first_rows.append(row)
+            if dump_file:
+                _dump_row(dump_file, row, line_of(row.origin))
+        if data.validation:
+            for _ in validation.rows(data.validation, encode):
+                pass  # They are only counted.
+    return Inspection(
+        report=_report(config, data, training, validation),
+        first_rows=first_rows,
+        tokenizer=data.tokenizer,
+        training_rows=training.row_stats,
+    )
+
+
+def _open_dump(path: str, data: Data, console: Console) -> IO[str]:
+    inputs = [file.location for sample in data.samples for file in sample.source.files]
+    local_inputs = [location for location in inputs if not storage.is_uri(location)]
+    if os.path.exists(path) and any(os.path.samefile(path, location) for location in local_inputs):
+        raise InputError(f"--dump would overwrite {path}, which is part of the data. Choose another file.")
+    notices = moved_output_notice(path)
+    for notice in notices:
+        console.say(notice)
+    try:
+        if notices:
+            path = write_path(path)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, "w", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _dump_row(file: IO[str], row: Row, line: int) -> None:
+    for example in row.examples:
+        for sequence in example.sequences:
+            values = {
+                "source": row.origin.source,
+                "line": line,
+                "input_ids": sequence.input_ids.tolist(),
+                "labels": labels_of(sequence).tolist(),
+            }
+            file.write(json.dumps(values) + "\n")
+
+
+def _report(config: Config, data: Data, training: Survey, validation: Survey) -> dict[str, Any]:
+    """Row counts cover all of `dataset`, and token counts the part of it that is trained on."""
+    row_stats = training.row_stats
+    if data.train.split:
+        row_stats = training.row_stats + validation.row_stats
+    warnings = list(data.warnings)
+    try:
+        data.check(config)
+        row_stats.check("dataset", config.max_rejected_ratio, strict=False)
+    except InputError as error:
+        # With no row kept, the command ends with an error that says the same.
+        if row_stats.kept:
+            warnings.append(f"Training would stop. {error}")
+    report = _row_counts(row_stats) | {
+        "held_out": row_stats.kept - training.row_stats.kept,
+        "formats": dict(training.formats.most_common()),
+        "examples": training.examples,
+        "tokens": training.tokens,
+        "label_tokens": training.label_tokens,
+        "max_length": data.rules.max_length,
+        "longest": training.longest,
+        "lengths": dict(sorted(training.lengths.items())),
+        "warnings": warnings,
+    }
+    if config.val_dataset:
+        report["val_dataset"] = _row_counts(validation.row_stats)
+    return report
+
+
+def _row_counts(row_stats: RowStats) -> dict[str, Any]:
+    line_of = LineNumbers()
+    return {
+        "rows": row_stats.rows,
+        "kept": row_stats.kept,
+        "truncated": row_stats.truncated,
+        "rejected": dict(row_stats.reasons.most_common()),
+        "first_rejected": {reason: line_of.describe(reject) for reason, reject in row_stats.first.items()},
+    }
