@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import Cursor, Example, RowOutcomes, Step, StepInfo, next_power_of_two
+from rayft.data.examples import Cursor, Example, RowOutcomes, Step, StepInfo, count_labels, next_power_of_two
 from rayft.data.rejects import RowStats
 from rayft.data.tokenization import Encode, EncodedWindow
 from rayft.data.windows import Corpus, Window
@@ -37,14 +37,15 @@ class _Batch:
     next_place: _Place | None = None
 
     def as_step(self, after: Cursor, validation: bool, first_pass: bool) -> Step:
-        lengths = Counter(next_power_of_two(example.tokens) for example in self.examples)
+        lengths = [example.tokens for example in self.examples]
+        histogram = Counter(map(next_power_of_two, lengths))
         info = StepInfo(
             after=after,
             examples=len(self.examples),
-            tokens=sum(example.tokens for example in self.examples),
-            label_tokens=sum(example.label_tokens for example in self.examples),
+            tokens=sum(lengths),
+            label_tokens=count_labels(self.examples),
             validation=validation,
-            lengths=dict(sorted(lengths.items())),
+            lengths=dict(sorted(histogram.items())),
         )
         outcomes = replace(self.outcomes, validation=validation) if first_pass else RowOutcomes()
         return Step(info=info, examples=self.examples, outcomes=outcomes)

@@ -162,7 +162,10 @@ def _examples_by_row(table: pa.Table) -> list[list[Example]]:
     input_ids = by_sequence.flatten().to_numpy().copy()
     loss_mask = table["loss_mask"].combine_chunks().flatten().flatten().flatten().to_numpy(zero_copy_only=False)
     sequences = [Sequence(input_ids[start:end], loss_mask[start:end]) for start, end in _bounds(by_sequence)]
-    examples = [Example(*sequences[start:end]) for start, end in _bounds(by_example)]
+    if len(sequences) == len(by_example):
+        examples = list(map(Example, sequences))  # The usual case, which needs no slices.
+    else:
+        examples = [Example(*sequences[start:end]) for start, end in _bounds(by_example)]
     return [examples[start:end] for start, end in _bounds(by_row)]
 
 
@@ -172,7 +175,8 @@ def _offsets(lengths: list[int]) -> np.ndarray:
 
 def _bounds(lists: pa.Array) -> Iterator[tuple[int, int]]:
     """Where each list starts and ends in `lists.flatten()`."""
-    return pairwise(_offsets(_to_list(lists.value_lengths())).tolist())
+    offsets = lists.offsets.to_numpy()
+    return pairwise((offsets - offsets[0]).tolist())
 
 
 def _to_list(column: pa.Array | pa.ChunkedArray) -> list[Any]:

@@ -52,16 +52,20 @@ class Example:
 
     def __init__(self, *sequences: Sequence) -> None:
         self.sequences = sequences
-        self.tokens = sum([len(sequence.input_ids) for sequence in sequences])
-
-    @property
-    def label_tokens(self) -> int:
-        return sum([int(np.count_nonzero(sequence.loss_mask)) for sequence in self.sequences])
+        # A plain loop, since the coordinator runs it for every example of the data and `sum` is slower.
+        self.tokens = 0
+        for sequence in sequences:
+            self.tokens += len(sequence.input_ids)
 
     @property
     def longest_sequence(self) -> int:
         """The length that max_length limits."""
         return max([len(sequence.input_ids) for sequence in self.sequences])
+
+
+def count_labels(examples: list[Example]) -> int:
+    masks = [sequence.loss_mask for example in examples for sequence in example.sequences]
+    return int(np.count_nonzero(np.concatenate(masks))) if masks else 0
 
 
 def next_power_of_two(length: int) -> int:

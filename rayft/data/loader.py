@@ -156,7 +156,7 @@ def _messages(steps: Iterable[list[RankBatch]]) -> Iterator[list[bytes]]:
 
 
 def _pickle_by_rank(steps: list[list[RankBatch]]) -> list[bytes]:
-    """Ray's own serialization would run on the loop that answers all ranks, and make the arrays read-only for torch."""
+    """Ray's own serialization is at least twice as slow on many small arrays, and would block the event loop."""
     return [pickle.dumps(batches, pickle.HIGHEST_PROTOCOL) for batches in zip(*steps, strict=True)]
 
 

@@ -73,14 +73,15 @@ class Partitioner:
     def _example_costs(self, group: PrefixGroup) -> list[float]:
         costs = []
         for example, shared in zip(group.examples, group.shared, strict=True):
-            cost = 0.0
-            for sequence, count in zip(example.sequences, shared, strict=True):
-                cost += self.cost(len(sequence.input_ids), count)
-            costs.append(cost)
+            lengths = [len(sequence.input_ids) for sequence in example.sequences]
+            costs.append(sum(map(self.cost, lengths, shared)))
         return costs
 
+    def _group_cost(self, group: PrefixGroup) -> float:
+        return sum(map(self.cost, _sequence_lengths(group.examples), group.shared_by_sequence()))
+
     def _slowest_rank_cost(self, assignment: _Assignment) -> float:
-        return max(sum(sum(self._example_costs(group)) for group in groups) for groups in assignment)
+        return max(sum(self._group_cost(group) for group in groups) for groups in assignment)
 
     def _balance(self, longest_first: list[Example], common_prefix: int = 0) -> list[list[Example]]:
         """Each example goes to the rank that has the least work so far."""
@@ -117,7 +118,8 @@ class Partitioner:
         if sum(ordered.shared_by_sequence()) <= worthwhile:
             return None
         best = None
-        best_cost = (1 - _LEAST_GAIN) * self._slowest_rank_cost([[PrefixGroup.unshared(own)] for own in balanced])
+        unshared_cost = max(sum(map(self.cost, _sequence_lengths(own))) for own in balanced)
+        best_cost = (1 - _LEAST_GAIN) * unshared_cost
         for by_rank in self._ways_to_share(ordered, longest_first, worthwhile):
             assignment = [cut_to_size(group, self.micro_batch_tokens, self._target_tokens) for group in by_rank]
             cost = self._slowest_rank_cost(assignment)
@@ -144,3 +146,7 @@ class Partitioner:
             middles = costs.cumsum() - costs / 2
             starts = middles.searchsorted(np.linspace(0, costs.sum(), self._dp_size + 1)[:-1]).tolist()
             yield [ordered.part(start, end) for start, end in pairwise([*starts, len(costs)])]
+
+
+def _sequence_lengths(examples: list[Example]) -> list[int]:
+    return [len(sequence.input_ids) for example in examples for sequence in example.sequences]

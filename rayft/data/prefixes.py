@@ -55,10 +55,15 @@ def sort_by_prefix(examples: Iterable[Example]) -> PrefixGroup:
 
 def _common_prefix(one: Sequence, other: Sequence) -> int:
     """Every input of the model must be compared here. So far the token ids are the only one."""
-    length = min(len(one.input_ids), len(other.input_ids))
-    differs = one.input_ids[:length] != other.input_ids[:length]
-    first = int(differs.argmax())
-    return first if differs[first] else length
+    shorter = one.input_ids
+    longer = other.input_ids
+    if len(shorter) > len(longer):
+        shorter = other.input_ids
+        longer = one.input_ids
+    # Searching the bytes of the comparison is faster than numpy's argmax on arrays this small.
+    differs = shorter != longer[: len(shorter)]
+    first_difference = differs.tobytes().find(True)
+    return len(shorter) if first_difference < 0 else first_difference
 
 
 def cut_to_size(group: PrefixGroup, limit: int, preferred: int) -> list[PrefixGroup]:

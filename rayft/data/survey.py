@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from rayft.data.examples import Row, RowOutcomes, next_power_of_two
+from rayft.data.examples import Row, RowOutcomes, count_labels, next_power_of_two
 from rayft.data.rejects import RowStats
 from rayft.data.tokenization import Encode
 from rayft.data.windows import Corpus
@@ -35,10 +35,10 @@ class Survey:
         self.row_stats.add(RowOutcomes.of([row]))
         if row.examples:
             self.formats[row.format] += 1
+        self.label_tokens += count_labels(row.examples)
         for example in row.examples:
             length = example.longest_sequence
             self.examples += 1
             self.tokens += example.tokens
-            self.label_tokens += example.label_tokens
             self.longest = max(self.longest, length)
             self.lengths[next_power_of_two(length)] += 1
