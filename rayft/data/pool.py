@@ -18,8 +18,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import ray.data
-from ray.data._internal.execution.node_trackers.actor_location import get_or_create_actor_location_tracker
-from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data.block import BlockMetadata
 from ray.util.queue import Queue
 
@@ -37,12 +35,6 @@ _ATTEMPTS = 3
 _FIRST_LOOKAHEAD = 2
 _MAX_LOOKAHEAD = 3
 _CHUNKS_NAMED = 3
-
-
-def start_bookkeepers() -> None:
-    """Ray Data's own actors live for ever on the node that first asks for them, which can then never be released."""
-    get_or_create_stats_actor()
-    get_or_create_actor_location_tracker()
 
 
 class _QueuedWindows(ray.data.Datasource):

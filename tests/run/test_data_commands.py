@@ -18,6 +18,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from rayft import InputError, storage
 from rayft.cli import main
 from rayft.data.sources import open_source
+from rayft.data.startup import Data
 from rayft.data.tokenization import Encoder
 
 ROWS = [*tiny.UNEQUAL[:3], "", "{broken", *tiny.UNEQUAL[3:], {"question": "[red]q\x1b[2J", "answer": ""}]
@@ -142,7 +143,9 @@ def test_prepared_data_refuses_another_template_or_tokenizer_and_a_broken_off_ru
     assert "did not finish" in command("inspect", **settings | {"dataset": folder}, status=2)
 
 
-def test_a_run_that_meets_bad_rows_late_keeps_its_work_and_can_resume(settings, tmp_path):
+def test_a_run_that_meets_bad_rows_late_keeps_its_work_and_can_resume(settings, tmp_path, monkeypatch):
+    # In a file this small the sample would find them at start-up.
+    monkeypatch.setattr(Data, "check", lambda data, config: None)
     tiny.write_jsonl(tmp_path / "rows.jsonl", [*tiny.numbered(90), *["{"] * 1000, *tiny.numbered(10)])
     settings |= {"shuffle": False, "num_workers": 2, "strategy": "zero2"}
     with pytest.raises(InputError, match="1,000 broken JSON"):
