@@ -89,7 +89,7 @@ def rows_to_table(rows: list[Row]) -> pa.Table:
     sequence_offsets = _offsets([len(sequence.input_ids) for sequence in sequences])
 
     def nest(arrays: list[np.ndarray], dtype: type) -> pa.Array:
-        flat = np.concatenate(arrays, dtype=dtype) if arrays else np.zeros(0, dtype)
+        flat: np.ndarray = np.concatenate(arrays, dtype=dtype) if arrays else np.zeros(0, dtype)
         by_sequence = pa.LargeListArray.from_arrays(sequence_offsets, flat)
         by_example = pa.ListArray.from_arrays(example_offsets, by_sequence)
         return pa.ListArray.from_arrays(row_offsets, by_example)
