@@ -31,7 +31,7 @@ HERE = Path(__file__).resolve().parent
 BENCH = HERE.parent / ".bench"
 BATCH = 8
 # Of LoRA with rank 8 on every matrix.
-TRAINED_VALUES = 2_442_240
+TRAINABLE_PARAMS = 2_442_240
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 NAMES = {"swift": "ms-swift", "trl": "TRL"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
@@ -108,7 +108,7 @@ def run_peer(entrant: Entrant, rows: Rows, steps: int = 0) -> dict:
         assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
         result = json.loads((folder / "result.json").read_text())
     found = (result["trained"], *result["precision"])
-    assert found == (TRAINED_VALUES, "torch.float32"), f"other LoRA or precision: {found}"
+    assert found == (TRAINABLE_PARAMS, "torch.float32"), f"other LoRA or precision: {found}"
     return result | {"launch": result["started"] - launched}
 
 
@@ -121,7 +121,7 @@ def run_rayft(rows: Rows, steps: int, *flags: object) -> tuple[float, list[dict]
         assert process.wait() == 0, f"rayft failed: see {BENCH}/last.log"
         lines = [json.loads(line) for line in (folder / "output/metrics.jsonl").read_text().splitlines()]
     said = (BENCH / "last.log").read_text()
-    assert f"{TRAINED_VALUES:,} trained values" in said and "float32" in said, "other LoRA or precision"
+    assert f"{TRAINABLE_PARAMS:,} trainable parameters" in said and "float32" in said, "other LoRA or precision"
     return lines[0]["time"] - lines[0]["step_seconds"] + lines[0]["data_wait_seconds"] - launched, lines
 
 

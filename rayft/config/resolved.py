@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from rayft.config.settings import Config
+from rayft.config.settings import Config, Strategy
 
 
 class ResolvedConfig(Config):
@@ -21,7 +21,7 @@ class ResolvedConfig(Config):
     micro_batch_tokens: int
     learning_rate: float
     num_workers: int | str
-    strategy: Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
+    strategy: Strategy
     offload: bool
     torch_dtype: Literal["float32", "bfloat16", "float16"]
     gradient_checkpointing: bool

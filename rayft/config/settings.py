@@ -30,6 +30,7 @@ def _as_list(value: Any) -> Any:
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Strategy = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
 Count = Annotated[int, Field(ge=1)]
 
 
@@ -77,8 +78,10 @@ class Config(BaseModel):
     train_type: Literal["lora", "full"] = setting(
         "lora", "train an adapter, or every weight", Group.ADAPTER, OnResume.FIXED
     )
-    lora_rank: Count = setting(8, "rank of the adapter", Group.ADAPTER, OnResume.FIXED)
-    lora_alpha: Count = setting(32, "the adapter is scaled by lora_alpha / lora_rank", Group.ADAPTER, OnResume.FIXED)
+    lora_rank: Strategy = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
+Count = setting(8, "rank of the adapter", Group.ADAPTER, OnResume.FIXED)
+    lora_alpha: Strategy = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
+Count = setting(32, "the adapter is scaled by lora_alpha / lora_rank", Group.ADAPTER, OnResume.FIXED)
     lora_dropout: float = setting(0.0, "dropout on the adapter's input", Group.ADAPTER, OnResume.FIXED, ge=0, lt=1)
     target_modules: Locations = setting(
         ["all-linear"], "names of the layers to adapt", Group.ADAPTER, OnResume.FIXED, min_length=1
@@ -212,7 +215,7 @@ class Config(BaseModel):
     accelerator: Location | None = setting(
         None, "device to plan for and to run on (default: the cluster's)", Group.HARDWARE, OnResume.MAY_CHANGE
     )
-    strategy: Literal["auto", "ddp", "zero1", "zero2", "zero3", "fsdp"] = setting(
+    strategy: Literal["auto", Strategy] = setting(
         "auto", "how workers share the work", Group.HARDWARE, OnResume.MAY_CHANGE
     )
     fsdp_shard_size: Count | None = setting(

@@ -9,17 +9,17 @@ from __future__ import annotations
 import logging
 import socket
 import threading
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
-from ray.util.queue import Queue
+from ray.util.queue import Empty, Queue
 
 from rayft.credentials import Credentials
 from rayft.data import blocks
@@ -35,6 +35,19 @@ _ATTEMPTS = 3
 _FIRST_LOOKAHEAD = 2
 _MAX_LOOKAHEAD = 3
 _CHUNKS_NAMED = 3
+# The queue's first item. A read task that does not find it is a retry.
+_START = "start"
+
+
+class _WindowsLost(RuntimeError):
+    """The read task died. Ray retries it, but the windows that it had taken from the queue are gone."""
+
+
+def _take_start_mark(queue: Queue) -> None:
+    with suppress(Empty):
+        if queue.get_nowait() == _START:
+            return
+    raise _WindowsLost
 
 
 class _QueuedWindows(ray.data.Datasource):
@@ -51,6 +64,7 @@ class _QueuedWindows(ray.data.Datasource):
         queue = self.queue
 
         def read() -> Iterator[pa.Table]:
+            _take_start_mark(queue)
             for window in iter(queue.get, None):
                 yield blocks.window_to_table(window)
 
@@ -76,12 +90,7 @@ class Tokenize:
 
 
 def _build_dataset(queue: Queue, tokenizer_spec: TokenizerSpec, rules: RowRules, size: PoolSize) -> ray.data.Dataset:
-    # A retry of the read task could not get back the windows that it had taken from the queue.
-    read_options = {"max_retries": 0, **beside_this_process()}
-    with warnings.catch_warnings():
-        # Ray deprecates ray_remote_args, but has no other way to set max_retries.
-        warnings.filterwarnings("ignore", message=".*ray_remote_args")
-        windows = ray.data.read_datasource(_QueuedWindows(queue), override_num_blocks=1, ray_remote_args=read_options)
+    windows = ray.data.read_datasource(_QueuedWindows(queue), override_num_blocks=1, **beside_this_process())
     windows.context.execution_options.preserve_order = True
     windows.context.target_max_block_size = blocks.BLOCK_BYTES
     windows.context.enable_progress_bars = False
@@ -106,6 +115,7 @@ class TokenizerPool:
     def __init__(self, tokenizer_spec: TokenizerSpec, rules: RowRules, size: PoolSize) -> None:
         self._size = size
         self._queue = Queue(actor_options=beside_this_process())
+        self._queue.put(_START)
         # In the order of the queue, which is also the order of the results.
         self._pending: deque[_Pending] = deque()
         self._lock = threading.Lock()
@@ -176,6 +186,8 @@ class TokenizerPool:
             if len(chunks) > _CHUNKS_NAMED:
                 names += f"; and {len(chunks) - _CHUNKS_NAMED} more"
             return TrainingError(f"A tokenizer died {_ATTEMPTS} times, probably for lack of memory, at: {names}.")
+        if isinstance(error, _WindowsLost) or isinstance(error.__cause__, _WindowsLost):
+            return Fault("The tokenizers' read task died.")
         if isinstance(error, ray.exceptions.UserCodeException):
             return TrainingError(f"Tokenizing failed: {error}")
         return Fault(f"The tokenizers failed: {first_line(getattr(error, 'cause', error))}")

@@ -62,9 +62,9 @@ class TwoLaneEngine(DdpEngine):
 
         threads = max(1, torch.get_num_threads() // 2)
         with limited_threads(threads):
-            second_lane = self._second_thread.submit(self._run_lane, lanes[1], scale, threads)
+            second_lane = self._second_thread.submit(self._run_second_lane, lanes[1], scale, threads)
             try:
-                first_sums, first_gradients = self._run_lane(lanes[0], scale, threads)
+                first_sums, first_gradients = self._run_lane(lanes[0], scale)
             finally:
                 wait([second_lane])
         second_sums, second_gradients = second_lane.result()
@@ -74,8 +74,11 @@ class TwoLaneEngine(DdpEngine):
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
         return add_up(first_sums + second_sums), ComputedWork.of(lanes[0] + lanes[1])
 
-    def _run_lane(self, batches: list[MicroBatch], scale: float, threads: int) -> tuple[list[Sums], _Gradients]:
+    def _run_second_lane(self, batches: list[MicroBatch], scale: float, threads: int) -> tuple[list[Sums], _Gradients]:
         torch.set_num_threads(threads)  # Each thread has its own setting.
+        return self._run_lane(batches, scale)
+
+    def _run_lane(self, batches: list[MicroBatch], scale: float) -> tuple[list[Sums], _Gradients]:
         sums = []
         totals: _Gradients = {}
         for batch in batches:

@@ -10,8 +10,6 @@ from rayft.plan.memory import SHARDS_WEIGHTS
 from rayft.plan.remedies import remedies
 from rayft.plan.request import PlanRequest
 
-# How many of gradients and weights a strategy sends for each micro-batch.
-_SHARDING_LEVELS = {"ddp": 0, "zero1": 0, "zero2": 1, "zero3": 2, "fsdp": 2}
 _DISPLAY_NAMES = {"zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp": "FSDP"}
 # A smaller gap between two estimates is no reason to change a setting.
 _NOTABLY_SLOWER = 1.1
@@ -107,14 +105,21 @@ def advice(request: PlanRequest, chosen: Candidate) -> Iterator[str]:
         yield from _checkpointing_advice(request, chosen)
 
 
+def _sharding_level(strategy: str) -> int:
+    """How many of gradients and weights it sends for each micro-batch."""
+    if strategy in SHARDS_WEIGHTS:
+        return 2
+    return 1 if strategy == "zero2" else 0
+
+
 def _strategy_advice(request: PlanRequest, chosen: Candidate) -> Iterator[str]:
     best = fastest(request.with_fixed(strategy=None, offload=chosen.offload))
     if not best or best.strategy == chosen.strategy:
         return
     slowdown = request.step_seconds(chosen) / request.step_seconds(best)
-    if _SHARDING_LEVELS[chosen.strategy] > _SHARDING_LEVELS[best.strategy]:
+    if _sharding_level(chosen.strategy) > _sharding_level(best.strategy):
         if slowdown > _NOTABLY_SLOWER or best.strategy == "ddp":
-            name = _DISPLAY_NAMES[chosen.strategy]
+            name = _DISPLAY_NAMES.get(chosen.strategy, "Sharding")
             traffic = "gathers every weight" if chosen.strategy in SHARDS_WEIGHTS else "sends every gradient"
             yield (
                 f"{name} ({chosen.strategy}) {traffic} for each micro-batch, although the model fits without that. "

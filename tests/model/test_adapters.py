@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support import plain, ranks, tiny
-from support.matrix import slow
+from support.cases import slow
 from transformers import AutoModelForCausalLM
 
 from rayft import Config, InputError

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 from support import plain
-from support.matrix import slow
+from support.cases import slow
 
 from rayft.model import compiling, cross_entropy
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import plain, ranks, tiny
-from support.matrix import slow
+from support.cases import slow
 from transformers import AutoTokenizer, GenerationConfig
 
 from rayft.errors import TrainingError

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import kernels, plain
-from support.matrix import slow
+from support.cases import slow
 from support.processes import on_ranks
 from transformers.models.llama.modeling_llama import LlamaAttention
 

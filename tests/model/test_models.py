@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import kernels, plain, tiny
-from support.matrix import combinations, slow
+from support.cases import combinations, slow
 from transformers import AutoModelForCausalLM
 
 from rayft.data.examples import Example, MicroBatch, Sequence

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import kernels, plain, ranks, tiny
-from support.matrix import combinations, slow
+from support.cases import combinations, slow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayft.data.batching import Step

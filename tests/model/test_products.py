@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from support import plain, tiny
-from support.matrix import combinations
+from support.cases import combinations
 
 
 def uses_onednn(batches):

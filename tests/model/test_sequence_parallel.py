@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import plain, ranks, tiny
-from support.matrix import combinations, slow
+from support.cases import combinations, slow
 from support.processes import on_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

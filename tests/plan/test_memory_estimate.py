@@ -5,8 +5,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from support import shapes
+from support.cases import slow
 from support.dry_run import dry_run
-from support.matrix import slow
 
 from rayft import Config
 from rayft.model.outline import check_model

@@ -20,3 +20,15 @@ def every(**axes):
         cases.append(pytest.param(*values, marks=[] if is_quick else [pytest.mark.chaos]))
     assert all(len(values) <= len(first) for values in others), "a value would have no quick case"
     return pytest.mark.parametrize(list(axes), cases)
+
+
+def slow(*arguments):
+    """A case that only `make chaos` runs."""
+    return pytest.param(*arguments, marks=pytest.mark.chaos)
+
+
+def combinations(*axes, quick):
+    """Every combination of the axes' values. `make test` runs only those in `quick`."""
+    cases = list(product(*axes))
+    assert all(case in cases for case in quick)
+    return [case if case in quick else slow(*case) for case in cases]

@@ -5,11 +5,10 @@ from functools import cache
 
 import pytest
 from support import devices, plain, tiny, work
+from support.cases import slow
 from transformers import AutoTokenizer
 
 pytestmark = pytest.mark.gpu
-# `make test-gpu` runs these too.
-SLOW = pytest.mark.chaos
 # Those of the same precisions on the CPU.
 TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 2e-2}
 WIDER = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 96}
@@ -56,12 +55,12 @@ def half():
         ("zero2", "lora", False),
         ("zero3", "full", False),
         ("fsdp", "lora", False),
-        pytest.param("ddp", "full", False, marks=SLOW),
-        pytest.param("zero1", "lora", False, marks=SLOW),
-        pytest.param("zero2", "full", False, marks=SLOW),
-        pytest.param("zero3", "lora", False, marks=SLOW),
-        pytest.param("fsdp", "full", False, marks=SLOW),
-        pytest.param("zero2", "full", True, marks=SLOW),
+        slow("ddp", "full", False),
+        slow("zero1", "lora", False),
+        slow("zero2", "full", False),
+        slow("zero3", "lora", False),
+        slow("fsdp", "full", False),
+        slow("zero2", "full", True),
         ("zero3", "lora", True),
         ("fsdp", "full", True),
     ],
@@ -85,12 +84,12 @@ def test_every_engine_trains_evaluates_saves_and_resumes(run, model_dir, tmp_pat
     ("strategy", "train_type", "dtype"),
     [
         ("ddp", "lora", "float16"),
-        pytest.param("ddp", "full", "bfloat16", marks=SLOW),
-        pytest.param("zero1", "lora", "bfloat16", marks=SLOW),
+        slow("ddp", "full", "bfloat16"),
+        slow("zero1", "lora", "bfloat16"),
         ("zero2", "full", "bfloat16"),
         ("zero3", "full", "float16"),
         ("fsdp", "lora", "bfloat16"),
-        pytest.param("fsdp", "full", "float16", marks=SLOW),
+        slow("fsdp", "full", "float16"),
     ],
 )
 def test_every_engine_in_16_bits(run, model_dir, strategy, train_type, dtype):
@@ -127,7 +126,7 @@ def test_groups_beside_the_default_one(run, model_dir, settings):
     assert_close(metrics, model, "lora", half())
 
 
-@pytest.mark.parametrize(("strategy", "train_type"), [pytest.param("ddp", "lora", marks=SLOW), ("fsdp", "full")])
+@pytest.mark.parametrize(("strategy", "train_type"), [slow("ddp", "lora"), ("fsdp", "full")])
 def test_compiled_layers_and_loss(run, model_dir, strategy, train_type):
     """The compiler has no code for the pretend device, so there the run must fall back."""
     model = model_dir("qwen2", **WIDER)
@@ -143,13 +142,13 @@ def test_compiled_layers_and_loss(run, model_dir, strategy, train_type):
     ("strategy", "train_type", "more"),
     [
         ("ddp", "lora", {}),
-        pytest.param("zero1", "lora", {"gradient_checkpointing": True}, marks=SLOW),
+        slow("zero1", "lora", {"gradient_checkpointing": True}),
         ("zero1", "full", {}),
-        pytest.param("zero2", "full", {}, marks=SLOW),
+        slow("zero2", "full", {}),
         ("zero2", "full", {"offload": True}),
         ("zero3", "full", {}),
-        pytest.param("zero3", "full", {"offload": True}, marks=SLOW),
-        pytest.param("fsdp", "full", {"offload": True}, marks=SLOW),
+        slow("zero3", "full", {"offload": True}),
+        slow("fsdp", "full", {"offload": True}),
     ],
     ids=str,
 )
