@@ -78,10 +78,8 @@ class Config(BaseModel):
     train_type: Literal["lora", "full"] = setting(
         "lora", "train an adapter, or every weight", Group.ADAPTER, OnResume.FIXED
     )
-    lora_rank: Strategy = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
-Count = setting(8, "rank of the adapter", Group.ADAPTER, OnResume.FIXED)
-    lora_alpha: Strategy = Literal["ddp", "zero1", "zero2", "zero3", "fsdp"]
-Count = setting(32, "the adapter is scaled by lora_alpha / lora_rank", Group.ADAPTER, OnResume.FIXED)
+    lora_rank: Count = setting(8, "rank of the adapter", Group.ADAPTER, OnResume.FIXED)
+    lora_alpha: Count = setting(32, "the adapter is scaled by lora_alpha / lora_rank", Group.ADAPTER, OnResume.FIXED)
     lora_dropout: float = setting(0.0, "dropout on the adapter's input", Group.ADAPTER, OnResume.FIXED, ge=0, lt=1)
     target_modules: Locations = setting(
         ["all-linear"], "names of the layers to adapt", Group.ADAPTER, OnResume.FIXED, min_length=1
