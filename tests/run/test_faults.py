@@ -101,6 +101,7 @@ def new_run(model_dir, tmp_path):
         yield lambda environment, **changes: Run(stack, environment, model_dir(), tmp_path, **changes)
 
 
+@pytest.mark.timeout(900)
 def test_a_tokenizer_and_a_worker_die_and_the_run_heals(head, new_run):
     run = new_run(head, strategy="zero2", max_steps=120)
     run.start()
