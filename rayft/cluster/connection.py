@@ -83,7 +83,7 @@ def connect(address: str | None) -> Iterator[Cluster]:
     if head is None:
         yield _current.cluster or _describe("the Ray of this process")
     elif head == "local":
-        with running_head() as started, _connect_privately(started) as cluster:
+        with running_head() as started, _connect_to_own_head(started) as cluster:
             yield cluster
     else:
         with _join(head) as cluster:
@@ -105,7 +105,7 @@ def running_head() -> Iterator[PrivateHead]:
 
 
 @contextmanager
-def _connect_privately(head: PrivateHead) -> Iterator[Cluster]:
+def _connect_to_own_head(head: PrivateHead) -> Iterator[Cluster]:
     address = head.wait_for_address()
     with ExitStack() as stack:
         # The program may use another cluster, with another token, before this one and after it.
