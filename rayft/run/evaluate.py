@@ -21,7 +21,7 @@ from rayft.data.tokenizer_loading import hub_commit
 from rayft.errors import InputError
 from rayft.events import Metrics, Notice, Phase, RowsRead
 from rayft.model.outline import check_model
-from rayft.objectives import Supervised
+from rayft.objectives import objective_for
 from rayft.paths import with_absolute_paths
 from rayft.plan.choice import resolve
 from rayft.report.console import Console
@@ -61,7 +61,7 @@ def evaluate(
             plan=plan,
             outline=outline,
             accelerator=hardware.accelerator,
-            objective=Supervised(),
+            objective=objective_for(config),
             model=model,
         )
         spec = LaunchSpec(job=job, data=data, hardware=hardware)

@@ -18,7 +18,7 @@ from rayft.data.startup import Data, open_data
 from rayft.data.tokenizer_loading import hub_commit
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.model.outline import ModelOutline, check_model
-from rayft.objectives import Supervised
+from rayft.objectives import objective_for
 from rayft.paths import moved_output_notice, with_absolute_paths, writing
 from rayft.plan.choice import resolve
 from rayft.plan.step_size import estimate_steps, resolve_steps
@@ -157,7 +157,7 @@ def _plan_job(
         plan=plan,
         outline=outline,
         accelerator=hardware.accelerator,
-        objective=Supervised(),
+        objective=objective_for(config),
         tokenizer=data.tokenizer,
         stop_ids=data.stop_ids,
         special_ids=special_ids,
