@@ -5,7 +5,7 @@ split_dataset_ratio: 0.001
 output_dir: s3://YOUR_BUCKET/runs/s3-millions
 
 accelerator: L40S
-num_workers: "8:32"  # Starts with 8, asks for 32, and goes on when some are taken away.
+num_workers: "8:32"  # Starts with 8, asks for 32, and continues when some are taken away.
 max_length: 4096
 global_batch_size: 256
 eval_steps: 500

@@ -23,7 +23,7 @@ class Retention:
         if limit:
             unwanted = older[: max(0, len(older) + 1 - limit)]
         else:
-            # Of those that nobody asked for, the last two guard against one that is damaged.
+            # Those of save_steps stay. So does the second newest, in case the newest is damaged.
             unwanted = [step for step in older[:-1] if not self._is_scheduled(step)]
         for step in unwanted:
             if step != best_step:

@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import model_validator
 
-from rayft.config.settings import Config, Strategy
+from rayft.config.settings import Strategy
+from rayft.config.validation import Config
 
 
 class ResolvedConfig(Config):

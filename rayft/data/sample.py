@@ -68,6 +68,7 @@ def _draw_records(source: Source, seed: int) -> tuple[list[Record], float]:
         fraction = window.span.end
         if len(records) >= _MIN_ROWS:
             break
+    # Keep as many rows as fit into _MAX_BYTES, at their mean size.
     max_rows = max(_MIN_ROWS, len(records) * _MAX_BYTES // max(1, size))
     if len(records) > max_rows:
         fraction = fraction * max_rows / len(records)

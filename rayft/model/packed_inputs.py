@@ -38,7 +38,10 @@ class PackedInputs(NamedTuple):
         return inputs._without_repeats(batch.shared) if any(batch.shared) else inputs
 
     def _without_repeats(self, shared: list[int]) -> PackedInputs:
-        """Drops the tokens that each sequence shares with the one before it."""
+        """Drops the tokens that each sequence shares with the one before it.
+
+        The sequences ABC and ABD become the row ABCD. D then attends to the indices 0, 1 and 3.
+        """
         # For each sequence, the index of each of its tokens in the shorter row.
         indices_by_sequence = []
         query_lengths = []

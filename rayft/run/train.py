@@ -20,6 +20,7 @@ from rayft.errors import InputError, TrainingError, first_line
 from rayft.model.outline import ModelOutline, check_model
 from rayft.objectives import objective_for
 from rayft.paths import moved_output_notice, with_absolute_paths, writing
+from rayft.plan.accelerators import Hardware
 from rayft.plan.choice import resolve
 from rayft.plan.step_size import estimate_steps, resolve_steps
 from rayft.report.console import Console
@@ -67,6 +68,17 @@ def train(config: Config, dataset: Any = None) -> Result:
     return result
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Inputs:
+    """The user's settings and data, once they have passed their checks."""
+
+    # With the model's revision pinned, and with what an earlier launch has fixed.
+    config: Config
+    data: Data
+    # The run that is resumed, if there is one.
+    earlier: Run | None
+
+
 class TrainingDriver:
     def __init__(self, config: Config, console: Console, log: Log) -> None:
         self._config = with_absolute_paths(config)
@@ -77,68 +89,58 @@ class TrainingDriver:
         self.records: Records | None = None
 
     def run(self, dataset: Any, open_backend: OpenBackend) -> Result:
-        """Everything that can be refused without a cluster is checked before connecting to one."""
-        config = self._config
-        _check_validation_settings(config)
-        check_trackers(config)
-        earlier = find_earlier_run(config)
-        if earlier:
-            config = keep_first_choices(config, earlier)
-
-        data = open_data(config, earlier.date if earlier else None, dataset)
-        data.check(config)
-        config = config.replace(model_revision=hub_commit(config))
-        if earlier:
-            step_settings = resolve_steps(config, data.rules.max_length, workers=1)
-            check_same_run(earlier, describe_run(config, step_settings, data))
-        if earlier and earlier.result:
-            result = self._result(earlier.result)
+        # Refuse all that can be refused without a cluster.
+        inputs = _check_inputs(self._config, dataset)
+        if inputs.earlier and inputs.earlier.result:
+            result = self._result(inputs.earlier.result)
             self._console.say(f"This run has already finished. The model is in {result.model_dir}")
             return result
-
-        if config.resume_from_checkpoint and config.overwrite_output_dir:
-            verify_checkpoint(config.resume_from_checkpoint)
-        preflight.check_installed(config)
-        special_ids = earlier.special_ids if earlier else data.special_ids
-        outline = check_model(config, data.model_config, data.rules.max_length, special_ids)
+        outline = _check_model(inputs)
 
         self._console.phase("connecting to Ray")
-        with open_backend(config.address) as backend:
-            spec = _plan_job(config, data, outline, special_ids, backend)
-            # The tasks of a caller's Dataset need a CPU.
-            spec = replace(spec, reserved_cpus=0 if dataset is None else 1)
-            return self._launch(config, spec, earlier, backend)
+        with open_backend(self._config.address) as backend:
+            hardware = backend.find_hardware(self._config.accelerator)
+            spec = LaunchSpec(
+                job=_plan_job(inputs, outline, hardware),
+                data=inputs.data,
+                hardware=hardware,
+                # The tasks of a caller's Dataset need a CPU.
+                reserved_cpus=0 if dataset is None else 1,
+            )
+            return self._launch(inputs, spec, backend)
 
-    def _launch(self, asked: Config, spec: LaunchSpec, earlier: Run | None, backend: Backend) -> Result:
+    def _launch(self, inputs: _Inputs, spec: LaunchSpec, backend: Backend) -> Result:
         job = spec.job
         config = job.config
-        step_settings = resolve_steps(asked, config.max_length, job.plan.num_workers)
-        steps = estimate_steps(asked, step_settings, spec.data.size())
-        warnings = [*spec.data.warnings, *job.plan.warnings, *backend.check(spec)]
-        warnings += [*_probable_mistakes(config, steps), *self._path_warnings]
+        step_settings = resolve_steps(inputs.config, config.max_length, job.plan.num_workers)
+        num_steps = estimate_steps(inputs.config, step_settings, inputs.data.size())
+        warnings = [*inputs.data.warnings, *job.plan.warnings, *backend.check(spec)]
+        warnings += [*_probable_mistakes(config, num_steps), *self._path_warnings]
         plan = replace(job.plan, warnings=warnings)
+        run = inputs.earlier or describe_run(inputs.config, step_settings, inputs.data)
 
         with ExitStack() as stack:
+            # Take over output_dir. Nothing was written before this point.
             with writing(config.output_dir):
                 lease = stack.enter_context(closing(Lease(config.output_dir, self._console.say)))
-                if find_earlier_run(self._config) != earlier:
+                if find_earlier_run(self._config) != inputs.earlier:
                     raise InputError(f"Another run has just written to {config.output_dir}. Run the command again.")
-                run = earlier or describe_run(asked, step_settings, spec.data)
-                records = Records(config, plan, run, self._log)
-                trackers = stack.enter_context(closing(Trackers(config.as_config(), bool(earlier), self._console.warn)))
-            self.records = records
-            self._console.show_plan(config, plan, backend.name, spec.data, job.outline.trainable_params, steps)
+                self.records = Records(config, plan, run, self._log)
+                is_resumed = inputs.earlier is not None
+                trackers = stack.enter_context(closing(Trackers(config.as_config(), is_resumed, self._console.warn)))
+            self._console.show_plan(config, plan, backend.name, inputs.data, job.outline.trainable_params, num_steps)
 
-            stack.enter_context(_explaining_how_to_resume(config, records, lease))
-            stack.enter_context(writing(config.output_dir, TrainingError))
-            stack.enter_context(closing(records))
+            # From here on, an error also says how much of the work is saved.
+            stack.enter_context(_explaining_how_to_resume(config, self.records, lease))
+            stack.enter_context(writing(config.output_dir, failure=TrainingError))
+            stack.enter_context(closing(self.records))
             with closing(backend.run(spec)) as events:
                 for event in events:
                     lease.check()
-                    records.add(event)
+                    self.records.add(event)
                     trackers.add(event)
                     self._console.show(event)
-            result = records.finish()
+            result = self.records.finish()
             trackers.finished = True
         return self._result(result)
 
@@ -147,23 +149,52 @@ class TrainingDriver:
         return Result(output_dir=output_dir, model_dir=storage.join(output_dir, "model"), **values)
 
 
-def _plan_job(
-    config: Config, data: Data, outline: ModelOutline, special_ids: list[int], backend: Backend
-) -> LaunchSpec:
-    hardware = backend.find_hardware(config.accelerator)
-    plan = preflight.plan_for(config, outline, hardware, data.size())
-    job = TrainingJob(
+def _check_inputs(config: Config, dataset: Any) -> _Inputs:
+    _check_validation_settings(config)
+    check_trackers(config)
+    earlier = find_earlier_run(config)
+    if earlier:
+        config = keep_first_choices(config, earlier)
+
+    # Some chat templates insert the date, which stays that of the first launch.
+    data = open_data(config, date=earlier.date if earlier else None, dataset=dataset)
+    data.check(config)
+    config = config.replace(model_revision=hub_commit(config))
+
+    if earlier:
+        # `keep_first_choices` has fixed the batch size, so the number of workers does not matter here.
+        step_settings = resolve_steps(config, data.rules.max_length, workers=1)
+        check_same_run(earlier, describe_run(config, step_settings, data))
+    return _Inputs(config=config, data=data, earlier=earlier)
+
+
+def _check_model(inputs: _Inputs) -> ModelOutline:
+    config = inputs.config
+    if config.resume_from_checkpoint and config.overwrite_output_dir:
+        verify_checkpoint(config.resume_from_checkpoint)
+    preflight.check_installed(config)
+    return check_model(config, inputs.data.model_config, inputs.data.rules.max_length, _special_ids(inputs))
+
+
+def _special_ids(inputs: _Inputs) -> list[int]:
+    """They decide which embeddings are trained, so a resumed run keeps those of its first launch."""
+    return inputs.earlier.special_ids if inputs.earlier else inputs.data.special_ids
+
+
+def _plan_job(inputs: _Inputs, outline: ModelOutline, hardware: Hardware) -> TrainingJob:
+    config = inputs.config
+    plan = preflight.plan_for(config, outline, hardware, inputs.data.size())
+    return TrainingJob(
         config=resolve(config, plan),
         plan=plan,
         outline=outline,
         accelerator=hardware.accelerator,
         objective=objective_for(config),
-        tokenizer=data.tokenizer,
-        stop_ids=data.stop_ids,
-        special_ids=special_ids,
+        tokenizer=inputs.data.tokenizer,
+        stop_ids=inputs.data.stop_ids,
+        special_ids=_special_ids(inputs),
         may_fall_back=config.strategy == "auto",
     )
-    return LaunchSpec(job=job, data=data, hardware=hardware)
 
 
 def _check_validation_settings(config: Config) -> None:

@@ -1,0 +1,125 @@
+"""`Config`: the settings as the user gave them, checked, and with other spellings of their values accepted."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import re
+from typing import Any, Self
+
+from pydantic import ValidationError, field_validator, model_validator
+
+from rayft.config.aliases import ALIASES, TRANSLATED, WITHOUT_EFFECT
+from rayft.config.settings import Settings, as_list
+from rayft.errors import InputError
+
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
+
+
+class Config(Settings):
+    """The settings of a run. A setting left at `None` is chosen at launch; the run's config.yaml has the choice."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        settings = {name.replace("-", "_"): value for name, value in settings.items()}
+        for name in settings:
+            check_name(name)
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError("\n".join(map(_describe, error.errors()))) from None
+
+    @field_validator("torch_dtype", mode="before")
+    @classmethod
+    def _short_dtype_names(cls, value: Any) -> Any:
+        return _DTYPE_ALIASES.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _auto_is_unset(cls, value: Any) -> Any:
+        return None if str(value).lower() == "auto" else value
+
+    @field_validator("num_workers", mode="before")
+    @classmethod
+    def _number_or_range(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        found = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", str(value).strip())
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise ValueError("must be a number above 0, or a range such as 2:8")
+        is_range = found[2] is not None and found[2] != found[1]
+        return found[0] if is_range else int(found[1])
+
+    @field_validator("resume_from_checkpoint", mode="before")
+    @classmethod
+    def _true_is_the_newest(cls, value: Any) -> Any:
+        return None if str(value).lower() == "true" else value
+
+    @field_validator("max_steps", mode="before")
+    @classmethod
+    def _minus_one_is_unset(cls, value: Any) -> Any:
+        return None if value in (-1, "-1") else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _none_is_no_tracker(cls, value: Any) -> Any:
+        value = as_list(value)
+        return [name for name in value if name != "none"] if isinstance(value, list) else value
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _columns_from_json(cls, value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError("""must be JSON, as in '{"dialogue": "prompt", "summary": "response"}'""") from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Config:
+        if self.val_dataset and self.split_dataset_ratio:
+            raise ValueError("val_dataset and split_dataset_ratio both give validation data: keep one.")
+        if self.num_workers and any(count % (self.sequence_parallel_size or 1) for count in self.worker_range()):
+            size = self.sequence_parallel_size
+            raise ValueError(f"num_workers, {self.num_workers}, must be a multiple of sequence_parallel_size, {size}.")
+        locations = [self.model, self.output_dir, self.resume_from_checkpoint or "", *self.dataset, *self.val_dataset]
+        for location in locations:
+            # Locations are printed and saved, so they must not hold secrets.
+            if re.match(r"\w+://[^/?]*:.*@", location):
+                raise ValueError("A URI holds credentials. Remove them, and put them in the environment instead.")
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed. Unlike `model_copy`, it is validated."""
+        return type(self)(**self.model_dump(exclude_unset=True) | changes)
+
+    def worker_range(self, default: int = 1) -> tuple[int, int]:
+        """The fewest and the most workers. They differ only in an elastic run."""
+        fewest, _, most = str(self.num_workers or default).partition(":")
+        return int(fewest), int(most or fewest)
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.val_dataset or self.split_dataset_ratio)
+
+
+def check_name(name: str) -> None:
+    """Refuses a name that is no setting, with the nearest one that is."""
+    if name in Config.model_fields:
+        return
+    ours = (ALIASES | TRANSLATED).get(name)
+    if ours:
+        raise InputError(f"Outside the command line and recipes, give {ours} in place of {name}.")
+    if name in WITHOUT_EFFECT:
+        raise InputError(f"Leave {name} out: {WITHOUT_EFFECT[name]}.")
+    nearest = difflib.get_close_matches(name, Config.model_fields, n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`rayft train --help` lists the settings."
+    raise InputError(f"Unknown setting {name!r}. {hint}")
+
+
+def _describe(error: Any) -> str:
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        return message
+    name = error["loc"][0]
+    if error["type"] == "missing":
+        return f"{name} is required: give --{name}, or `{name}:` in a recipe."
+    return f"{name}: {message} (got {error['input']!r})."
