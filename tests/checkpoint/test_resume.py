@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import plain, ranks, tiny, work
-from support.cases import STRATEGIES, every
+from support.cases import STRATEGIES, every, slow
 from support.clusters import flags
 
 from rayft.checkpoint import lease
@@ -54,7 +54,7 @@ def test_the_same_layout_resumes_bit_for_bit(settings, tmp_path, strategy, more)
         assert whole == broken != b""
 
 
-@pytest.mark.parametrize("train_type", ["lora", "full"])
+@pytest.mark.parametrize("train_type", [slow("lora"), "full"])
 def test_a_checkpoint_moves_between_strategies_and_numbers_of_workers(settings, tmp_path, train_type):
     settings |= {"train_type": train_type, "max_steps": 12, "weight_decay": 0.1}
     wanted = ranks.train(**settings, output_dir=tmp_path / "whole")
@@ -169,7 +169,7 @@ def test_a_relaunch_keeps_the_checkpoints_that_were_asked_for_and_no_others(sett
     assert list(saved(tmp_path)) == [2, 4, 7, 8]
 
 
-@pytest.mark.parametrize("train_type", ["lora", "full"])
+@pytest.mark.parametrize("train_type", ["lora", slow("full")])
 def test_save_only_model_stays_resumable_and_every_checkpoint_exports(settings, tmp_path, capfd, train_type):
     settings |= {"output_dir": tmp_path, "save_steps": 1, "save_only_model": True, "train_type": train_type}
     settings |= {"num_workers": 2, "strategy": "zero3", "shuffle": False, "lr_scheduler_type": "constant"}

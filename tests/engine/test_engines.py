@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import plain, ranks, tiny
-from support.cases import STRATEGIES, TRAIN_TYPES, every
+from support.cases import STRATEGIES, TRAIN_TYPES, every, slow
 from transformers import AutoTokenizer
 
 from rayft.errors import TrainingError
@@ -80,7 +80,8 @@ def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strateg
     plain.assert_same_steps(metrics, plain.train(model_dir(), tiny.UNEQUAL, train_type, 5, rates, clip=0)[0])
 
 
-@every(strategy=STRATEGIES, train_type=["full", "lora"], dtype=["bf16", "fp16"])
+@every(strategy=STRATEGIES, train_type=["lora", "full"])
+@pytest.mark.parametrize("dtype", ["bf16", slow("fp16")])
 def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_type, dtype):
     """The mean gradient of 64 copies of a row is that row's. Summed in bf16, it is off by a per cent or so."""
     settings = {"strategy": strategy, "train_type": train_type, "torch_dtype": dtype, "num_workers": 2}

@@ -45,7 +45,7 @@ def graphs_only(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "train_type", "checkpointing"), [("fsdp", "lora", True), slow("ddp", "full", None)]
+    ("strategy", "train_type", "checkpointing"), [slow("fsdp", "lora", True), slow("ddp", "full", None)]
 )
 def test_generated_code_matches_the_plain_loop(
     run, reference, model_dir, tmp_path, strategy, train_type, checkpointing
@@ -68,7 +68,7 @@ def test_generated_code_matches_the_plain_loop(
     [
         ("llama", "lora", {"strategy": "ddp", "sequence_parallel_size": 2}),
         slow("gemma3_text", "lora", {"strategy": "zero1", "gradient_checkpointing": True}),
-        ("qwen3", "full", {"strategy": "zero2"}),
+        slow("qwen3", "full", {"strategy": "zero2"}),
         slow("mixtral", "full", {"strategy": "fsdp", "gradient_checkpointing": True}),
     ],
 )
@@ -90,6 +90,7 @@ def test_layers_share_their_graphs(run, reference, model_dir, monkeypatch, graph
     plain.assert_same_steps(metrics, steps)
 
 
+@pytest.mark.chaos
 def test_ddp_with_layers_larger_than_its_buckets(run, reference, model_dir, graphs_only):
     """The compiler then cuts each layer into several graphs."""
     model = model_dir(hidden_size=256, intermediate_size=10_000, initializer_range=0.02)
@@ -97,6 +98,7 @@ def test_ddp_with_layers_larger_than_its_buckets(run, reference, model_dir, grap
     plain.assert_same_steps(run(model, train_type="full"), steps)
 
 
+@pytest.mark.chaos
 def test_in_16_bits(run, reference, model_dir, graphs_only):
     metrics = run(model_dir(), torch_dtype="bf16", num_workers=1)
     steps, _ = reference(model_dir())
@@ -104,6 +106,7 @@ def test_in_16_bits(run, reference, model_dir, graphs_only):
         assert [line[name] for line in metrics] == pytest.approx([step[name] for step in steps], rel=2e-2)
 
 
+@pytest.mark.chaos
 def test_dropout_draws_as_in_eager_mode(run, model_dir, graphs_only):
     settings = {"lora_dropout": 0.3, "num_workers": 1, "gradient_checkpointing": True, "overwrite_output_dir": True}
     compiled = run(model_dir(), **settings)
@@ -130,7 +133,11 @@ def slightly_wrong(function):
 
 @pytest.mark.parametrize(
     ("compiler", "message"),
-    [(broken_on_one_rank, "no C++ compiler"), (slightly_wrong, "differs from eager"), (does_nothing, "left the layer")],
+    [
+        slow(broken_on_one_rank, "no C++ compiler"),
+        (slightly_wrong, "differs from eager"),
+        (does_nothing, "left the layer"),
+    ],
 )
 def test_a_compiler_that_fails_the_check_is_not_used(run, reference, model_dir, monkeypatch, compiler, message):
     monkeypatch.setattr(compiling, "_compile", compiler)

@@ -126,7 +126,7 @@ def test_groups_beside_the_default_one(run, model_dir, settings):
     assert_close(metrics, model, "lora", half())
 
 
-@pytest.mark.parametrize(("strategy", "train_type"), [slow("ddp", "lora"), ("fsdp", "full")])
+@pytest.mark.parametrize(("strategy", "train_type"), [slow("ddp", "lora"), slow("fsdp", "full")])
 def test_compiled_layers_and_loss(run, model_dir, strategy, train_type):
     """The compiler has no code for the pretend device, so there the run must fall back."""
     model = model_dir("qwen2", **WIDER)
