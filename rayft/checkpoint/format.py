@@ -5,13 +5,14 @@ The names of all fields here are keys in run.json and checkpoint.json. A change 
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, StringConstraints, ValidationError
+from pydantic import BaseModel, StringConstraints, ValidationError, field_serializer
 
 from rayft import storage
 from rayft.data.examples import Cursor
@@ -56,12 +57,16 @@ class Run(_Version):
     # The system prompt of the training rows, if they have one in common.
     system: str | None = None
 
+    @field_serializer("date")
+    def _date_as_text(self, date: datetime) -> str:
+        return date.isoformat()
+
     @classmethod
     def read(cls, folder: str) -> Self:
         return _read(cls, storage.join(folder, cls.file_name))
 
     def write(self, folder: str, **extra_keys: Any) -> None:
-        storage.write_json(storage.join(folder, self.file_name), self.model_dump(mode="json") | extra_keys)
+        storage.write_json(storage.join(folder, self.file_name), self.model_dump() | extra_keys)
 
 
 @dataclass(frozen=True)
@@ -137,13 +142,14 @@ _Stored = TypeVar("_Stored", bound=_Version)
 
 
 def _read(kind: type[_Stored], location: str) -> _Stored:
-    content = storage.read(location)
+    # Not pydantic's own JSON, which refuses the surrogates that stand for a name's bytes that are not UTF-8.
+    content = json.loads(storage.read(location))
     try:
         # First the version alone, since a newer format may not pass the other checks.
-        version = _Version.model_validate_json(content)
+        version = _Version.model_validate(content)
         if version.format_version > FORMAT_VERSION or version.layout != _LAYOUT:
             raise InputError("This run was saved by a newer rayft. Upgrade to resume it.")
-        return kind.model_validate_json(content)
+        return kind.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None

@@ -130,8 +130,7 @@ class Launcher:
         weights = config.resume_from_checkpoint
         if isinstance(self.job, EvaluationJob):
             output_dir = None
-            if self.job.model.kind != "model":
-                weights = self.job.model.location
+            weights = "" if self.job.model.kind == "model" else self.job.model.location
 
         needs = NodeNeeds(
             credentials=Credentials.here(),

@@ -33,3 +33,11 @@ def test_an_index_that_cannot_be_trusted_is_refused(tmp_path, changes, message):
     index.write_text(json.dumps(json.loads(index.read_text()) | changes))
     with pytest.raises(InputError, match=message):
         read_index(str(tmp_path))
+
+
+def test_text_that_is_not_utf_8_is_kept(tmp_path):
+    run = Run.read(str(STOPPED))
+    run.system = "caf\udce9"
+    run.identity["columns"] = {"r\udce9ponse": "response"}
+    run.write(str(tmp_path))
+    assert Run.read(str(tmp_path)) == run

@@ -4,7 +4,7 @@ The coordinator is the real actor, but its tokenizers are replaced by a replay o
 have cores of their own. It still converts every Arrow table. Each rank is a thread of this process, and drops its
 batches.
 
-    python benchmarks/feed.py
+    python benchmarks/coordinator.py
 """
 
 import argparse
