@@ -50,7 +50,8 @@ class Replay(Coordinator):
 def serve(spec: LoaderSpec, ranks: int) -> float:
     """Tokens a second, over all ranks."""
     partitioner = Partitioner(ranks=ranks, micro_batch_tokens=16_384, share_prefixes=True)
-    coordinator = start_coordinator(spec, partitioner, Cursor(), RowStats(), Replay)
+    coordinator = start_coordinator(ranks, Replay)
+    coordinator.run.remote(spec, partitioner, Cursor(), RowStats())
 
     def consume(rank: int) -> tuple[float, int]:
         batches = receive(coordinator, rank)

@@ -130,7 +130,8 @@ def drain(model: str, rows: str) -> None:
             rules=data.rules,
             pool=PoolSize(least=2, most=2),
         )
-        coordinator = start_coordinator(spec, Partitioner(ranks=1, micro_batch_tokens=4096), Cursor(), RowStats())
+        coordinator = start_coordinator(ranks=1)
+        coordinator.run.remote(spec, Partitioner(ranks=1, micro_batch_tokens=4096), Cursor(), RowStats())
         print("examples:", sum(batch.info.examples for batch in receive(coordinator, 0)))
 
 

@@ -19,7 +19,7 @@ from rayft.cluster.control import Mail, open_mailbox
 from rayft.cluster.controller import ControllerFinder, ProcessGroupConfig
 from rayft.cluster.environment import paused_garbage_collection, worker_variables
 from rayft.cluster.hardware import worker_bundle
-from rayft.data.loader import LoaderSpec
+from rayft.data.loader import LoaderSpec, start_coordinator
 from rayft.data.partition import Partitioner
 from rayft.events import Command
 from rayft.model.groups import COLLECTIVE_TIMEOUT
@@ -108,8 +108,11 @@ class Attempt:
 
 def _train_function(job: ray.ObjectRef, loader: ray.ObjectRef, mailbox: Any) -> Any:
     def train_function() -> None:
+        context = ray.train.get_context()
+        # First, so that the coordinator's process starts while this one imports the trainer.
+        coordinator = start_coordinator(context.get_world_size()) if context.get_world_rank() == 0 else None
         with paused_garbage_collection():
             from rayft.cluster.worker import train_worker
-        train_worker(job, loader, mailbox)
+        train_worker(job, loader, mailbox, coordinator)
 
     return train_function

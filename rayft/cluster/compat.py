@@ -123,6 +123,14 @@ def start_bookkeepers() -> None:
         get_or_create_actor_location_tracker()
 
 
+def start_resource_coordinator() -> None:
+    """Starts the actor that Ray Train asks for resources. Fallback: its controller starts it, which is seconds later."""
+    with _if_available("start Ray Train's resource coordinator early"):
+        from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
+
+        default_autoscaling_coordinator.get_or_create_autoscaling_coordinator()
+
+
 def silence_missing_dashboard() -> None:
     """Without a dashboard, one of Ray Train's actors logs a warning every second. Fallback: those are in run.log."""
     logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner").setLevel(logging.ERROR)

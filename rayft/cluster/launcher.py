@@ -68,6 +68,7 @@ class Launcher:
         The room is held until `reservations` is closed.
         """
         if self.cluster.private:
+            compat.start_resource_coordinator()
             return
         if self.cluster.autoscaler.grows:
             compat.start_bookkeepers()

@@ -6,7 +6,7 @@ import re
 import socket
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -21,7 +21,7 @@ from rayft.checkpoint.lease import LEASE_FILE
 from rayft.cluster.control import WorkerChannel
 from rayft.cluster.environment import usable_cores
 from rayft.data.examples import Cursor, RankBatch
-from rayft.data.loader import LoaderSpec, receive, start_coordinator
+from rayft.data.loader import LoaderSpec, receive
 from rayft.data.partition import Partitioner
 from rayft.data.rejects import RowStats
 from rayft.engine.collectives import from_all_ranks
@@ -34,13 +34,16 @@ from rayft.trainer.worker import run_job
 _PEER_LOST = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
-def train_worker(job_ref: ray.ObjectRef, loader_ref: ray.ObjectRef, mailbox: Any) -> None:
+def train_worker(job_ref: ray.ObjectRef, loader_ref: ray.ObjectRef, mailbox: Any, coordinator: Any) -> None:
+    """Only rank 0 is given the data's coordinator."""
     rank = ray.train.get_context().get_world_rank()
     channel = WorkerChannel(mailbox, rank)
     try:
         loader_spec, partitioner = ray.get(loader_ref)
         loader_spec.credentials.adopt()
-        worker = _Worker(rank=rank, channel=channel, loader_spec=loader_spec, partitioner=partitioner)
+        worker = _Worker(
+            rank=rank, channel=channel, coordinator=coordinator, loader_spec=loader_spec, partitioner=partitioner
+        )
         worker.run(ray.get(job_ref))
     except Exception as error:
         # Reported at once, because the other ranks are about to fail too, with errors that hide this one.
@@ -49,12 +52,13 @@ def train_worker(job_ref: ray.ObjectRef, loader_ref: ray.ObjectRef, mailbox: Any
         raise
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Worker:
-    def __init__(self, *, rank: int, channel: WorkerChannel, loader_spec: LoaderSpec, partitioner: Partitioner) -> None:
-        self._rank = rank
-        self._channel = channel
-        self._loader_spec = loader_spec
-        self._partitioner = partitioner
+    rank: int
+    channel: WorkerChannel
+    coordinator: Any
+    loader_spec: LoaderSpec
+    partitioner: Partitioner
 
     def run(self, job: Job) -> None:
         if isinstance(job, TrainingJob):
@@ -69,34 +73,33 @@ class _Worker:
             device=device, open_loader=self._open_loader, emit=self._emit, next_command=self._next_command
         )
         finished = run_job(job, context)
-        if self._rank == 0:
-            self._channel.send_and_wait(Ended(finished))
+        if self.rank == 0:
+            self.channel.send_and_wait(Ended(finished))
 
     def _check_output_dir(self, folder: str) -> None:
         """This node may have joined after the others were checked."""
         if not storage.exists(storage.join(folder, LEASE_FILE)):
             raise InputError(
-                f"Worker {self._rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
+                f"Worker {self.rank} on {socket.gethostname()} cannot see {folder}. Use storage that all nodes share."
             )
 
     def _open_loader(self, cursor: Cursor, row_stats: RowStats, can_share_prefixes: bool) -> Iterator[RankBatch]:
-        coordinator = None
-        if self._rank == 0:
-            share_prefixes = self._partitioner.share_prefixes and can_share_prefixes
-            partitioner = replace(self._partitioner, share_prefixes=share_prefixes)
-            coordinator = start_coordinator(self._loader_spec, partitioner, cursor, row_stats)
+        if self.rank == 0:
+            share_prefixes = self.partitioner.share_prefixes and can_share_prefixes
+            partitioner = replace(self.partitioner, share_prefixes=share_prefixes)
+            self.coordinator.run.remote(self.loader_spec, partitioner, cursor, row_stats)
         # Ray Train's own broadcast goes through an actor that may still be starting.
-        return receive(from_all_ranks(coordinator)[0], self._rank)
+        return receive(from_all_ranks(self.coordinator)[0], self.rank)
 
     def _emit(self, event: Event) -> None:
         """Every rank reports its part of a checkpoint. All other events come from rank 0."""
         if isinstance(event, Saved):
-            self._channel.send_and_wait(event)
-        elif self._rank == 0:
-            self._channel.send(event)
+            self.channel.send_and_wait(event)
+        elif self.rank == 0:
+            self.channel.send(event)
 
     def _next_command(self) -> Command:
-        return Command(self._channel.next_command())
+        return Command(self.channel.next_command())
 
 
 def _describe_failure(error: Exception, rank: int) -> Failure:

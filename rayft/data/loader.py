@@ -165,24 +165,19 @@ def _pickle_by_rank(steps: list[list[RankBatch]]) -> list[bytes]:
     return [pickle.dumps(batches, pickle.HIGHEST_PROTOCOL) for batches in zip(*steps, strict=True)]
 
 
-def start_coordinator(
-    spec: LoaderSpec,
-    partitioner: Partitioner,
-    cursor: Cursor,
-    row_stats: RowStats,
-    kind: type[Coordinator] = Coordinator,
-) -> Any:
-    """Returns the actor's handle. The coordinator and its tokenizers live as long as the process that calls this."""
+def start_coordinator(ranks: int, kind: type[Coordinator] = Coordinator) -> Any:
+    """Returns the actor's handle, whose `run` starts the work.
+
+    The coordinator and its tokenizers live as long as the process that calls this.
+    """
     actor_class = ray.remote(kind).options(
         # One call of `next` for each rank, and `run`.
-        max_concurrency=partitioner.ranks + 1,
+        max_concurrency=ranks + 1,
         scheduling_strategy="DEFAULT",
         runtime_env={"env_vars": _COORDINATOR_ENVIRONMENT},
         **beside_this_process(),
     )
-    coordinator = actor_class.remote(partitioner.ranks)
-    coordinator.run.remote(spec, partitioner, cursor, row_stats)
-    return coordinator
+    return actor_class.remote(ranks)
 
 
 def receive(coordinator: Any, rank: int) -> Iterator[RankBatch]:
