@@ -24,7 +24,7 @@ bench-gpu: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(FLAGS)
 
 chaos: $(INSTALLED)
-	CHAOS_SEED=$(SEED) $(BIN)/pytest -q -s -m chaos
+	CHAOS_SEED=$(SEED) $(BIN)/pytest -q --numprocesses 2 --dist loadgroup -m chaos
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_settings.py > docs/settings.md

@@ -124,7 +124,7 @@ def start_bookkeepers() -> None:
 
 
 def start_resource_coordinator() -> None:
-    """Starts the actor that Ray Train asks for resources. Fallback: its controller starts it, which is seconds later."""
+    """Starts the actor that Ray Train asks for resources. Fallback: its controller does, seconds later."""
     with _if_available("start Ray Train's resource coordinator early"):
         from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
 

@@ -114,6 +114,17 @@ def test_a_tokenizer_and_a_worker_die_and_the_run_heals(head, new_run):
 
 
 @chaos
+@pytest.mark.timeout(900)
+def test_the_pool_s_read_task_dies_and_no_window_is_skipped(head, new_run):
+    run = new_run(head, max_steps=200)
+    run.start()
+    run.wait_for_step(20)
+    [reader] = run.wait(lambda: clusters.actors(head, "QueuedWindows"))
+    reader.kill()
+    assert "read task died" in run.finish()
+
+
+@chaos
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("packing", [False, True])
 def test_kills_at_chosen_and_at_random_moments(head, new_run, packing):
