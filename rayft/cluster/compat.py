@@ -131,11 +131,6 @@ def start_resource_coordinator() -> None:
         default_autoscaling_coordinator.get_or_create_autoscaling_coordinator()
 
 
-def silence_missing_dashboard() -> None:
-    """Without a dashboard, one of Ray Train's actors logs a warning every second. Fallback: those are in run.log."""
-    logging.getLogger("ray.train.v2._internal.execution.controller.placement_group_cleaner").setLevel(logging.ERROR)
-
-
 def abort_controller(controller: Any) -> None:
     """Asks Ray Train's controller to end its run, and to give back its placement group and its request for nodes.
 

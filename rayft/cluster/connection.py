@@ -123,8 +123,7 @@ def _connect_to_own_head(head: PrivateHead) -> Iterator[Cluster]:
             # Ray Train asks for the cluster's state, and would otherwise ask any head that it finds on this machine.
             "RAY_ADDRESS": address,
         }
-        setup_hook = "rayft.cluster.compat.silence_missing_dashboard"
-        ray.init(address, runtime_env={"env_vars": variables, "worker_process_setup_hook": setup_hook})
+        ray.init(address, runtime_env={"env_vars": variables})
         cluster = Cluster(name="a private Ray", cpus=0, folder=head.folder, cores=head.cores)
         _current.cluster = cluster.with_current_cpus()
         try:

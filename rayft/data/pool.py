@@ -6,6 +6,7 @@ own back-pressure counts bytes, so it would tokenize gigabytes ahead, on cores t
 
 from __future__ import annotations
 
+import inspect
 import logging
 import socket
 import threading
@@ -101,9 +102,17 @@ def _build_dataset(queue: Queue, tokenizer_spec: TokenizerSpec, rules: RowRules,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(min_size=size.least, max_size=size.most),
         num_cpus=size.cpus_each,
-        max_task_retries=_ATTEMPTS - 1,
         runtime_env={"env_vars": {"TOKENIZERS_PARALLELISM": "false"}},
+        **_retry_limit(),
     )
+
+
+def _retry_limit() -> dict[str, int]:
+    """Ray 2.64 may no longer take it. A window that kills every tokenizer is then retried until `stall_minutes`."""
+    parameters = inspect.signature(ray.data.Dataset.map_batches).parameters
+    if "ray_remote_args" in parameters or "max_task_retries" in parameters:
+        return {"max_task_retries": _ATTEMPTS - 1}
+    return {}
 
 
 class _Pending(NamedTuple):
@@ -120,6 +129,7 @@ class TokenizerPool:
         self._pending: deque[_Pending] = deque()
         self._lock = threading.Lock()
         self._error: Exception | None = None
+        self._closing = False
         self._dataset = _build_dataset(self._queue, tokenizer_spec, rules, size)
         self._collector = threading.Thread(target=self._collect, daemon=True)
         self._collector.start()
@@ -140,6 +150,7 @@ class TokenizerPool:
             yield futures.popleft().result()
 
     def close(self) -> None:
+        self._closing = True
         self._queue.put(None)
         self._collector.join()
         self._queue.shutdown(force=True)
@@ -163,6 +174,9 @@ class TokenizerPool:
             results = self._dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
             for table in blocks.whole_windows(results):
                 self._finish_oldest(table)
+            # Ray ignores an error of a retry that comes in place of a block that it already has. The Dataset just ends.
+            if not self._closing:
+                raise _WindowsLost
         except Exception as error:
             logger.exception("The tokenizer pool failed.")
             with self._lock:

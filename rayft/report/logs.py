@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from rayft.errors import printable
 _STDOUT = 1
 _STDERR = 2
 _RUN_LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+# On a head with no dashboard, one of Ray Train's actors writes these every second. They would bury everything else.
+_NOISE = re.compile(r"^.*PlacementGroupCleaner.*(State API may be|multiple active Ray instances).*\n", re.MULTILINE)
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Log:
         text = os.pread(descriptor, new_bytes, self.bytes_taken)
         whole_lines = text[: text.rfind(b"\n") + 1]
         self.bytes_taken += len(whole_lines)
-        return redact(whole_lines.decode(errors="replace")).encode()
+        return redact(_NOISE.sub("", whole_lines.decode(errors="replace"))).encode()
 
 
 # The log of the outermost `captured_output`, which the nested ones share.

@@ -49,7 +49,10 @@ def test_engines_through_the_command(head, job, tmp_path, strategy, train_type):
     assert metrics[0].keys() >= STEP_KEYS
     assert {(row["line"], row["reason"]) for row in tiny.read_jsonl(output / "rejected.jsonl")} == {(8, "broken JSON")}
     assert json.loads((output / "plan.json").read_text())["strategy"] == strategy
-    assert "worker group" in (output / "run.log").read_text()
+    log = (output / "run.log").read_text()
+    assert "worker group" in log
+    # This head has no dashboard, of which Ray Train would complain every second.
+    assert log.count("PlacementGroupCleaner") < 3
 
 
 @pytest.mark.chaos
