@@ -15,7 +15,7 @@ import ray
 
 from rayft.cluster import compat
 from rayft.cluster.autoscaler import Autoscaler, Resources, find_autoscaler, has_devices
-from rayft.cluster.environment import temporary_environment
+from rayft.cluster.environment import restored_sigterm_handler, temporary_environment
 from rayft.cluster.private_head import ADDRESS_FILE, PrivateHead
 from rayft.errors import InputError, first_line
 
@@ -83,10 +83,10 @@ def connect(address: str | None) -> Iterator[Cluster]:
     if head is None:
         yield _current.cluster or _describe("the Ray of this process")
     elif head == "local":
-        with running_head() as started, _connect_to_own_head(started) as cluster:
+        with restored_sigterm_handler(), running_head() as started, _connect_to_own_head(started) as cluster:
             yield cluster
     else:
-        with _join(head) as cluster:
+        with restored_sigterm_handler(), _join(head) as cluster:
             yield cluster
 
 

@@ -122,4 +122,6 @@ def _describe(error: Any) -> str:
     name = error["loc"][0]
     if error["type"] == "missing":
         return f"{name} is required: give --{name}, or `{name}:` in a recipe."
+    if error["type"] == "too_short" and error["input"] == "":
+        return f"{name} must not be empty."
     return f"{name}: {message} (got {error['input']!r})."

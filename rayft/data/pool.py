@@ -112,6 +112,7 @@ def _retry_limit() -> dict[str, int]:
     parameters = inspect.signature(ray.data.Dataset.map_batches).parameters
     if "ray_remote_args" in parameters or "max_task_retries" in parameters:
         return {"max_task_retries": _ATTEMPTS - 1}
+    logger.warning("Ray %s has no limit on a tokenizer's retries.", ray.__version__)
     return {}
 
 

@@ -96,7 +96,7 @@ def test_a_killed_run_leaves_nothing(settings, tmp_path):
 
 
 TRAIN_TWICE = """
-import json, os, sys
+import json, os, signal, sys
 import psutil, ray
 from rayft import Config, train
 
@@ -106,6 +106,7 @@ for name in ("first", "second"):
     assert result.steps == 2
     assert dict(os.environ) == environment, set(os.environ.items()) ^ set(environment.items())
     assert not ray.is_initialized()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert not psutil.Process().children()
 """
 
