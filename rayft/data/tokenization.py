@@ -197,6 +197,5 @@ def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BadRow(
-            "not UTF-8", f"it holds {text[error.start]!a}, which is no character; save the file as UTF-8"
-        ) from None
+        detail = f"it holds {text[error.start]!a}, which is no character; save the file as UTF-8"
+        raise BadRow("not UTF-8", detail) from None
