@@ -52,6 +52,9 @@ class TwoLaneEngine(DdpEngine):
         super().__init__(model, options)
         self._partitioner = partitioner
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # torch makes a weight's node in the autograd graph at its first use, and frees it after each pass. Two threads
+        # that do so for one weight can crash the process. These references keep the nodes alive.
+        self._gradient_edges = [torch.autograd.graph.get_gradient_edge(parameter) for parameter in self._trainable]
         # The thread lasts, so that it finds the memory of its last step again.
         self._second_thread = ThreadPoolExecutor(1)
 
