@@ -34,7 +34,8 @@ from rayft import Config
 from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions, add_up
-from rayft.model.loading import make_trainable, recompute_layers
+from rayft.model.adapters import make_trainable
+from rayft.model.loading import recompute_layers
 from rayft.model.outline import check_model
 from rayft.model.packed_model import PackedModel, decoder_layers
 from rayft.objectives import Supervised

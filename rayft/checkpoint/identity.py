@@ -79,6 +79,9 @@ def keep_first_choices(config: Config, earlier: Run) -> Config:
     model, _, commit = earlier.identity["model"].partition("@")
     if model == config.model and not config.model_revision:
         config = config.replace(model_revision=commit or None)
+    # A run from before this setting keeps the adapters that it has, under the command that began it.
+    if "adapt_experts" not in config.model_fields_set and earlier.identity.get("adapt_experts", "peft") == "peft":
+        config = config.replace(adapt_experts="peft")
     per_device = config.model_dump(include=set(PER_DEVICE))
     if not any(per_device.values()) or config.global_batch_size:
         return config

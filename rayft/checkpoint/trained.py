@@ -18,8 +18,9 @@ from rayft.checkpoint.format import CheckpointIndex
 from rayft.checkpoint.reading import verified_file
 from rayft.config import Config
 from rayft.errors import InputError, first_line
+from rayft.model.adapters import make_trainable
 from rayft.model.export import with_stop_ids
-from rayft.model.loading import load_base, make_trainable
+from rayft.model.loading import load_base
 
 
 @cache

@@ -78,6 +78,13 @@ class Settings(BaseModel):
     target_modules: Locations = setting(
         ["all-linear"], "names of the layers to adapt", Group.ADAPTER, OnResume.FIXED, min_length=1
     )
+    adapt_experts: Literal["all", "none", "peft"] = setting(
+        "all",
+        "whether target_modules reach the routed experts; peft leaves experts and routers to PEFT's own rules",
+        Group.ADAPTER,
+        OnResume.FIXED,
+        old_default="peft",
+    )
     train_special_tokens: bool = setting(
         False, "with lora, also train the embeddings of the chat's special tokens", Group.ADAPTER, OnResume.FIXED
     )
@@ -173,6 +180,9 @@ class Settings(BaseModel):
 
     learning_rate: float | None = setting(
         None, "peak learning rate (default: 1e-4 for lora, 1e-5 for full)", Group.OPTIMIZER, OnResume.FIXED, gt=0
+    )
+    router_aux_loss_coef: float = setting(
+        0.0, "weight of the loss that spreads tokens evenly over the experts", Group.OPTIMIZER, OnResume.FIXED, ge=0
     )
     weight_decay: float = setting(0.0, "AdamW's decay, on matrices only", Group.OPTIMIZER, OnResume.FIXED, ge=0)
     max_grad_norm: float = setting(

@@ -47,10 +47,7 @@ def load_model_config(config: Config) -> Any:
     is_local_path = config.model.startswith(("/", "."))
     if is_local_path and not os.path.isfile(os.path.join(config.model, "config.json")):
         raise InputError(f"There is no config.json in {config.model}. Give a folder that holds a model.")
-    model_config = _from_pretrained(AutoConfig, "config", config)
-    if getattr(model_config, "quantization_config", None):
-        raise InputError(f"{config.model} is stored quantized. Give the original model, and --quant_bits 4 for QLoRA.")
-    return model_config
+    return _from_pretrained(AutoConfig, "config", config)
 
 
 def hub_commit(config: Config) -> str | None:

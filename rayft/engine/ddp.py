@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import Engine, EngineOptions, Sums, as_sums
 from rayft.engine.optimizer import allocate_state, build_adamw, clip_and_update, parameters_of
-from rayft.model.loading import has_separate_experts
+from rayft.model.experts import has_separate_experts
 from rayft.model.materialize import materialize
 from rayft.model.packed_model import PackedModel
 

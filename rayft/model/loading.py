@@ -1,26 +1,18 @@
-"""Loads the model and marks what is trained."""
+"""Loads the model from its files."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-import torch
-from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from torch import nn
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoConfig, GradientCheckpointingLayer
 
 from rayft import storage
 from rayft.errors import InputError, first_line
+from rayft.model.adapters import make_trainable
+from rayft.model.architecture import auto_class
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.packed_model import decoder_layers
-from rayft.model.tokens import trainable_token_indices
 
 if TYPE_CHECKING:
     from rayft.config import Config, ResolvedConfig
@@ -55,13 +47,15 @@ def can_recompute_some(lm: Any) -> bool:
 
 def load_base(config: Config, attention: str | None) -> Any:
     """The model with its weights still mapped from their files, which costs this process no memory of its own."""
+    location = storage.on_this_node(config.model)
+    source = {"revision": config.model_revision or None, "trust_remote_code": config.trust_remote_code}
     try:
-        lm, loading_info = AutoModelForCausalLM.from_pretrained(
-            storage.on_this_node(config.model),
-            revision=config.model_revision or None,
+        model_config = AutoConfig.from_pretrained(location, **source)
+        lm, loading_info = auto_class(model_config).from_pretrained(
+            location,
+            **source,
             dtype="auto",
             attn_implementation=attention,
-            trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
             # transformers would fetch kernels from the hub and swap them in, after all checks, at the first eval().
             use_kernels=False,
@@ -78,108 +72,8 @@ def load_base(config: Config, attention: str | None) -> Any:
     return lm
 
 
-def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> Any:
-    """The model that `load_model` would give, with no weights: enough to refuse bad settings early."""
-    with torch.device("meta"):
-        try:
-            lm = AutoModelForCausalLM.from_config(deepcopy(model_config), trust_remote_code=config.trust_remote_code)
-        except ValueError as error:
-            raise InputError(f"{config.model} is not a causal language model: {first_line(error)}") from error
-        if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
-            raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
-        return make_trainable(lm, config, special_ids)
-
-
-def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
-    if config.train_type == "lora":
-        return _add_adapters(lm, config, special_ids)
-    for name in _unused_towers(lm):
-        lm.get_submodule(name).requires_grad_(False)
-    return lm
-
-
-def _add_adapters(lm: Any, config: Config, special_ids: list[int]) -> Any:
-    lora_config = _lora_config(lm, config, special_ids)
-    torch.manual_seed(config.seed)
-    try:
-        with _looking_like_fp32(lm):
-            adapted = get_peft_model(lm, lora_config)
-    except ValueError as error:
-        if "lora_dropout" in str(error):
-            advice = "Use --lora_dropout 0, or leave the experts out of --target_modules."
-        else:
-            advice = _suggest_targets(lm)
-        raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {advice}") from error
-    for module in adapted.modules():
-        # PEFT would save an fp32 copy of each adapter's input. Autocast casts the adapter to its input's dtype instead.
-        if isinstance(module, LoraLayer):
-            module.cast_input_dtype_enabled = False
-    return adapted
-
-
-def _lora_config(lm: Any, config: Config, special_ids: list[int]) -> LoraConfig:
-    all_linear = config.target_modules == ["all-linear"]
-    if not all_linear:
-        _check_targets_exist(lm, config)
-    towers = "|".join(re.escape(name) for name in _unused_towers(lm))
-    trains_tokens = config.train_special_tokens and special_ids
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha,
-        lora_dropout=config.lora_dropout,
-        target_modules="all-linear" if all_linear else config.target_modules,
-        exclude_modules=rf"({towers})\..*" if towers else None,
-        trainable_token_indices=trainable_token_indices(lm, special_ids) if trains_tokens else None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
-    )
-
-
-def _check_targets_exist(lm: Any, config: Config) -> None:
-    """PEFT ignores a name that matches nothing, as long as another one matches."""
-    for target in config.target_modules:
-        if not any(f".{name}".endswith(f".{target}") for name, _ in lm.named_modules()):
-            raise InputError(f"target_modules: {config.model} has no layer named {target!r}. {_suggest_targets(lm)}")
-
-
-def _suggest_targets(lm: Any) -> str:
-    paths = [path for path, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    # PEFT may have failed after it adapted some layers. Its own modules are not targets.
-    names = {path.removesuffix(".base_layer").rpartition(".")[2] for path in paths if ".lora_" not in path}
-    return f"Give all-linear alone, or some of: {', '.join(sorted(names))}."
-
-
-@contextmanager
-def _looking_like_fp32(lm: Any) -> Iterator[None]:
-    """PEFT rounds an adapter's initial weights to its layer's dtype. They should follow from the seed alone.
-
-    So for this time, each linear layer's weight is an fp32 placeholder of its shape, which takes no memory.
-    """
-    output_layer = lm.get_output_embeddings()
-    linear_layers = [module for module in lm.modules() if isinstance(module, nn.Linear | Conv1D)]
-    originals = {layer.weight: layer.weight.data for layer in linear_layers if layer is not output_layer}
-    for weight, data in originals.items():
-        weight.data = data.new_zeros((), dtype=torch.float32).expand(data.shape)
-    try:
-        yield
-    finally:
-        for weight, data in originals.items():
-            weight.data = data
-
-
-def _unused_towers(lm: Any) -> list[str]:
-    """In a multimodal model, the modules that text never passes through. They would get no gradients."""
-    if lm.config.get_text_config() is lm.config:
-        return []
-    decoder = lm.get_decoder()
-    siblings = dict(lm.base_model.named_children())
-    if decoder not in siblings.values():
-        return []
-    return [f"{lm.base_model_prefix}.{name}" for name, module in siblings.items() if module is not decoder]
-
-
-def has_separate_experts(model: nn.Module) -> bool:
-    """Whether experts are modules of their own, so that ranks with different tokens run different modules."""
-    return any(
-        isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict) for module in model.modules()
-    )
+def unquantized_config(model_config: Any, model: str) -> Any:
+    """The config of the model as it is trained."""
+    if getattr(model_config, "quantization_config", None):
+        raise InputError(f"{model} is stored quantized. Give the original model, and --quant_bits 4 for QLoRA.")
+    return model_config

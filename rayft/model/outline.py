@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from rayft.config import Config
-from rayft.errors import InputError
+from rayft.errors import InputError, first_line
+from rayft.model.adapters import make_trainable
+from rayft.model.architecture import auto_class
 from rayft.model.capabilities import ModelCapabilities
+from rayft.model.experts import has_separate_experts
 from rayft.model.footprint import measure_footprints
-from rayft.model.loading import can_recompute_some, has_separate_experts, outline_model
+from rayft.model.loading import can_recompute_some, unquantized_config
 from rayft.model.lora import has_only_linear_adapters
 from rayft.model.packed_model import decoder_layers
 from rayft.model.probe import probe_capabilities
@@ -27,6 +32,7 @@ class ModelOutline:
 
 
 def check_model(config: Config, model_config: Any, max_length: int, special_ids: list[int]) -> ModelOutline:
+    model_config = unquantized_config(model_config, config.model)
     lm = outline_model(model_config, config, special_ids)
     capabilities = probe_capabilities(model_config, max_length, config.trust_remote_code).with_adapters_of(lm)
     trainable_params = sum(parameter.numel() for parameter in lm.parameters() if parameter.requires_grad)
@@ -39,6 +45,20 @@ def check_model(config: Config, model_config: Any, max_length: int, special_ids:
     return ModelOutline(
         capabilities=capabilities, shape=shape, trainable_params=trainable_params, max_length=max_length
     )
+
+
+def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> Any:
+    """The model that `load_model` would give, with no weights: enough to refuse bad settings early."""
+    with torch.device("meta"):
+        try:
+            lm = auto_class(model_config).from_config(
+                deepcopy(model_config), trust_remote_code=config.trust_remote_code
+            )
+        except ValueError as error:
+            raise InputError(f"{config.model} is not a causal language model: {first_line(error)}") from error
+        if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
+            raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
+        return make_trainable(lm, config, special_ids)
 
 
 def _read_shape(lm: Any, config: Config, capabilities: ModelCapabilities) -> ModelShape:

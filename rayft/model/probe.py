@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.errors import first_line
+from rayft.model.architecture import auto_class
 from rayft.model.attention import FLAT_ATTENTION
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.packed_model import PackedModel
@@ -111,9 +111,9 @@ def _small_copy(config: Any, trust_remote_code: bool) -> Any:
     small = _small_config(config)
     options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": trust_remote_code}
     with torch.device("meta"):
-        if AutoModelForCausalLM.from_config(small, **options).num_parameters() > _MAX_PARAMETERS:
+        if auto_class(small).from_config(small, **options).num_parameters() > _MAX_PARAMETERS:
             raise ValueError("its config does not shrink")
-    lm = AutoModelForCausalLM.from_config(small, **options).eval()
+    lm = auto_class(small).from_config(small, **options).eval()
     # With the usual small weights, attention is nearly uniform and adds little, and would hide
     # a wrong position or mask.
     std = 0.5 * lm.config.get_text_config().hidden_size ** -0.5

@@ -11,7 +11,7 @@ from support.cases import slow
 from transformers import AutoModelForCausalLM
 
 from rayft import Config, InputError
-from rayft.model.loading import make_trainable
+from rayft.model.adapters import make_trainable
 from rayft.model.lora import fuse_adapters
 
 INPUT_IDS = torch.arange(20)[None]

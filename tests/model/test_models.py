@@ -12,7 +12,7 @@ from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.errors import InputError
 from rayft.model import attention
 from rayft.model.capabilities import ModelCapabilities
-from rayft.model.loading import has_separate_experts
+from rayft.model.experts import has_separate_experts
 from rayft.model.packed_model import PackedModel
 from rayft.model.probe import probe_capabilities
 

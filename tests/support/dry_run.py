@@ -24,8 +24,9 @@ from rayft import Config
 from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions
+from rayft.model.adapters import make_trainable
 from rayft.model.groups import sharding_mesh
-from rayft.model.loading import make_trainable, recompute_layers
+from rayft.model.loading import recompute_layers
 from rayft.model.packed_model import PackedModel
 from rayft.objectives import Supervised
 
