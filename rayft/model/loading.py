@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, GradientCheckpointingLayer
 
@@ -12,7 +13,9 @@ from rayft.errors import InputError, first_line
 from rayft.model.adapters import make_trainable
 from rayft.model.architecture import auto_class
 from rayft.model.capabilities import ModelCapabilities
+from rayft.model.dequantized_copy import dequantized_copy
 from rayft.model.packed_model import decoder_layers
+from rayft.model.stored_quantization import stored_quantization, unquantized_config
 
 if TYPE_CHECKING:
     from rayft.config import Config, ResolvedConfig
@@ -49,17 +52,23 @@ def load_base(config: Config, attention: str | None) -> Any:
     """The model with its weights still mapped from their files, which costs this process no memory of its own."""
     location = storage.on_this_node(config.model)
     source = {"revision": config.model_revision or None, "trust_remote_code": config.trust_remote_code}
+    options = {
+        "dtype": "auto",
+        "attn_implementation": attention,
+        "output_loading_info": True,
+        # transformers would fetch kernels from the hub and swap them in, after all checks, at the first eval().
+        "use_kernels": False,
+    }
     try:
         model_config = AutoConfig.from_pretrained(location, **source)
-        lm, loading_info = auto_class(model_config).from_pretrained(
-            location,
-            **source,
-            dtype="auto",
-            attn_implementation=attention,
-            output_loading_info=True,
-            # transformers would fetch kernels from the hub and swap them in, after all checks, at the first eval().
-            use_kernels=False,
-        )
+        quantization = stored_quantization(model_config, config.model)
+        if quantization:
+            skeleton = _skeleton(unquantized_config(model_config, config.model), config)
+            copy = dequantized_copy(location, config.model_revision or None, quantization, skeleton)
+            lm, loading_info = type(skeleton).from_pretrained(copy, config=skeleton.config, **options)
+            lm.config.name_or_path = location
+        else:
+            lm, loading_info = auto_class(model_config).from_pretrained(location, **source, **options)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot load the weights of {config.model}: {first_line(error)}") from error
     missing = sorted(loading_info["missing_keys"])
@@ -72,8 +81,12 @@ def load_base(config: Config, attention: str | None) -> Any:
     return lm
 
 
-def unquantized_config(model_config: Any, model: str) -> Any:
-    """The config of the model as it is trained."""
-    if getattr(model_config, "quantization_config", None):
-        raise InputError(f"{model} is stored quantized. Give the original model, and --quant_bits 4 for QLoRA.")
-    return model_config
+def _skeleton(model_config: Any, config: Config) -> Any:
+    """The model without weights, in the dtype that its release is dequantized to."""
+    named_dtype = model_config.dtype or model_config.get_text_config().dtype
+    dtype = named_dtype if named_dtype in (torch.float16, torch.float32) else torch.bfloat16
+    loader = auto_class(model_config)
+    runs_own_code = config.trust_remote_code and loader.__name__ in (getattr(model_config, "auto_map", None) or {})
+    code = {"code_revision": config.model_revision or None} if runs_own_code else {}
+    with torch.device("meta"):
+        return loader.from_config(model_config, dtype=dtype, trust_remote_code=config.trust_remote_code, **code)
