@@ -97,7 +97,7 @@ class Launcher:
         return Attempt(
             job=self.job,
             loader_spec=loader_spec,
-            partitioner=partitioner_for(self.job.plan, self.job.outline.capabilities.padding_free, workers),
+            partitioner=partitioner_for(self.job.plan, self.job.outline.shape, workers),
             hardware=self._hardware,
             cluster=self.cluster,
         )

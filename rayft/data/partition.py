@@ -31,6 +31,8 @@ class Partitioner:
     preferred_tokens: int | None = None
     # The length at which a sequence's attention costs as much as the rest of the model.
     attention_parity: int = 8192
+    # A hybrid's mixers pad each sequence to a multiple of this, so it takes that much of a micro-batch's memory.
+    token_multiple: int = 1
 
     @property
     def _dp_size(self) -> int:
@@ -95,19 +97,26 @@ class Partitioner:
             heapq.heapreplace(loads, (load, rank))
         return by_rank
 
+    def _padded_tokens(self, example: Example) -> int:
+        multiple = self.token_multiple
+        if multiple == 1:
+            return example.tokens
+        return sum(multiple * math.ceil(length / multiple) for length in _sequence_lengths([example]))
+
     def _pack_evenly(self, longest_first: list[Example]) -> list[PrefixGroup]:
         """Each example joins the emptiest micro-batch, so they come out even. One above the limit runs alone."""
         limit = self._target_tokens
-        needed = math.ceil(sum(min(example.tokens, limit) for example in longest_first) / limit)
+        needed = math.ceil(sum(min(self._padded_tokens(example), limit) for example in longest_first) / limit)
         batches: list[list[Example]] = [[] for _ in range(needed)]
         loads = [(0, index) for index in range(needed)]
         for example in longest_first:
             load, index = loads[0]
-            if load and load + example.tokens > limit:
-                heapq.heappush(loads, (example.tokens, len(batches)))
+            tokens = self._padded_tokens(example)
+            if load and load + tokens > limit:
+                heapq.heappush(loads, (tokens, len(batches)))
                 batches.append([example])
             else:
-                heapq.heapreplace(loads, (load + example.tokens, index))
+                heapq.heapreplace(loads, (load + tokens, index))
                 batches[index].append(example)
         return [PrefixGroup.unshared(examples) for examples in batches]
 

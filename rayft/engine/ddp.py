@@ -31,7 +31,7 @@ class DdpEngine(Engine):
                 init_sync=False,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=has_separate_experts(model),
+                find_unused_parameters=model.capabilities.has_unused_weights or has_separate_experts(model),
             )
         self.optimizer = build_adamw(model, options)
         allocate_state(self.optimizer, parameters_of(self.optimizer))

@@ -14,6 +14,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rayft.errors import InputError, first_line
+from rayft.model.architecture import unused_towers
+from rayft.model.experts import stacked_expert_weights
+from rayft.model.targets import ALL_LINEAR, choose_targets, suggest_targets
 from rayft.model.tokens import trainable_token_indices
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
     if config.train_type == "lora":
         return _add_adapters(lm, config, special_ids)
-    for name in _unused_towers(lm):
+    for name in unused_towers(lm):
         lm.get_submodule(name).requires_grad_(False)
     return lm
 
@@ -35,10 +38,7 @@ def _add_adapters(lm: Any, config: Config, special_ids: list[int]) -> Any:
         with _looking_like_fp32(lm):
             adapted = get_peft_model(lm, lora_config)
     except ValueError as error:
-        if "lora_dropout" in str(error):
-            advice = "Use --lora_dropout 0, or leave the experts out of --target_modules."
-        else:
-            advice = _suggest_targets(lm)
+        advice = "Use --lora_dropout 0." if "lora_dropout" in str(error) else suggest_targets(lm)
         raise InputError(f"LoRA cannot adapt these target_modules: {first_line(error)} {advice}") from error
     for module in adapted.modules():
         # PEFT would save an fp32 copy of each adapter's input. Autocast casts the adapter to its input's dtype instead.
@@ -48,46 +48,43 @@ def _add_adapters(lm: Any, config: Config, special_ids: list[int]) -> Any:
 
 
 def _lora_config(lm: Any, config: Config, special_ids: list[int]) -> LoraConfig:
-    all_linear = config.target_modules == ["all-linear"]
-    if not all_linear:
-        _check_targets_exist(lm, config)
-    towers = "|".join(re.escape(name) for name in _unused_towers(lm))
+    towers = "|".join(re.escape(name) for name in unused_towers(lm))
     trains_tokens = config.train_special_tokens and special_ids
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_rank,
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
-        target_modules="all-linear" if all_linear else config.target_modules,
-        exclude_modules=rf"({towers})\..*" if towers else None,
+        exclude_modules=rf"({towers})(\..*)?" if towers else None,
         trainable_token_indices=trainable_token_indices(lm, special_ids) if trains_tokens else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
+        **_target_options(lm, config),
     )
 
 
-def _check_targets_exist(lm: Any, config: Config) -> None:
-    """PEFT ignores a name that matches nothing, as long as another one matches."""
-    for target in config.target_modules:
-        if not any(f".{name}".endswith(f".{target}") for name, _ in lm.named_modules()):
-            raise InputError(f"target_modules: {config.model} has no layer named {target!r}. {_suggest_targets(lm)}")
-
-
-def _suggest_targets(lm: Any) -> str:
-    paths = [path for path, module in lm.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    # PEFT may have failed after it adapted some layers. Its own modules are not targets.
-    names = {path.removesuffix(".base_layer").rpartition(".")[2] for path in paths if ".lora_" not in path}
-    return f"Give all-linear alone, or some of: {', '.join(sorted(names))}."
+def _target_options(lm: Any, config: Config) -> dict[str, Any]:
+    if config.adapt_experts == "peft":
+        return {"target_modules": ALL_LINEAR if config.target_modules == [ALL_LINEAR] else config.target_modules}
+    targets = choose_targets(lm, config)
+    return {
+        "target_modules": targets.modules,
+        "target_parameters": targets.parameters or None,
+        "rank_pattern": targets.fused_pattern(config.lora_rank),
+        "alpha_pattern": targets.fused_pattern(config.lora_alpha),
+    }
 
 
 @contextmanager
 def _looking_like_fp32(lm: Any) -> Iterator[None]:
     """PEFT rounds an adapter's initial weights to its layer's dtype. They should follow from the seed alone.
 
-    So for this time, each linear layer's weight is an fp32 placeholder of its shape, which takes no memory.
+    So for this time, each linear layer's or expert's weight is an fp32 placeholder of its shape, which takes no memory.
     """
     output_layer = lm.get_output_embeddings()
     linear_layers = [module for module in lm.modules() if isinstance(module, nn.Linear | Conv1D)]
-    originals = {layer.weight: layer.weight.data for layer in linear_layers if layer is not output_layer}
+    weights = [layer.weight for layer in linear_layers if layer is not output_layer]
+    weights += [lm.get_parameter(name) for name in stacked_expert_weights(lm)]
+    originals = {weight: weight.data for weight in weights}
     for weight, data in originals.items():
         weight.data = data.new_zeros((), dtype=torch.float32).expand(data.shape)
     try:
@@ -95,14 +92,3 @@ def _looking_like_fp32(lm: Any) -> Iterator[None]:
     finally:
         for weight, data in originals.items():
             weight.data = data
-
-
-def _unused_towers(lm: Any) -> list[str]:
-    """In a multimodal model, the modules that text never passes through. They would get no gradients."""
-    if lm.config.get_text_config() is lm.config:
-        return []
-    decoder = lm.get_decoder()
-    siblings = dict(lm.base_model.named_children())
-    if decoder not in siblings.values():
-        return []
-    return [f"{lm.base_model_prefix}.{name}" for name, module in siblings.items() if module is not decoder]

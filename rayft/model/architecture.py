@@ -1,9 +1,10 @@
-"""The class that a model is built as."""
+"""The class that a model is built as, and its text side."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -21,3 +22,40 @@ def auto_class(model_config: Any) -> Any:
     if "AutoModelForImageTextToText" in own_code and "AutoModelForCausalLM" not in own_code:
         return AutoModelForImageTextToText
     return AutoModelForCausalLM
+
+
+def layer_config(model_config: Any) -> Any:
+    """The text config. Where sizes differ by layer and it refuses to give one, the first layer's."""
+    text_config = model_config.get_text_config()
+    return text_config.per_layer_config[0] if getattr(text_config, "is_heterogeneous", False) else text_config
+
+
+def text_decoder(lm: Any) -> Any:
+    """The module from token ids to the last hidden states. For some classes transformers gives one further out."""
+    decoder = lm.get_decoder()
+    output_layer = lm.get_output_embeddings()
+    embeddings = lm.get_input_embeddings()
+    if output_layer not in decoder.modules():
+        return decoder
+    inner = (child for child in decoder.children() if child is not embeddings and embeddings in child.modules())
+    return next(inner, decoder)
+
+
+def unused_towers(lm: Any) -> list[str]:
+    """In a multimodal model, the outermost modules that text never passes through. They would get no gradients."""
+    if lm.config.get_text_config() is lm.config:
+        return []
+    used = {text_decoder(lm), lm.get_input_embeddings(), lm.get_output_embeddings()}
+
+    def search(parent: nn.Module, prefix: str) -> list[str]:
+        if parent in used:
+            return []
+        names = []
+        for name, child in parent.named_children():
+            if used.isdisjoint(child.modules()):
+                names.append(prefix + name)
+            else:
+                names += search(child, f"{prefix}{name}.")
+        return names
+
+    return search(lm, "")

@@ -5,7 +5,8 @@ Tensor names end in their shape: H heads, T tokens, D head size; the batch dimen
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -16,13 +17,14 @@ from transformers import AttentionInterface
 
 from rayft.model.gather import gather_rows
 from rayft.model.kernels import KERNELS, VarlenMetadata, repeat_kv
+from rayft.model.scored_attention import ScoreRules, attend_with_scores
 from rayft.plan.accelerators import MAX_HEAD_SIZE
 
 FLAT_ATTENTION = "rayft_flat"
 # Queries per call under a mask, so that keys which none of them sees are left out.
 _QUERY_BLOCK = 1024
-# Arguments with which a model asks for more than scaled dot products.
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+# Any other tensor among the arguments asks for more than this attention does.
+_HARMLESS_TENSORS = ("position_ids", "cache_position")
 # The relative error that a device's kernel may have in 16 bits.
 _KERNEL_TOLERANCE = 0.02
 
@@ -40,35 +42,70 @@ def flat_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
+    """Models pass their sinks under one of two names."""
     if attention_mask is not None:
         raise NotImplementedError("its attention uses a mask")
-    for name in _UNSUPPORTED:
-        if extras.get(name) is not None:
+    for name, value in extras.items():
+        if isinstance(value, Tensor) and name not in _HARMLESS_TENSORS:
             raise NotImplementedError(f"its attention uses {name}")
+    rows = len(query_1HTD)
+    if rows > 1:
+        # Inside a mixer, the sequences are the rows of a batch.
+        query_1HTD = _as_one_row(query_1HTD)
+        key_1HTD = _as_one_row(key_1HTD)
+        value_1HTD = _as_one_row(value_1HTD)
     # Under autocast, rotary embeddings leave queries and keys in fp32.
     query_1HTD = query_1HTD.to(value_1HTD.dtype)
     key_1HTD = key_1HTD.to(value_1HTD.dtype)
     num_heads = query_1HTD.shape[1]
     value_size = value_1HTD.shape[-1]
+    sinks_H = sinks if s_aux is None else s_aux
 
     sp_group = varlen.sp_group
     if sp_group:
         query_1HTD = sp_group.gather_tokens(query_1HTD, num_heads)
         key_1HTD = sp_group.gather_tokens(key_1HTD, num_heads)
         value_1HTD = sp_group.gather_tokens(value_1HTD, num_heads)
+        sinks_H = None if sinks_H is None else sp_group.own_heads(sinks_H)
     if varlen.key_indices is not None:
         key_1HTD = _select_tokens(key_1HTD, varlen.key_indices)
         value_1HTD = _select_tokens(value_1HTD, varlen.key_indices)
 
+    # Some models give their window and their chunks only through a mask, and there is none here.
+    config: Any = getattr(module, "config", None)
+    layer_type = _layer_type(module, config)
+    if layer_type == "chunked_attention":
+        varlen = varlen.in_chunks(config.attention_chunk_size, query_1HTD.device)
+    elif layer_type == "sliding_attention" and not sliding_window:
+        sliding_window = getattr(config, "sliding_window", None)
+
     value_1HTD = pad_values(value_1HTD, key_1HTD)
-    output_1THD = _attend(query_1HTD, key_1HTD, value_1HTD, varlen, dropout, scaling, sliding_window)
+    if softcap or sinks_H is not None:
+        scale = query_1HTD.shape[-1] ** -0.5 if scaling is None else scaling
+        rules = ScoreRules(scale=scale, window=sliding_window, dropout=dropout, softcap=softcap, sinks_H=sinks_H)
+        output_1THD = _each_sequence(partial(attend_with_scores, rules=rules), query_1HTD, key_1HTD, value_1HTD, varlen)
+    else:
+        output_1THD = _attend(query_1HTD, key_1HTD, value_1HTD, varlen, dropout, scaling, sliding_window)
     if output_1THD.shape[-1] != value_size:
         output_1THD = output_1THD[..., :value_size].contiguous()
     if sp_group:
         output_1THD = sp_group.gather_heads(output_1THD, num_heads)
-    return output_1THD, None
+    return output_1THD.view(rows, -1, num_heads, value_size) if rows > 1 else output_1THD, None
+
+
+def _as_one_row(states: Tensor) -> Tensor:
+    return states.transpose(0, 1).flatten(1, 2)[None]
+
+
+def _layer_type(module: torch.nn.Module | None, config: Any) -> str | None:
+    layer_types = getattr(config, "layer_types", None)
+    index = getattr(module, "layer_idx", None)
+    return layer_types[index] if layer_types and index is not None and index < len(layer_types) else None
 
 
 def _select_tokens(states_1HTD: Tensor, indices: Tensor) -> Tensor:
@@ -98,12 +135,22 @@ def _attend(
         k = repeat_kv(k, q)
         v = repeat_kv(v, q)
     options = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    return _each_sequence(partial(_attend_in_sequence, window=window, options=options), q, k, v, varlen)
+
+
+def _each_sequence(
+    attend: Callable[[Tensor, Tensor, Tensor], Iterator[Tensor]],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    varlen: VarlenMetadata,
+) -> Tensor:
     queries = q.split(varlen.lengths, dim=2)
     keys = k.split(varlen.key_lengths, dim=2)
     values = v.split(varlen.key_lengths, dim=2)
     blocks_1HTD: list[Tensor] = []
     for query, key, value in zip(queries, keys, values, strict=True):
-        blocks_1HTD.extend(_attend_in_sequence(query, key, value, window, options))
+        blocks_1HTD.extend(attend(query, key, value))
     return torch.cat([block.transpose(1, 2) for block in blocks_1HTD], dim=1)
 
 

@@ -19,6 +19,13 @@ class ModelCapabilities:
     # Whether tokens meet only in attention, which prefix sharing and sequence parallelism need.
     separable: bool = False
     has_dropout: bool = False
+    # The classes of the modules that mix tokens outside attention, and the chunks to which those pad a sequence.
+    mixers: tuple[str, ...] = ()
+    mixer_chunk: int = 1
+    # Whether text leaves some of the decoder's weights without a gradient.
+    has_unused_weights: bool = False
+    # Whether the model reports its routers' logits, from which their auxiliary loss is taken.
+    has_router_logits: bool = False
 
     @property
     def padding_free(self) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface
 
+from rayft.model.architecture import text_decoder
 from rayft.model.attention import pad_values
 from rayft.model.packed_model import decoder_layers
 from rayft.plan.candidate import FP32, HALF
@@ -129,7 +130,7 @@ def _measure(lm: Any, eager: bool) -> tuple[Footprint, ...]:
     for length in lengths:
         ids = torch.zeros(1, length, dtype=torch.long, device="meta")
         mask = torch.zeros(1, 1, length, length, dtype=torch.bfloat16, device="meta") if eager else None
-        lm.get_decoder()(input_ids=ids, position_ids=ids, attention_mask=mask, use_cache=False)
+        text_decoder(lm)(input_ids=ids, position_ids=ids, attention_mask=mask, use_cache=False)
     footprints = {kind: _fit(lengths, recorder.runs[kind], merged) for kind, merged in merged_params.items()}
     return tuple(footprints[kind] for kind in kinds)
 

@@ -46,6 +46,13 @@ class VarlenMetadata:
             self.offsets = _offsets(self.lengths, device)
             self.key_offsets = _offsets(self.key_lengths, device)
 
+    def in_chunks(self, size: int, device: torch.device) -> VarlenMetadata:
+        """For attention that stays within chunks of `size` tokens: each chunk is a sequence of its own."""
+        if self.key_indices is not None:
+            raise NotImplementedError("chunked attention cannot share a prefix")
+        lengths = [min(size, length - start) for length in self.lengths for start in range(0, length, size)]
+        return VarlenMetadata(lengths, device, self.kernel)
+
 
 def _offsets(lengths: list[int], device: torch.device) -> Tensor:
     return to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)

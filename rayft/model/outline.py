@@ -12,14 +12,16 @@ from torch import nn
 from rayft.config import Config
 from rayft.errors import InputError, first_line
 from rayft.model.adapters import make_trainable
-from rayft.model.architecture import auto_class
+from rayft.model.architecture import auto_class, layer_config
 from rayft.model.capabilities import ModelCapabilities
-from rayft.model.experts import has_separate_experts
+from rayft.model.experts import experts_per_token, has_separate_experts
 from rayft.model.footprint import measure_footprints
 from rayft.model.loading import can_recompute_some, unquantized_config
+from rayft.model.logits import logit_softcap
 from rayft.model.lora import has_only_linear_adapters
 from rayft.model.packed_model import decoder_layers
-from rayft.model.probe import probe_capabilities
+from rayft.model.probe import NotTrainable, probe_capabilities
+from rayft.model.targets import choose_targets
 from rayft.plan.shape import ModelShape
 
 
@@ -29,12 +31,26 @@ class ModelOutline:
     shape: ModelShape
     trainable_params: int
     max_length: int
+    # For the plan.
+    notes: tuple[str, ...] = ()
 
 
 def check_model(config: Config, model_config: Any, max_length: int, special_ids: list[int]) -> ModelOutline:
     model_config = unquantized_config(model_config, config.model)
-    lm = outline_model(model_config, config, special_ids)
-    capabilities = probe_capabilities(model_config, max_length, config.trust_remote_code).with_adapters_of(lm)
+    lm = _without_weights(model_config, config)
+    try:
+        capabilities = probe_capabilities(deepcopy(model_config), max_length, config.trust_remote_code)
+    except NotTrainable as reason:
+        raise _not_a_language_model(config, model_config, str(reason)) from reason
+    _check_router_loss(config, model_config, capabilities)
+    notes = []
+    if config.train_type == "lora" and config.adapt_experts != "peft":
+        notes.append(choose_targets(lm, config).description)
+    if capabilities.mixers:
+        notes.append(f"Examples are packed, and pass as the rows of a batch through {', '.join(capabilities.mixers)}.")
+    with torch.device("meta"):
+        lm = make_trainable(lm, config, special_ids)
+    capabilities = capabilities.with_adapters_of(lm)
     trainable_params = sum(parameter.numel() for parameter in lm.parameters() if parameter.requires_grad)
     shape = _read_shape(lm, config, capabilities)
     params_in_layers = shape.num_params - shape.outer_params
@@ -43,72 +59,103 @@ def check_model(config: Config, model_config: Any, max_length: int, special_ids:
             f"Most weights of {config.model} are in experts, which stay in 16 bits. Leave --quant_bits out."
         )
     return ModelOutline(
-        capabilities=capabilities, shape=shape, trainable_params=trainable_params, max_length=max_length
+        capabilities=capabilities,
+        shape=shape,
+        trainable_params=trainable_params,
+        max_length=max_length,
+        notes=tuple(notes),
     )
 
 
-def outline_model(model_config: Any, config: Config, special_ids: list[int]) -> Any:
-    """The model that `load_model` would give, with no weights: enough to refuse bad settings early."""
-    with torch.device("meta"):
-        try:
+def _without_weights(model_config: Any, config: Config) -> Any:
+    """The model on the meta device: enough to refuse bad settings early."""
+    if model_config.is_encoder_decoder:
+        raise _not_a_language_model(config, model_config, "it is an encoder-decoder")
+    try:
+        with torch.device("meta"):
             lm = auto_class(model_config).from_config(
-                deepcopy(model_config), trust_remote_code=config.trust_remote_code
+                deepcopy(model_config), attn_implementation="eager", trust_remote_code=config.trust_remote_code
             )
-        except ValueError as error:
-            raise InputError(f"{config.model} is not a causal language model: {first_line(error)}") from error
-        if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
-            raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
-        return make_trainable(lm, config, special_ids)
+    except ImportError as error:
+        raise InputError(f"{config.model} needs another package: {' '.join(str(error).split())}") from error
+    except Exception as error:  # Model code checks its config in many ways.
+        reason = f"transformers cannot build it ({first_line(error)})"
+        raise _not_a_language_model(config, model_config, reason) from error
+    if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
+        raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
+    return lm
+
+
+def _not_a_language_model(config: Config, model_config: Any, reason: str) -> InputError:
+    return InputError(
+        f"{config.model} ({model_config.model_type}) is not a causal language model that rayft can train: {reason}. "
+        "Give a model that continues a text."
+    )
+
+
+def _check_router_loss(config: Config, model_config: Any, capabilities: ModelCapabilities) -> None:
+    if config.router_aux_loss_coef and not capabilities.has_router_logits:
+        raise InputError(
+            f"{config.model} ({model_config.model_type}) has no load-balancing loss of the usual kind. "
+            "Leave --router_aux_loss_coef out."
+        )
 
 
 def _read_shape(lm: Any, config: Config, capabilities: ModelCapabilities) -> ModelShape:
     """`lm` has no weights, and has its adapters if there are any. It cannot be used afterwards."""
-    text_config = lm.config.get_text_config()
+    text_config = layer_config(lm.config)
     layers = decoder_layers(lm)
-    num_heads = getattr(text_config, "num_attention_heads", 1)
-    key_heads = getattr(text_config, "num_key_value_heads", None) or num_heads
-    head_size = getattr(text_config, "head_dim", None) or text_config.hidden_size // num_heads
+    hidden_size = _size(text_config, "hidden_size") or lm.get_input_embeddings().weight.shape[1]
+    num_heads = _size(text_config, "num_attention_heads") or 1
+    key_heads = _size(text_config, "num_key_value_heads") or num_heads
+    head_size = _size(text_config, "head_dim") or hidden_size // num_heads
     largest_layer = max(layers, key=lambda layer: _count_base_params(lm, layer), default=lm)
     module_names = [name for name, _ in largest_layer.named_modules()]
     eager = capabilities.attention == "eager"
     return ModelShape(
-        layers=len(layers) or text_config.num_hidden_layers,
-        hidden_size=text_config.hidden_size,
+        layers=len(layers) or _size(text_config, "num_hidden_layers") or 1,
+        hidden_size=hidden_size,
         vocab_size=text_config.vocab_size,
         num_heads=num_heads,
-        intermediate_size=_active_intermediate_size(text_config),
+        intermediate_size=_active_intermediate_size(text_config, hidden_size),
         query_size=num_heads * head_size,
         key_size=key_heads * head_size,
-        norm_size=_norm_size(module_names, text_config.hidden_size, (num_heads + key_heads) * head_size),
+        norm_size=_norm_size(module_names, hidden_size, (num_heads + key_heads) * head_size),
         gated_mlp=any("gate" in name for name in module_names),
         **_count_params(lm, layers, config.lora_rank),
         eager_heads=num_heads if eager else 0,
         whole_logits=not capabilities.chunked_loss,
-        has_experts=bool(getattr(text_config, "num_experts_per_tok", None)),
+        has_experts=bool(experts_per_token(text_config)),
         separate_experts=has_separate_experts(lm),
-        has_logit_softcap=bool(getattr(text_config, "final_logit_softcapping", None)),
+        has_logit_softcap=bool(logit_softcap(text_config)),
         model_type=text_config.model_type,
         padding_free=capabilities.padding_free,
         separable=capabilities.separable,
+        mixer_chunk=capabilities.mixer_chunk,
         has_dropout=capabilities.has_dropout,
-        reentrant=capabilities.separable and has_only_linear_adapters(lm) and not config.trust_remote_code,
+        reentrant=capabilities.separable
+        and has_only_linear_adapters(lm)
+        and not (config.trust_remote_code or config.router_aux_loss_coef),
         can_recompute_some=can_recompute_some(lm),
         # Last, because measuring changes the model.
         footprints=measure_footprints(lm, eager),
     )
 
 
-def _active_intermediate_size(text_config: Any) -> int:
+def _size(text_config: Any, name: str) -> int:
+    """0 if the config has none. Where it lists one for each layer, the largest."""
+    size = getattr(text_config, name, None) or 0
+    return max(size) if isinstance(size, list | tuple) else size
+
+
+def _active_intermediate_size(text_config: Any, hidden_size: int) -> int:
     """The width of the MLP that a token passes through. With experts, that is the active and the shared ones."""
-    dense = getattr(text_config, "intermediate_size", None) or getattr(text_config, "n_inner", None)
-    dense = dense or 4 * text_config.hidden_size
-    if isinstance(dense, list):
-        dense = max(dense)
-    active_experts = getattr(text_config, "num_experts_per_tok", None)
+    dense = _size(text_config, "intermediate_size") or _size(text_config, "n_inner") or 4 * hidden_size
+    active_experts = experts_per_token(text_config)
     if not active_experts:
         return dense
-    per_expert = getattr(text_config, "moe_intermediate_size", None) or dense
-    return active_experts * per_expert + getattr(text_config, "shared_expert_intermediate_size", 0)
+    per_expert = _size(text_config, "moe_intermediate_size") or dense
+    return active_experts * per_expert + _size(text_config, "shared_expert_intermediate_size")
 
 
 def _norm_size(module_names: list[str], hidden_size: int, query_and_key_size: int) -> int:

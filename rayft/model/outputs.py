@@ -17,6 +17,7 @@ from torch import Tensor
 
 from rayft.data.examples import MicroBatch
 from rayft.model.cross_entropy import LossHead
+from rayft.model.experts import Routing, load_balancing_loss
 from rayft.model.kernels import to_device
 from rayft.model.sequence_parallel import SequenceParallelGroup
 
@@ -39,6 +40,9 @@ class Outputs(Protocol):
     def sequence_logprobs(self) -> Tensor:
         """`token_logprobs`, summed for each sequence. A filler micro-batch has no sequences."""
 
+    def router_aux_sum(self) -> Tensor:
+        """Each sequence's load-balancing loss, times its number of labels. Only with router_aux_loss_coef."""
+
 
 # From outputs to a micro-batch's summed loss, and to further sums that are only reported.
 LossFunction = Callable[[Outputs, MicroBatch], tuple[Tensor, dict[str, Tensor]]]
@@ -53,6 +57,7 @@ class PackedOutputs:
     targets_L: Tensor
     sp_group: SequenceParallelGroup | None
     labels_before: int
+    routing: Routing | None = None
 
     def nll_sum(self) -> Tensor:
         if torch.is_grad_enabled():
@@ -76,6 +81,13 @@ class PackedOutputs:
         sequence_of_token = np.repeat(np.arange(len(self.batch.lengths)), self.batch.lengths)
         sequence_of_label = to_device(torch.from_numpy(sequence_of_token[self.batch.loss_mask]), logprobs.device)
         return logprobs.new_zeros(sum(self.batch.example_sizes)).index_add(0, sequence_of_label, logprobs)
+
+    def router_aux_sum(self) -> Tensor:
+        assert self.routing
+        lengths = self.batch.lengths
+        usage = self._sum_over_sp_group(self.routing.usage(len(lengths)))
+        labels = np.add.reduceat(self.batch.loss_mask, np.cumsum([0, *lengths[:-1]]), dtype=np.float32)
+        return (load_balancing_loss(usage) * to_device(torch.from_numpy(labels), usage.device)).sum()
 
     @cached_property
     def _nll_and_correct(self) -> Tensor:

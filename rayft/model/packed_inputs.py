@@ -20,6 +20,9 @@ class PackedInputs(NamedTuple):
     # For each label: the index of the token that predicts it, and its id.
     predictor_indices: np.ndarray
     targets: np.ndarray
+    # For each token of each sequence, if this rank computes it: its index in the row, and its sequence.
+    token_indices: np.ndarray
+    token_sequences: np.ndarray
     # Under sequence parallelism, how many of the micro-batch's labels are on earlier ranks.
     labels_before: int = 0
 
@@ -34,6 +37,8 @@ class PackedInputs(NamedTuple):
             key_indices=None,
             predictor_indices=labels - 1,
             targets=batch.input_ids[labels],
+            token_indices=np.arange(len(batch.input_ids)),
+            token_sequences=np.repeat(np.arange(len(batch.lengths)), batch.lengths),
         )
         return inputs._without_repeats(batch.shared) if any(batch.shared) else inputs
 
@@ -58,6 +63,7 @@ class PackedInputs(NamedTuple):
                 query_lengths.append(new_tokens)
                 key_indices.append(indices)
 
+        token_indices = np.concatenate(indices_by_sequence)
         is_new = self.position_ids >= np.repeat(shared, self.key_lengths)
         return PackedInputs(
             input_ids=self.input_ids[is_new],
@@ -65,8 +71,10 @@ class PackedInputs(NamedTuple):
             query_lengths=query_lengths,
             key_lengths=[len(indices) for indices in key_indices],
             key_indices=np.concatenate(key_indices),
-            predictor_indices=np.concatenate(indices_by_sequence)[self.predictor_indices],
+            predictor_indices=token_indices[self.predictor_indices],
             targets=self.targets,
+            token_indices=token_indices,
+            token_sequences=self.token_sequences,
         )
 
     def sliced(self, sp_rank: int, sp_size: int) -> PackedInputs:
@@ -85,5 +93,7 @@ class PackedInputs(NamedTuple):
             key_indices=None,
             predictor_indices=self.predictor_indices[is_own_label] - start,
             targets=self.targets[is_own_label],
+            token_indices=self.token_indices[start : start + size] - start,
+            token_sequences=self.token_sequences[start : start + size],
             labels_before=int(np.count_nonzero(self.predictor_indices < start)),
         )

@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.errors import first_line
-from rayft.model.architecture import auto_class
-from rayft.model.attention import FLAT_ATTENTION
+from rayft.model.architecture import auto_class, layer_config, text_decoder
 from rayft.model.capabilities import ModelCapabilities
+from rayft.model.experts import experts_per_token
+from rayft.model.leaks import first_leak
+from rayft.model.mixers import chunk_size
 from rayft.model.packed_model import PackedModel
+from rayft.model.small_copy import VOCAB_SIZE, small_copy
 from rayft.model.threads import limited_threads
 
-_VOCAB_SIZE = 96
-_WINDOW = 6
 _LENGTHS = (19, 5, 11)
 _ABSOLUTE_TOLERANCE = 1e-4
 _RELATIVE_TOLERANCE = 2e-5
-_MAX_PARAMETERS = 200_000_000
+_MOST_MIXER_CLASSES = 4
 _CPU = torch.device("cpu")
-# Upper limits for the copy. Depth and head size stay: the order of layer types and rotary settings depend on them.
-_LIMITS = {
-    **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCAB_SIZE),
-    **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "moe_intermediate_size", "n_inner", "ffn_dim"], 32),
-    **dict.fromkeys(["shared_expert_intermediate_size", "q_lora_rank", "kv_lora_rank"], 32),
-    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
-    **dict.fromkeys(["num_experts_per_tok", "linear_num_value_heads"], 2),
-    **dict.fromkeys(["n_group", "topk_group", "linear_num_key_heads"], 1),
-    **dict.fromkeys(["sliding_window", "attention_chunk_size", "window_size"], _WINDOW),
-    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
-}
-_MAX_HEADS = 2
+
+
+class NotTrainable(Exception):
+    """The model is no causal language model over text. The message says why."""
 
 
 def probe_capabilities(config: Any, max_length: int, trust_remote_code: bool = False) -> ModelCapabilities:
@@ -46,35 +42,118 @@ def probe_capabilities(config: Any, max_length: int, trust_remote_code: bool = F
         torch.manual_seed(0)
         sequences = [_random_sequence(length) for length in _LENGTHS]
         try:
-            lm = _small_copy(config, trust_remote_code)
+            lm = small_copy(config, trust_remote_code)
             stock_losses = _stock_losses(lm, sequences)
         except Exception as error:  # Any model code may fail on a config that its authors never saw.
+            _refuse_if_it_also_fails_whole(config, trust_remote_code, error)
             note = f"stock model code: a small copy did not run ({first_line(error)})"
-            return ModelCapabilities(attention="eager", chunked_loss=False, notes=(note,))
+            return ModelCapabilities(attention="eager", chunked_loss=False, notes=(note,), has_unused_weights=True)
+        if _sees_later_tokens(lm, sequences[0]):
+            raise NotTrainable("it sees the tokens that it should predict")
+        has_unused_weights = _has_unused_weights(lm, sequences[0])
 
-        notes = []
-        attention = FLAT_ATTENTION
-        problem = _mismatch(lm, sequences, stock_losses, attention) or _length_dependent_rope(config, max_length)
-        if problem:
-            notes.append(f"one example per forward pass, with stock attention: {problem}")
-            attention = "eager" if _mismatch(lm, sequences, stock_losses, "sdpa") else "sdpa"
-        separable = attention == FLAT_ATTENTION and _can_branch(lm, sequences[0])
-        has_dropout = separable and _has_dropout(lm, sequences[0])
-
-        problem = _chunked_loss_mismatch(lm, sequences, attention)
-        if problem:
-            notes.append(f"whole logits from the stock output layer: {problem}")
-        return ModelCapabilities(
-            attention=attention,
-            chunked_loss=not problem,
-            notes=tuple(notes),
+        found = _choose_attention(lm, sequences, stock_losses, _length_dependent_rope(config, max_length))
+        separable = found.padding_free and not found.mixers and _can_branch(lm, sequences[0])
+        found = replace(
+            found,
             separable=separable,
-            has_dropout=has_dropout,
+            has_dropout=separable and _has_dropout(lm, sequences[0]),
+            mixer_chunk=chunk_size(layer_config(config)) if found.mixers else 1,
+            has_unused_weights=has_unused_weights,
         )
+        problem = _chunked_loss_mismatch(lm, sequences, replace(found, chunked_loss=True))
+        if problem:
+            found = replace(found, notes=(*found.notes, f"whole logits from the stock output layer: {problem}"))
+        found = replace(found, chunked_loss=not problem)
+        return replace(found, has_router_logits=_has_router_logits(lm, sequences, found))
+
+
+def _refuse_if_it_also_fails_whole(config: Any, trust_remote_code: bool, error: Exception) -> None:
+    """The same error at the real size, without weights, is not the small copy's fault."""
+    try:
+        with torch.device("meta"):
+            lm = auto_class(config).from_config(
+                config, attn_implementation="eager", trust_remote_code=trust_remote_code
+            )
+            lm(input_ids=torch.zeros(1, _LENGTHS[0], dtype=torch.long), use_cache=False).logits[0]
+    except Exception as whole_error:
+        if str(whole_error) == str(error):
+            raise NotTrainable(f"it does not run on text alone ({first_line(error)})") from error
+
+
+def _sees_later_tokens(lm: Any, sequence: Sequence) -> bool:
+    input_ids = torch.from_numpy(sequence.input_ids).long()
+    changed = torch.cat([input_ids[:2], input_ids[2:].flip(0)])
+    before, after = (lm(input_ids=ids[None], use_cache=False).logits[0, :2] for ids in (input_ids, changed))
+    return bool((before - after).norm() > _ABSOLUTE_TOLERANCE * before.norm())
+
+
+def _has_unused_weights(lm: Any, sequence: Sequence) -> bool:
+    """Also true of a linear layer whose weight is read without a call, since its adapter would be unused."""
+    text_side = nn.ModuleList([text_decoder(lm), lm.get_input_embeddings(), lm.get_output_embeddings()])
+    uncalled = {module for module in text_side.modules() if isinstance(module, nn.Linear)}
+    hooks = [module.register_forward_hook(lambda module, *_: uncalled.discard(module)) for module in uncalled]
+    weights = [weight for weight in text_side.parameters() if weight.requires_grad]
+    try:
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(_stock_losses(lm, [sequence])[0].sum(), weights, allow_unused=True)
+    except RuntimeError as error:
+        raise NotTrainable(f"its backward pass fails ({first_line(error)})") from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return bool(uncalled) or any(gradient is None for gradient in gradients)
+
+
+def _choose_attention(
+    lm: Any, sequences: list[Sequence], stock_losses: list[Tensor], known_problem: str | None
+) -> ModelCapabilities:
+    packed = ModelCapabilities(chunked_loss=False)
+    try:
+        packed = _with_mixers(lm, sequences, packed)
+        problem = known_problem or _mismatch(lm, sequences, stock_losses, packed)
+    except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
+        problem = first_line(error)
+    if not problem:
+        return packed
+    note = f"one example per forward pass, with stock attention: {problem}"
+    alone = ModelCapabilities(attention="sdpa", chunked_loss=False, notes=(note,))
+    return replace(alone, attention="eager") if _mismatch(lm, sequences, stock_losses, alone) else alone
+
+
+def _with_mixers(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> ModelCapabilities:
+    """Adds the class of the first module that leaks, until none does."""
+    row_length = sum(len(sequence.input_ids) for sequence in sequences)
+    last = sequences[-1]
+    for _ in range(_MOST_MIXER_CLASSES + 1):
+        with _packed(lm, capabilities) as model:
+            run = partial(_nll, model)
+            leak = first_leak(lm, partial(run, sequences), partial(run, [last]), row_length, len(last.input_ids))
+        if leak is None:
+            return capabilities
+        name = type(leak).__name__
+        if name in capabilities.mixers:
+            break
+        capabilities = replace(capabilities, mixers=(*capabilities.mixers, name))
+    raise NotImplementedError(f"its {name} mixes the examples of a packed row")
+
+
+@contextmanager
+def _packed(lm: Any, capabilities: ModelCapabilities, reports_routing: bool = False) -> Iterator[PackedModel]:
+    """Afterwards `lm` is the stock model again."""
+    lm.set_attn_implementation(capabilities.attention)
+    model = PackedModel(lm, capabilities, _CPU, reports_routing=reports_routing)
+    try:
+        if lm.config.get_text_config()._attn_implementation != capabilities.attention:
+            raise NotImplementedError("its attention cannot be replaced")
+        yield model
+    finally:
+        model.mixers.remove()
+        lm.set_attn_implementation("eager")
 
 
 def _random_sequence(length: int) -> Sequence:
-    return Sequence(input_ids=torch.randint(1, _VOCAB_SIZE, (length,)).numpy(), loss_mask=np.arange(length) > 0)
+    return Sequence(input_ids=torch.randint(1, VOCAB_SIZE, (length,)).numpy(), loss_mask=np.arange(length) > 0)
 
 
 def _with_one_label(input_ids: np.ndarray, position: int) -> Sequence:
@@ -83,44 +162,6 @@ def _with_one_label(input_ids: np.ndarray, position: int) -> Sequence:
 
 def _without_labels(input_ids: np.ndarray) -> Sequence:
     return Sequence(input_ids=input_ids, loss_mask=np.zeros(len(input_ids), bool))
-
-
-def _small_config(config: Any) -> Any:
-    small = copy.deepcopy(config)
-    text_config = small.get_text_config()
-    for name in small.sub_configs:
-        tower: Any = getattr(small, name, None)
-        if tower is not text_config and hasattr(tower, "num_hidden_layers"):
-            tower.num_hidden_layers = 1
-    for name, limit in _LIMITS.items():
-        size = getattr(text_config, name, None)
-        if isinstance(size, int) and size > limit:
-            setattr(text_config, name, limit)
-    heads = getattr(text_config, "num_attention_heads", 0)
-    if heads > _MAX_HEADS:
-        text_config.hidden_size = text_config.hidden_size // heads * _MAX_HEADS
-        text_config.num_attention_heads = _MAX_HEADS
-        key_heads = getattr(text_config, "num_key_value_heads", None)
-        if key_heads:
-            # Grouped heads stay grouped.
-            text_config.num_key_value_heads = 1 if key_heads < heads else _MAX_HEADS
-    return small
-
-
-def _small_copy(config: Any, trust_remote_code: bool) -> Any:
-    small = _small_config(config)
-    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": trust_remote_code}
-    with torch.device("meta"):
-        if auto_class(small).from_config(small, **options).num_parameters() > _MAX_PARAMETERS:
-            raise ValueError("its config does not shrink")
-    lm = auto_class(small).from_config(small, **options).eval()
-    # With the usual small weights, attention is nearly uniform and adds little, and would hide
-    # a wrong position or mask.
-    std = 0.5 * lm.config.get_text_config().hidden_size ** -0.5
-    for parameter in lm.parameters():
-        if parameter.ndim == 2:
-            parameter.normal_(std=std)
-    return lm
 
 
 def _nll(model: PackedModel, sequences: list[Sequence], shared: list[int] | None = None) -> Tensor:
@@ -143,7 +184,7 @@ def _stock_losses(lm: Any, sequences: list[Sequence]) -> list[Tensor]:
 
 
 def _mismatch(
-    lm: Any, sequences: list[Sequence], stock_losses: list[Tensor], attention: str, chunked_loss: bool = False
+    lm: Any, sequences: list[Sequence], stock_losses: list[Tensor], capabilities: ModelCapabilities
 ) -> str | None:
     """Compares single tokens' losses, since errors of either sign could cancel in a sum."""
     # Pairs of a sequence and a position. A last token lies beyond the window.
@@ -151,28 +192,42 @@ def _mismatch(
     # An earlier sequence leaks most into the first label after it.
     labels.append((1, 1))
     try:
-        lm.set_attn_implementation(attention)
-        if lm.config._attn_implementation != attention:
-            return "its attention cannot be replaced"
-        model = PackedModel(lm, ModelCapabilities(attention=attention, chunked_loss=chunked_loss), _CPU)
-        for index, position in labels:
-            row = [_without_labels(sequence.input_ids) for sequence in sequences]
-            row[index] = _with_one_label(sequences[index].input_ids, position)
-            loss = _nll(model, row if model.capabilities.padding_free else [row[index]])
-            if not _is_close(loss, stock_losses[index][position - 1]):
-                return "the result would differ from the stock model's"
+        with _packed(lm, capabilities) as model:
+            for index, position in labels:
+                row = [_without_labels(sequence.input_ids) for sequence in sequences]
+                row[index] = _with_one_label(sequences[index].input_ids, position)
+                loss = _nll(model, row if capabilities.padding_free else [row[index]])
+                if not _is_close(loss, stock_losses[index][position - 1]):
+                    return "the result would differ from the stock model's"
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
         return first_line(error)
     return None
 
 
-def _chunked_loss_mismatch(lm: Any, sequences: list[Sequence], attention: str) -> str | None:
-    lm.set_attn_implementation("eager")
+def _chunked_loss_mismatch(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> str | None:
     output_layer = lm.get_output_embeddings()
     if output_layer is not None:
         # A cap on the logits only shows when they are large.
         output_layer.weight = torch.nn.Parameter(torch.randn_like(output_layer.weight))
-    return _mismatch(lm, sequences, _stock_losses(lm, sequences), attention, chunked_loss=True)
+    return _mismatch(lm, sequences, _stock_losses(lm, sequences), capabilities)
+
+
+def _has_router_logits(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> bool:
+    """Whether the model has an auxiliary loss of its own, and rayft's gives the same value."""
+    if not experts_per_token(layer_config(lm.config)):
+        return False
+    row = sequences if capabilities.padding_free else sequences[:1]
+    try:
+        expected = torch.zeros(())
+        for sequence in row:
+            input_ids = torch.from_numpy(sequence.input_ids).long()[None]
+            stock = lm(input_ids=input_ids, output_router_logits=True, use_cache=False)
+            expected += stock.aux_loss * int(sequence.loss_mask.sum())
+        with _packed(lm, capabilities, reports_routing=True) as model:
+            batch = MicroBatch.pack([Example(sequence) for sequence in row])
+            return _is_close(model.outputs(batch).router_aux_sum(), expected)
+    except Exception:  # The model can still train without it.
+        return False
 
 
 def _can_branch(lm: Any, sequence: Sequence) -> bool:
@@ -181,9 +236,9 @@ def _can_branch(lm: Any, sequence: Sequence) -> bool:
     branch = np.concatenate([sequence.input_ids[:prefix_length], sequence.input_ids[:2]])
     row = [_without_labels(sequence.input_ids), _with_one_label(branch, prefix_length + 1)]
     try:
-        model = PackedModel(lm, ModelCapabilities(chunked_loss=False), _CPU)
-        with_sharing = _nll(model, row, shared=[0, prefix_length])
-        without_sharing = _nll(model, row)
+        with _packed(lm, ModelCapabilities(chunked_loss=False)) as model:
+            with_sharing = _nll(model, row, shared=[0, prefix_length])
+            without_sharing = _nll(model, row)
     except Exception:  # The model can still run without sharing.
         return False
     return _is_close(with_sharing, without_sharing)
@@ -192,14 +247,15 @@ def _can_branch(lm: Any, sequence: Sequence) -> bool:
 def _has_dropout(lm: Any, sequence: Sequence) -> bool:
     """Of any kind, under whatever name the config has for it."""
     rng_state = torch.get_rng_state()
-    _nll(PackedModel(lm.train(), ModelCapabilities(chunked_loss=False), _CPU), [sequence])
+    with _packed(lm.train(), ModelCapabilities(chunked_loss=False)) as model:
+        _nll(model, [sequence])
     lm.eval()
     return not torch.equal(rng_state, torch.get_rng_state())
 
 
 def _length_dependent_rope(config: Any, max_length: int) -> str | None:
     """These rotary embeddings change with the longest sequence in the row, at lengths far beyond the probe's."""
-    text_config = config.get_text_config()
+    text_config = layer_config(config)
     rope = getattr(text_config, "rope_parameters", None) or {}
     by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
     for settings in [rope, *by_layer_type]:

@@ -60,6 +60,10 @@ class SequenceParallelGroup:
         bounds = [rank * num_heads // self.size for rank in range(self.size + 1)]
         return [range(start, stop) for start, stop in pairwise(bounds)]
 
+    def own_heads(self, values_H: Tensor) -> Tensor:
+        heads = self._query_heads_by_rank(len(values_H))[self.rank]
+        return values_H[heads.start : heads.stop]
+
     def gather_tokens(self, states_1HtD: Tensor, num_query_heads: int) -> Tensor:
         """All tokens, in the query heads of this rank, or in the key or value heads that those use."""
         # The query heads for each head of these states: 1 for queries, and more for grouped keys and values.

@@ -9,4 +9,4 @@ __all__ = ["Objective", "Supervised", "objective_for"]
 
 def objective_for(config: Config) -> Objective:
     """The one place where training and evaluation get their objective. No setting selects another one yet."""
-    return Supervised()
+    return Supervised(config.router_aux_loss_coef)

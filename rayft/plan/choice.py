@@ -217,12 +217,13 @@ def resolve(config: Config, plan: Plan) -> ResolvedConfig:
     return ResolvedConfig(**given | choices)
 
 
-def partitioner_for(plan: Plan, padding_free: bool, workers: int) -> Partitioner:
+def partitioner_for(plan: Plan, shape: ModelShape, workers: int) -> Partitioner:
     on_cpu = plan.accelerator == CPU.name
     return Partitioner(
         ranks=workers,
         # Off the fast path, each example runs alone.
-        micro_batch_tokens=plan.micro_batch_tokens if padding_free else 1,
+        micro_batch_tokens=plan.micro_batch_tokens if shape.padding_free else 1,
+        token_multiple=shape.mixer_chunk,
         sequence_parallel_size=plan.sequence_parallel_size,
         share_prefixes=plan.share_prefixes,
         preferred_tokens=fitting.CPU_TOKENS * plan.sequence_parallel_size if on_cpu else None,

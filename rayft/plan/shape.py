@@ -64,6 +64,7 @@ class ModelShape:
     # As in the model's `ModelCapabilities`.
     padding_free: bool = True
     separable: bool = False
+    mixer_chunk: int = 1
     has_dropout: bool = False
     # Whether a forward pass leaves the modules unchanged, so that two can run at once.
     reentrant: bool = False

@@ -35,6 +35,8 @@ def why_not_compile(config: Config, shape: ModelShape, accelerator: Accelerator,
         return "as asked"
     if not shape.padding_free or shape.separate_experts or not shape.can_recompute_some:
         return "its layers are off the fast path"
+    if config.router_aux_loss_coef:
+        return "the routers' logits are collected outside the compiler"
     if config.quant_bits:
         return "4-bit weights are unpacked outside the compiler"
     is_likely_faster = accelerator.resource == "GPU" and accelerator.bf16 and dtype != "float32"

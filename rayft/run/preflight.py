@@ -28,4 +28,4 @@ def plan_for(config: Config, outline: ModelOutline, hardware: Hardware, data: Da
     has_deepspeed = find_spec("deepspeed") is not None
     plan = choose_plan(config, outline.shape, hardware, outline.max_length, has_deepspeed, data)
     notes = [f"Off the fast path: {note}." for note in outline.capabilities.notes]
-    return replace(plan, warnings=plan.warnings + notes)
+    return replace(plan, reasons=[*plan.reasons, *outline.notes], warnings=plan.warnings + notes)

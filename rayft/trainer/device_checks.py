@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 
 from rayft.engine.collectives import first_problem, from_all_ranks
 from rayft.engine.zero import import_deepspeed
@@ -15,6 +16,8 @@ from rayft.errors import InputError, first_line
 from rayft.events import Emit, Notice
 from rayft.model.attention import varlen_mismatch
 from rayft.model.kernels import kernels_to_try
+from rayft.model.mixers import missing_kernels
+from rayft.model.packed_model import PackedModel, decoder_layers
 from rayft.plan.accelerators import MAX_HEAD_SIZE
 from rayft.trainer.job import Job
 
@@ -72,6 +75,16 @@ def agree_on_strategy(strategy: str, may_fall_back: bool, device: torch.device, 
         raise InputError(f"DeepSpeed cannot be loaded on the workers ({problem}). Use --strategy fsdp.")
     emit(Notice(f"DeepSpeed cannot be loaded on the workers ({problem}), so FSDP takes the place of {strategy}."))
     return "fsdp"
+
+
+def warn_of_missing_kernels(model: PackedModel, emit: Emit) -> None:
+    """The makers' kernels run only on GPUs. transformers uses them wherever they are installed."""
+    if model.device.type != "cuda":
+        return
+    missing = first_problem(" ".join(missing_kernels(decoder_layers(model.lm))) or None)
+    if missing and dist.get_rank() == 0:
+        slower = "Some layers run in plain PyTorch, which is right, but slower and needs more memory."
+        emit(Notice(f"{slower} For their makers' kernels, run on every node: pip install {missing}"))
 
 
 def agree_on_attention(job: Job, device: torch.device, emit: Emit) -> Attention:

@@ -32,6 +32,7 @@ from rayft.trainer.device_checks import (
     agree_on_strategy,
     check_precision,
     tune_allocator,
+    warn_of_missing_kernels,
 )
 from rayft.trainer.dry_run import advising_on_memory, compile_and_check, memory_dry_run
 from rayft.trainer.evaluator import Evaluator
@@ -71,6 +72,7 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
 
         strategy = agree_on_strategy(config.strategy, job.may_fall_back, context.device, emit)
         model = _packed_model(job, lm, attention, context.device)
+        warn_of_missing_kernels(model, emit)
         engine = build_engine(model, strategy, _engine_options(job, attention))
         if checkpoint:
             checkpoint.restore(engine, lm, shapes, context.device)
@@ -130,6 +132,7 @@ def _packed_model(job: Job, lm: Any, attention: Attention, device: torch.device)
         device=device,
         kernel=attention.kernel,
         sp_group=SequenceParallelGroup(sp_size) if sp_size > 1 else None,
+        reports_routing=isinstance(job, TrainingJob) and job.config.router_aux_loss_coef > 0,
     )
     if device.type == "cpu" and job.dtype == torch.float32 and not job.config.quant_bits:
         model.choose_cpu_products()
@@ -141,7 +144,7 @@ def _engine_options(job: Job, attention: Attention) -> EngineOptions:
     plan = job.plan
     lanes = None
     if plan.two_lanes and threads_divide_evenly():
-        partitioner = partitioner_for(plan, job.outline.capabilities.padding_free, workers=1)
+        partitioner = partitioner_for(plan, job.outline.shape, workers=1)
         lanes = replace(partitioner, share_prefixes=plan.share_prefixes and attention.can_share_prefixes)
     return EngineOptions(
         loss_function=job.objective.loss,

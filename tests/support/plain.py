@@ -1,9 +1,13 @@
 """The reference: one process, stock transformers, one example at a time. It shares no code with rayft."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 
 def encode(tokenizer, row):
@@ -14,24 +18,38 @@ def encode(tokenizer, row):
     return torch.tensor([ids]), torch.tensor([labels])
 
 
-def losses(model, tokenizer, rows):
-    """Each row's part of the mean loss over all their labels."""
+def losses(model, tokenizer, rows, from_logits=False):
+    """Each row's part of the mean loss over all their labels. Some classes' own loss does not shift the labels."""
     examples = [encode(tokenizer, row) for row in rows]
     counts = [int((labels != -100).sum()) for _, labels in examples]
     for (ids, labels), count in zip(examples, counts, strict=True):
-        yield model(input_ids=ids, labels=labels).loss * count / sum(counts)
+        if from_logits:
+            loss = F.cross_entropy(model(input_ids=ids, use_cache=False).logits[0, :-1], labels[0, 1:])
+        else:
+            loss = model(input_ids=ids, labels=labels).loss
+        yield loss * count / sum(counts)
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    """As the class that config.json names."""
+    [name] = AutoConfig.from_pretrained(folder).architectures
+    return getattr(transformers, name).from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
 
 
-def train(folder, rows, train_type, batch, rates, clip=1.0, weight_decay=0.0, targets="all-linear"):
+def logits(model):
+    with torch.no_grad():
+        return model(input_ids=torch.arange(60, 100)[None], use_cache=False).logits
+
+
+def train(folder, rows, train_type, batch, rates, clip=1.0, weight_decay=0.0, targets="all-linear", from_logits=False):
     """Trains on the rows in order, one step for each rate. Returns each step's figures, and the model."""
     tokenizer, model = AutoTokenizer.from_pretrained(folder), load(folder)
     if train_type == "lora":
         torch.manual_seed(42)
-        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=32, target_modules=targets))
+        if isinstance(targets, LoraConfig):
+            model = get_peft_model(model, replace(targets, inference_mode=False))
+        else:
+            model = get_peft_model(model, LoraConfig(r=8, lora_alpha=32, target_modules=targets))
     trained = {name: p for name, p in model.train().named_parameters() if p.requires_grad}
     exempt = {name for name in trained if "norm" in name or name.endswith("bias")}
     optimizer = torch.optim.AdamW(
@@ -44,7 +62,7 @@ def train(folder, rows, train_type, batch, rates, clip=1.0, weight_decay=0.0, ta
     steps = []
     for number, rate in enumerate(rates):
         total = 0.0
-        for loss in losses(model, tokenizer, batches[number % len(batches)]):
+        for loss in losses(model, tokenizer, batches[number % len(batches)], from_logits):
             loss.backward()
             total += loss.item()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip or float("inf"))
@@ -59,7 +77,9 @@ def train(folder, rows, train_type, batch, rates, clip=1.0, weight_decay=0.0, ta
 def assert_same_steps(metrics, wanted):
     steps = [line for line in metrics if "loss" in line]
     for name in ("loss", "grad_norm"):
-        assert [line[name] for line in steps] == pytest.approx([line[name] for line in wanted], rel=1e-4), name
+        got = [line[name] for line in steps]
+        expected = [line[name] for line in wanted]
+        assert got == pytest.approx(expected, rel=1e-4), f"{name}: {got}, not {expected}"
 
 
 def load_result(base, folder):
@@ -67,8 +87,6 @@ def load_result(base, folder):
 
 
 def assert_same_model(base, folder, wanted):
-    ids = torch.arange(60, 100)[None]
-    with torch.no_grad():
-        got, trained, start = (model(input_ids=ids).logits for model in (load_result(base, folder), wanted, load(base)))
+    got, trained, start = (logits(model) for model in (load_result(base, folder), wanted, load(base)))
     # Measured against what training changed, or an untrained model would pass.
     assert (got - trained).norm() < 1e-2 * (trained - start).norm()

@@ -1,0 +1,205 @@
+"""Which weights get an adapter.
+
+all-linear means every linear layer of the text decoder, and the matrices of its experts. It leaves out routers, the
+output layer, and the layers of a Mamba block that its kernels read directly.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rayft.errors import InputError
+from rayft.model.architecture import unused_towers
+from rayft.model.experts import router_paths, stacked_expert_weights
+
+if TYPE_CHECKING:
+    from rayft.config import Config
+
+ALL_LINEAR = "all-linear"
+# Recipes give these to mean all of attention and the MLP, also for a model that has other names for them.
+_USUAL_SEVEN = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
+# The experts' two input matrices are stored as one.
+_FUSED = "gate_up_proj"
+_FUSED_PARTS = ({"gate_proj", "up_proj"}, {"w1", "w3"})
+_EXPERT_ALIASES = {"w2": "down_proj"}
+_READ_BY_MAMBA_KERNELS = ("out_proj", "x_proj", "dt_proj", "conv1d")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    # Both as PEFT takes them: the ends of paths.
+    modules: list[str]
+    parameters: list[str]
+    # For the plan.
+    description: str
+
+    def fused_pattern(self, value: int) -> dict[str, int]:
+        """Two matrices in one get twice the rank and alpha. PEFT does the same, under this key."""
+        is_fused = any(name.endswith(_FUSED) for name in self.parameters)
+        return {rf".*\.{_FUSED}": 2 * value} if is_fused else {}
+
+
+class _Parts:
+    """The paths of a model's parts that can have an adapter, and of those that cannot."""
+
+    def __init__(self, lm: Any) -> None:
+        towers = unused_towers(lm)
+        self.modules = {path: module for path, module in lm.named_modules() if not _is_within(path, towers)}
+        self.stacked = [path for path in stacked_expert_weights(lm) if not _is_within(path, towers)]
+        self.routers = [path for path in router_paths(lm) if path in self.modules]
+        mamba_blocks = [
+            path for path, module in self.modules.items() if hasattr(module, "A_log") and hasattr(module, "D")
+        ]
+        self.in_mamba = {f"{block}.{name}" for block in mamba_blocks for name in _READ_BY_MAMBA_KERNELS}
+        self.linear = [
+            path
+            for path, module in self.modules.items()
+            if module is not lm.get_output_embeddings()
+            and path not in self.in_mamba
+            and not _is_within(path, self.routers)
+            and _is_plain_linear(module)
+        ]
+
+
+def choose_targets(lm: Any, config: Config) -> Targets:
+    parts = _Parts(lm)
+    names = config.target_modules
+    title = "Adapters"
+    if set(names) == _USUAL_SEVEN and not all(_exists(parts, name) for name in names):
+        title = "Adapters, as for all-linear, since the model has other names than the usual seven"
+        names = [ALL_LINEAR]
+    if names == [ALL_LINEAR]:
+        modules = parts.linear
+        parameters = parts.stacked
+    else:
+        modules, parameters = _named(parts, names, config)
+
+    left_out = []
+    why_no_experts = _why_no_experts(config)
+    in_experts = [path for path in modules + parameters if path in parts.stacked or re.search(r"\.experts\.", path)]
+    if config.adapt_experts != "none":
+        # Experts that are modules of their own take dropout.
+        in_experts = [path for path in in_experts if path in parts.stacked]
+    if why_no_experts and in_experts:
+        modules = [path for path in modules if path not in in_experts]
+        parameters = [path for path in parameters if path not in in_experts]
+        left_out.append(f"the routed experts ({why_no_experts})")
+    if not modules and not parameters:
+        raise InputError(f"target_modules leaves nothing of {config.model} to adapt. {_suggestion(parts)}")
+    if parts.routers and not any(_is_within(path, parts.routers) for path in modules + parameters):
+        left_out.append("routers")
+    if parts.in_mamba:
+        left_out.append("the layers that Mamba's kernels read directly")
+
+    # PEFT takes a bare name such as down_proj to mean the experts too, so there each name comes with its parent's.
+    module_names = _endings(modules, list(parts.modules), at_least=2 if parts.stacked else 1)
+    all_parameters = [name for name, _ in lm.named_parameters()]
+    parameter_names = _endings(parameters, all_parameters, at_least=2)
+    shown = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in module_names + parameter_names)
+    description = f"{title}: {', '.join(shown)}." + (f" Not adapted: {'; '.join(left_out)}." if left_out else "")
+    return Targets(modules=module_names, parameters=parameter_names, description=description)
+
+
+def _why_no_experts(config: Config) -> str | None:
+    if config.adapt_experts == "none":
+        return "as asked"
+    return "PEFT has no lora_dropout for them" if config.lora_dropout else None
+
+
+def _named(parts: _Parts, names: list[str], config: Config) -> tuple[list[str], list[str]]:
+    """The paths of the modules and of the bare weights that these names stand for."""
+    modules = []
+    parameters = []
+    for name in names:
+        # PEFT would ignore a name that matches nothing, as long as another one matches.
+        if not _exists(parts, name):
+            raise InputError(f"target_modules: {config.model} has no layer named {name!r}. {_suggestion(parts)}")
+        found = [path for path in parts.modules if _ends_with(path, name)]
+        usable = [path for path in found if path not in parts.in_mamba]
+        if found and not usable:
+            raise InputError(f"target_modules: Mamba's kernels would skip an adapter on {name}. {_suggestion(parts)}")
+        for path in usable:
+            module = parts.modules[path]
+            if path in parts.routers and hasattr(module, "weight") and type(module) is not nn.Linear:
+                parameters.append(f"{path}.weight")
+            else:
+                modules.append(path)
+        stacked = _stacked_for(parts, name)
+        if stacked and config.adapt_experts != "none":
+            _check_both_halves(name, names, stacked[0])
+        parameters += stacked
+    return modules, list(dict.fromkeys(parameters))
+
+
+def _stacked_for(parts: _Parts, name: str) -> list[str]:
+    parent, dot, last = name.rpartition(".")
+    stored_names = {last, _EXPERT_ALIASES.get(last, last)}
+    if any(last in pair for pair in _FUSED_PARTS):
+        stored_names.add(_FUSED)
+    return [path for path in parts.stacked if any(_ends_with(path, parent + dot + name) for name in stored_names)]
+
+
+def _check_both_halves(name: str, names: list[str], stacked_path: str) -> None:
+    given = {other.rpartition(".")[2] for other in names}
+    for pair in _FUSED_PARTS:
+        if stacked_path.endswith(_FUSED) and name.rpartition(".")[2] in pair and not pair <= given:
+            raise InputError(
+                f"target_modules: the experts keep {' and '.join(sorted(pair))} in one weight. "
+                "Give both, or add --adapt_experts none."
+            )
+
+
+def _exists(parts: _Parts, name: str) -> bool:
+    return any(_ends_with(path, name) for path in parts.modules) or bool(_stacked_for(parts, name))
+
+
+def suggest_targets(lm: Any) -> str:
+    return _suggestion(_Parts(lm))
+
+
+def _suggestion(parts: _Parts) -> str:
+    # PEFT may have failed after it adapted some layers. Its own modules are not targets.
+    paths = [path for path in parts.linear + parts.stacked if ".lora_" not in path]
+    names = {path.removesuffix(".base_layer").rpartition(".")[2] for path in paths}
+    return f"Give all-linear alone, or some of: {', '.join(sorted(names))}."
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Some subclasses of Linear take other shapes or return more, which an adapter would not follow."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, nn.Linear):
+        return False
+    weights = {name: weight.to("meta") for name, weight in module.named_parameters()}
+    try:
+        inputs = weights["weight"].new_empty(1, 3, module.in_features)
+        output = torch.func.functional_call(module, weights, (inputs,))
+    except Exception:  # It is the model's own code.
+        return False
+    return isinstance(output, Tensor) and output.shape == (1, 3, module.out_features)
+
+
+def _ends_with(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
+
+
+def _is_within(path: str, parents: list[str]) -> bool:
+    return f"{path}.".startswith(tuple(f"{parent}." for parent in parents))
+
+
+def _endings(chosen: list[str], everything: list[str], at_least: int) -> list[str]:
+    """For each chosen path, its shortest end that no other path has."""
+
+    def endings_of(path: str) -> list[str]:
+        names = path.split(".")
+        return [".".join(names[-count:]) for count in range(min(at_least, len(names)), len(names) + 1)]
+
+    taken = {ending for path in set(everything) - set(chosen) for ending in endings_of(path)}
+    shortest = (next((ending for ending in endings_of(path) if ending not in taken), path) for path in chosen)
+    return list(dict.fromkeys(shortest))
