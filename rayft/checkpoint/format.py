@@ -134,6 +134,11 @@ class CheckpointIndex(Run):
         return Run(**dict(self))
 
     @property
+    def shapes(self) -> dict[str, list[int]]:
+        """Of all parameters, by their stored names."""
+        return {name: shape for shard in self.shards for name, shape in shard.parameters.items()}
+
+    @property
     def resumable(self) -> bool:
         return all(len(shard.files) > 1 for shard in self.shards)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -17,8 +18,8 @@ from rayft.checkpoint.training_record import RECORD_FILE, describe_training, rea
 from rayft.config import Config
 from rayft.config.declaration import OnResume
 from rayft.config.settings import old_defaults, settings_with
-from rayft.data.tokenizer_loading import load_tokenizer
 from rayft.errors import InputError, first_line
+from rayft.model.result_files import read_chat_template
 from rayft.paths import read_path, with_absolute_paths
 
 
@@ -58,6 +59,8 @@ def _in_folder(location: str, base: str | None, trust_remote_code: bool) -> Trai
         return _checkpoint(location, _config(settings, model=base or settings["model"]))
     if _has(location, "adapter_config.json"):
         adapter = json.loads(storage.read(storage.join(location, "adapter_config.json")))
+        if adapter.get("revision") and not base:
+            settings["model_revision"] = adapter["revision"]
         return _adapter(location, _config(settings, model=base or adapter["base_model_name_or_path"]), record)
     if _has(location, "config.json"):
         config = _config(settings, model=location, model_revision=None, quant_bits=None)
@@ -89,10 +92,7 @@ def _checkpoint(location: str, config: Config) -> TrainedModel:
 
 
 def _adapter(location: str, config: Config, record: dict[str, Any]) -> TrainedModel:
-    chat_template = None
-    if _has(location, "tokenizer_config.json"):
-        own_files = Config(model=local_folder(location), trust_remote_code=config.trust_remote_code)
-        chat_template = load_tokenizer(own_files)[0].chat_template
+    chat_template = read_chat_template(Path(local_folder(location)))
     _check_base_model(location, config, record)
     return TrainedModel(kind="adapter", location=location, config=config, record=record, chat_template=chat_template)
 

@@ -21,6 +21,7 @@ from rayft.engine.base import STATE, Engine
 from rayft.engine.collectives import first_problem, from_all_ranks
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.events import Emit, Notice
+from rayft.model.renaming import names_in_model
 
 _BLOCK_BYTES = 4 << 20
 
@@ -71,6 +72,23 @@ def _fetch_file(location: str, name: str, checksum: int, scratch: Path) -> Path:
     return path
 
 
+def trainable_shapes(lm: nn.Module) -> dict[str, list[int]]:
+    """Of a model that is not sharded yet."""
+    return {name: list(weight.shape) for name, weight in lm.named_parameters() if weight.requires_grad}
+
+
+def match_parameters(index: CheckpointIndex, lm: nn.Module, shapes: dict[str, list[int]]) -> dict[str, str]:
+    """Each stored name, with its name in the model. Version 0.1 trained some models as their text-only class."""
+    names = names_in_model(lm, index.shapes)
+    stored = {names[name]: shape for name, shape in index.shapes.items()}
+    different = sorted(name for name in stored | shapes if stored.get(name) != shapes.get(name))
+    if different:
+        raise InputError(
+            f"The checkpoint holds other parameters than this model trains, such as {different[0]}. Use the same model."
+        )
+    return names
+
+
 @dataclass(frozen=True)
 class FetchedCheckpoint:
     """A checkpoint that all ranks found intact. This rank's shards are in the local `folder`."""
@@ -80,10 +98,8 @@ class FetchedCheckpoint:
 
     def restore(self, engine: Engine, lm: nn.Module, shapes: dict[str, list[int]], device: torch.device) -> None:
         """`shapes` are those of the trainable parameters. The rank that has read a shard broadcasts it."""
-        shards = self.index.shards
-        if {name: shape for shard in shards for name, shape in shard.parameters.items()} != shapes:
-            raise InputError("The checkpoint holds other parameters than this model trains. Use the same model.")
-        for number, shard in enumerate(shards):
+        names = match_parameters(self.index, lm, shapes)
+        for number, shard in enumerate(self.index.shards):
             reader = number % dist.get_world_size()
             tensors: dict[str, Tensor] = {}
             if dist.get_rank() == reader:
@@ -95,7 +111,7 @@ class FetchedCheckpoint:
                     empty = torch.empty([] if part == "step" else shape)
                     state[part] = tensors.pop(tensor_key(name, part), empty).to(device)
                     dist.broadcast(state[part], reader)
-                engine.set_state(lm.get_parameter(name), state)
+                engine.set_state(lm.get_parameter(names[name]), state)
 
 
 @contextmanager

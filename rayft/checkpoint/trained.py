@@ -8,19 +8,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from peft import PeftModel
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import GenerationConfig
 
 from rayft import storage
 from rayft.checkpoint.format import CheckpointIndex
-from rayft.checkpoint.reading import verified_file
+from rayft.checkpoint.reading import match_parameters, trainable_shapes, verified_file
 from rayft.config import Config
-from rayft.errors import InputError, first_line
+from rayft.errors import InputError
+from rayft.model.adapter_loading import AdapterMismatch, load_adapter
 from rayft.model.adapters import make_trainable
-from rayft.model.export import with_stop_ids
 from rayft.model.loading import load_base
+from rayft.model.result_files import with_stop_ids
 
 
 @cache
@@ -37,13 +37,14 @@ def local_folder(location: str) -> str:
     return _scratch(location).name
 
 
-def checkpoint_weights(location: str, index: CheckpointIndex) -> dict[str, Tensor]:
+def checkpoint_weights(location: str, index: CheckpointIndex, names: dict[str, str]) -> dict[str, Tensor]:
+    """By their names in the model. `names` gives that for each stored name."""
     weights: dict[str, Tensor] = {}
     scratch = Path(_scratch(location).name)
     for shard in index.shards:
         path = verified_file(location, shard.weights_file, shard.files[shard.weights_file], scratch)
         with safe_open(path, "pt") as file:
-            weights |= {name: file.get_tensor(name) for name in shard.parameters}
+            weights |= {names[name]: file.get_tensor(name) for name in shard.parameters}
     return weights
 
 
@@ -78,16 +79,18 @@ class TrainedModel:
         if Path(folder, "generation_config.json").exists():
             lm.generation_config = GenerationConfig.from_pretrained(folder)
         try:
-            return PeftModel.from_pretrained(lm, folder, torch_device="cpu")
-        except (OSError, RuntimeError, SafetensorError, ValueError) as error:
-            problem = f"The adapter {self.location} does not load on {self.config.model}: {first_line(error)}"
-            raise InputError(problem) from error
+            return load_adapter(lm, folder)
+        except AdapterMismatch as error:
+            problem = f"The adapter {self.location} does not load on {self.config.model}: {str(error).rstrip('.')}."
+            cure = "Give the model that it was trained from as --base_model, and check that its files are whole."
+            raise InputError(f"{problem}\n{cure}") from error
 
     def _with_checkpoint(self, lm: Any) -> Any:
         location = storage.on_this_node(self.location)
         index = CheckpointIndex.read(location)
         lm = make_trainable(lm, self.config, index.special_ids)
-        for name, weight in checkpoint_weights(location, index).items():
+        names = match_parameters(index, lm, trainable_shapes(lm))
+        for name, weight in checkpoint_weights(location, index, names).items():
             lm.get_parameter(name).data = weight
         lm.generation_config.eos_token_id = with_stop_ids(lm.generation_config, index.stop_ids)
         return lm

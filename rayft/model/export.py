@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,16 +14,22 @@ from typing import Any
 import torch
 from peft import PeftModel
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rayft.errors import TrainingError
+from rayft.model.base_files import copy_base_files, update_json
+from rayft.model.result_files import complete_tokenizer, update_chat_template, update_config, update_generation_config
+from rayft.model.stored_weights import StoredWeights
 
 # A model is written in about this many pieces, one file each, within these limits in bytes.
 _PIECES = 16
 SMALLEST_PIECE = 32 * 2**20
 _LARGEST_PIECE = 4 * 2**30
 _NO_SHARD_LIMIT = 2**62
+_LENGTH_BYTES = 8
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -37,31 +42,37 @@ def _layer_of(parameter_name: str) -> str:
     return re.sub(r"(\.\d+)\..*", r"\1", parameter_name)
 
 
-def with_stop_ids(generation: Any, stop_ids: list[int]) -> list[int] | None:
-    """`stop_ids`, and then the other tokens at which these generation settings stop."""
-    known = generation.eos_token_id
-    if isinstance(known, int):
-        known = [known]
-    elif known is None:
-        known = []
-    return list(dict.fromkeys([*stop_ids, *known])) or None
+def _in_pieces(sizes: dict[str, int], limit: float) -> list[list[str]]:
+    """The names in each file. A layer stays whole, since transformers may join or split its tensors as it saves."""
+    pieces: list[list[str]] = []
+    for _, names_in_layer in groupby(sizes, key=_layer_of):
+        if not pieces or sum(sizes[name] for name in pieces[-1]) >= limit:
+            pieces.append([])
+        pieces[-1].extend(names_in_layer)
+    return pieces
 
 
 class Exporter:
     """Made before the model is sharded, while it still shows the shapes and the weights that training starts from."""
 
-    def __init__(self, lm: Any, dtype: torch.dtype, must_change: bool) -> None:
+    def __init__(self, lm: Any, dtype: torch.dtype, must_change: bool, base: Path | None = None) -> None:
+        """`base` holds the base model's files. The default is the folder that `lm` was loaded from."""
         self.lm = lm
         self.is_adapter = isinstance(lm, PeftModel)
         self.dtype = torch.float32 if self.is_adapter else dtype
+        self._base = base or Path(lm.config.name_or_path)
+        self._stored = None if self.is_adapter else StoredWeights(self._base, lm)
+        self._adapter_loader = _adapter_loader(lm.get_base_model()) if self.is_adapter else {}
         self.shapes: dict[str, torch.Size] = {}
         self.checksums: dict[str, int] = {}
         for name, parameter in lm.named_parameters():
             if self.is_adapter and not parameter.requires_grad:
                 continue
             self.shapes[name] = parameter.shape
-            if must_change:
-                self.checksums[name] = _checksum(parameter.to(self.dtype))
+            # Frozen weights do not count: an engine may round them.
+            if must_change and parameter.requires_grad:
+                self.checksums[name] = _checksum(self._cast(name, parameter))
+        self._has_changed = not must_change
 
     def save(
         self, gather: Callable[[Tensor], Tensor], folder: Path | None, tokenizer: Any, stop_ids: list[int]
@@ -73,15 +84,19 @@ class Exporter:
             for name in self.shapes:
                 self._check_shape(name, gather(parameters[name]))
             return
-        self._write_weights(gather, folder)
+        if self._stored:
+            self._write_model(gather, folder, self._stored)
+        else:
+            self._write_adapter(gather, folder)
+        if not self._has_changed:
+            raise TrainingError("Training changed no weight. Raise --learning_rate, or train for more steps.")
+
+        copy_base_files(self._base, folder, tokenizer, with_config=not self.is_adapter)
         if not self.is_adapter:
-            # transformers would record the dtype of the live model, which may be the fp32 master copy.
-            self.lm.config.dtype = self.dtype
-            self.lm.config.get_text_config().dtype = self.dtype
-            self.lm.config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        self._generation_config(stop_ids).to_json_file(folder / "generation_config.json")
-        verify_weights(folder, self._num_params)
+            update_config(folder, self.lm.config, self.dtype)
+        complete_tokenizer(folder, tokenizer)
+        update_chat_template(folder, tokenizer.chat_template)
+        update_generation_config(folder, self.lm.generation_config, stop_ids)
 
     @property
     def _num_params(self) -> int:
@@ -92,69 +107,98 @@ class Exporter:
         if gathered.shape != expected:
             raise TrainingError(f"{name} came back with shape {tuple(gathered.shape)}, not {tuple(expected)}.")
 
-    def _write_weights(self, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
-        parameters = dict(self.lm.named_parameters())
-        pieces = self._pieces()
-        weight_map: dict[str, str] = {}
-        changed = False
-        for number, names in enumerate(pieces, start=1):
-            weights = {}
-            for name in names:
-                gathered = gather(parameters[name])
-                self._check_shape(name, gathered)
-                weights[name] = gathered.detach().to("cpu", self.dtype).contiguous()
-                changed = changed or _checksum(weights[name]) != self.checksums.get(name)
-            if self.is_adapter:
-                self.lm.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
-                continue
-            if number == 1:
-                weights.update(self._buffers())
-            file = f"model-{number:05}-of-{len(pieces):05}.safetensors" if len(pieces) > 1 else "model.safetensors"
-            for stored_name in self._write_piece(weights, folder / file):
-                weight_map[stored_name] = file
-        if not changed:
-            raise TrainingError("Training changed no weight. Raise --learning_rate, or train for more steps.")
-        if len(pieces) > 1:
-            index = {"metadata": {"total_size": self._num_params * self.dtype.itemsize}, "weight_map": weight_map}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    def _cast(self, name: str, weight: Tensor) -> Tensor:
+        weight = weight.detach().cpu()
+        return self._stored.cast(name, weight, self.dtype) if self._stored else weight.to(self.dtype)
 
-    def _pieces(self) -> list[list[str]]:
-        """The names in each file. A layer stays whole, since transformers may join or split its tensors as it saves."""
-        if self.is_adapter:
-            return [list(self.shapes)]
-        sizes = {name: shape.numel() * self.dtype.itemsize for name, shape in self.shapes.items()}
-        limit = min(_LARGEST_PIECE, max(SMALLEST_PIECE, sum(sizes.values()) / _PIECES))
-        pieces: list[list[str]] = [[]]
-        for _, names_in_layer in groupby(sizes, key=_layer_of):
-            if sum(sizes[name] for name in pieces[-1]) >= limit:
-                pieces.append([])
-            pieces[-1].extend(names_in_layer)
-        return pieces
+    def _gather_piece(self, gather: Callable[[Tensor], Tensor], names: Iterable[str]) -> dict[str, Tensor]:
+        parameters = dict(self.lm.named_parameters())
+        weights = {}
+        for name in names:
+            gathered = gather(parameters[name])
+            self._check_shape(name, gathered)
+            weights[name] = self._cast(name, gathered).contiguous()
+            if not self._has_changed and name in self.checksums:
+                self._has_changed = _checksum(weights[name]) != self.checksums[name]
+        return weights
+
+    def _write_adapter(self, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
+        weights = self._gather_piece(gather, self.shapes)
+        self.lm.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+        update_json(folder / "adapter_config.json", self._adapter_loader)
+        verify_weights(folder, self._num_params)
+
+    def _write_model(self, gather: Callable[[Tensor], Tensor], folder: Path, stored: StoredWeights) -> None:
+        numels = {name: shape.numel() for name, shape in self.shapes.items()}
+        piece_bytes = min(_LARGEST_PIECE, max(SMALLEST_PIECE, self._num_params * self.dtype.itemsize / _PIECES))
+        pieces = _in_pieces(numels, piece_bytes / self.dtype.itemsize)
+        ignored_pieces = _in_pieces(stored.ignored_sizes(), piece_bytes / self.dtype.itemsize)
+        paths = _piece_paths(folder, len(pieces) + len(ignored_pieces))
+
+        for number, names in enumerate(pieces):
+            weights = self._gather_piece(gather, names)
+            if number == 0:
+                weights.update(self._buffers())
+            self._write_piece(weights, paths[number])
+        # Before the ignored tensors are there, which could hide that a weight is missing.
+        verify_weights(folder, self._num_params)
+
+        written = _weight_map(paths[: len(pieces)])
+        for names, path in zip(ignored_pieces, paths[len(pieces) :], strict=True):
+            weights = {name: stored.read_ignored(name, self.dtype) for name in names if name not in written}
+            save_file(weights, path, metadata={"format": "pt"})
+        if len(paths) > 1:
+            total_size = sum(map(_tensor_bytes, paths))
+            index = {"metadata": {"total_size": total_size}, "weight_map": _weight_map(paths)}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     def _buffers(self) -> dict[str, Tensor]:
         parameters = dict(self.lm.named_parameters(remove_duplicate=False))
         return {name: tensor.cpu() for name, tensor in self.lm.state_dict().items() if name not in parameters}
 
-    def _write_piece(self, weights: dict[str, Tensor], path: Path) -> list[str]:
-        """Through transformers, which gives the tensors their stored names. Returns those."""
+    def _write_piece(self, weights: dict[str, Tensor], path: Path) -> None:
+        """Through transformers, which gives the tensors their stored names."""
         # transformers refuses to save some generation settings that it loads, which would fail after hours of training.
         generation = self.lm.generation_config
         self.lm.generation_config = GenerationConfig()
         with TemporaryDirectory(dir=path.parent) as scratch:
             self.lm.save_pretrained(scratch, state_dict=weights, max_shard_size=_NO_SHARD_LIMIT)
             Path(scratch, "model.safetensors").rename(path)
-            for remote_code in Path(scratch).glob("*.py"):
-                remote_code.replace(path.with_name(remote_code.name))
         self.lm.generation_config = generation
-        with safe_open(path, "pt") as file:
-            return list(file.keys())
 
-    def _generation_config(self, stop_ids: list[int]) -> Any:
-        generation = copy.deepcopy(self.lm.generation_config)
-        generation.eos_token_id = with_stop_ids(generation, stop_ids)
-        # With this mark, transformers may rebuild the settings from config.json.
-        generation._from_model_config = False
-        return generation
+
+def _adapter_loader(lm: Any) -> dict[str, Any]:
+    """The settings in adapter_config.json that make PEFT's automatic loaders build the class that was trained.
+
+    For the task CAUSAL_LM, they build a multimodal model's text-only class, which has other names, or they fail.
+    """
+    model_class = type(lm)
+    is_causal_class = model_class.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if is_causal_class or not model_class.__module__.startswith("transformers."):
+        return {}
+    auto_mapping = {"base_model_class": model_class.__name__, "parent_library": model_class.__module__}
+    return {"task_type": None, "auto_mapping": auto_mapping}
+
+
+def _piece_paths(folder: Path, count: int) -> list[Path]:
+    if count == 1:
+        return [folder / "model.safetensors"]
+    return [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def _weight_map(paths: list[Path]) -> dict[str, str]:
+    weight_map: dict[str, str] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            weight_map |= dict.fromkeys(file.keys(), path.name)
+    return weight_map
+
+
+def _tensor_bytes(path: Path) -> int:
+    """A safetensors file is the length of its header, the header, and the tensors."""
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    return path.stat().st_size - _LENGTH_BYTES - header_bytes
 
 
 def verify_weights(folder: Path, expected: int) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
     """The plain model, whose weights stay as they are, and a function that gives the merged value of each."""
+    was_tied = _is_tied(adapted.get_base_model())
     _untie_if_adapted(adapted)
     adapters: dict[nn.Module, list[Any]] = defaultdict(list)
     for module in adapted.modules():
@@ -30,7 +31,12 @@ def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
             merged.update(_merge_layer(layer, adapters[layer]))
         return merged.pop(parameter, parameter)
 
-    return adapted.unload(), merged_value
+    lm = adapted.unload()
+    # Also where the adapter holds a whole copy of one side, as PEFT's modules_to_save does.
+    if was_tied and not _is_tied(lm):
+        lm.config.tie_word_embeddings = False
+        lm.config.get_text_config().tie_word_embeddings = False
+    return lm, merged_value
 
 
 def _merge_layer(layer: nn.Module, adapters: list[Any]) -> dict[Tensor, Tensor]:
@@ -58,8 +64,14 @@ def _untie_if_adapted(adapted: Any) -> None:
     output_layer = _innermost_layer(output_layer)
     if embeddings.weight is output_layer.weight:
         output_layer.weight = nn.Parameter(output_layer.weight.data)
-        lm.config.tie_word_embeddings = False
-        lm.config.get_text_config().tie_word_embeddings = False
+
+
+def _is_tied(lm: Any) -> bool:
+    output_layer = lm.get_output_embeddings()
+    if output_layer is None:
+        return False
+    output_weights = set(output_layer.parameters())
+    return any(weight in output_weights for weight in lm.get_input_embeddings().parameters())
 
 
 def _innermost_layer(wrapped: nn.Module) -> Any:

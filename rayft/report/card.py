@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import re
+from types import SimpleNamespace
 from typing import Any
 
 import yaml
 
 from rayft import storage
+from rayft.model.architecture import auto_class
+
+MERGE_FOR_VLLM = (
+    "vLLM does not load an adapter that trains special tokens. To serve it there, use `rayft export --merge`."
+)
 
 
 def write_card(folder: str, record: dict[str, Any]) -> None:
     """`record` is the content of training.json."""
     is_adapter = storage.exists(storage.join(folder, "adapter_config.json"))
+    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else _model_loader(folder)
     parts = [
         _front_matter(record, is_adapter),
-        _introduction(record, is_adapter),
+        _introduction(record, is_adapter, loader),
         _section("Base model", {"name": record["base_model"]}),
     ]
     if record["system"]:
@@ -38,15 +46,24 @@ def _front_matter(record: dict[str, Any], is_adapter: bool) -> str:
     return f"---\n{yaml.safe_dump(metadata)}---"
 
 
-def _introduction(record: dict[str, Any], is_adapter: bool) -> str:
+def _model_loader(folder: str) -> str:
+    """From the file alone, since building the config could run the model's own code."""
+    settings = json.loads(storage.read(storage.join(folder, "config.json")))
+    model_config = SimpleNamespace(**{"architectures": None, "model_type": None} | settings)
+    return f"transformers.{auto_class(model_config).__name__}"
+
+
+def _introduction(record: dict[str, Any], is_adapter: bool, loader: str) -> str:
     kind = "LoRA adapter" if is_adapter else "model"
-    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
     system_prompt = ", and the system prompt below" if record["system"] else ""
-    return (
+    text = (
         f"# A fine-tuned {kind}\n\n"
         f"It was trained with rayft, and loads with `{loader}`. "
         f"Use the chat template and the generation settings in this folder{system_prompt}."
     )
+    if is_adapter and record["settings"].get("train_special_tokens"):
+        text += f"\n\n{MERGE_FOR_VLLM}"
+    return text
 
 
 def _section(title: str, values: dict[str, Any]) -> str:

@@ -17,10 +17,11 @@ from rayft.checkpoint.training_record import write_record
 from rayft.config import Config
 from rayft.data.tokenizer_loading import load_tokenizer
 from rayft.errors import InputError
+from rayft.model.base_files import fetch_base_folder
 from rayft.model.export import Exporter
 from rayft.model.merging import merging
 from rayft.paths import write_path, writing
-from rayft.report.card import write_card
+from rayft.report.card import MERGE_FOR_VLLM, write_card
 from rayft.report.console import Console
 
 ExportKind = Literal["adapter", "merged model", "model"]
@@ -79,11 +80,14 @@ def _save(trained: TrainedModel, output_dir: str, merge: bool, dtype_name: str |
     elif isinstance(model, PeftModel):
         kind = "adapter"
         model.active_peft_config.base_model_name_or_path = storage.as_shipped(trained.config.model)
+        model.active_peft_config.revision = trained.config.model_revision
+        if getattr(model.active_peft_config, "trainable_token_indices", None):
+            console.warn(MERGE_FOR_VLLM)
         # Exporter saves an adapter's trainable parameters, and this makes them trainable.
         model.set_adapter(model.active_adapter)
 
     dtype = getattr(torch, dtype_name) if dtype_name else model.dtype
-    exporter = Exporter(model, dtype, must_change=False)
+    exporter = Exporter(model, dtype, must_change=False, base=fetch_base_folder(trained.base))
     with storage.staged_folder(output_dir) as folder:
         exporter.save(gather, folder, tokenizer, stop_ids=[])
         if trained.record:

@@ -23,6 +23,7 @@ from rayft.paths import moved_output_notice, with_absolute_paths, writing
 from rayft.plan.accelerators import Hardware
 from rayft.plan.choice import resolve
 from rayft.plan.step_size import estimate_steps, resolve_steps
+from rayft.report.card import MERGE_FOR_VLLM
 from rayft.report.console import Console
 from rayft.report.diagnostics import diagnose
 from rayft.report.history import History
@@ -212,6 +213,8 @@ def _probable_mistakes(config: ResolvedConfig, steps: int) -> Iterator[str]:
         yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
     if config.eval_steps and not config.validates:
         yield "eval_steps has no effect without --val_dataset or --split_dataset_ratio."
+    if config.train_special_tokens and config.train_type == "lora":
+        yield MERGE_FOR_VLLM
 
 
 @contextmanager

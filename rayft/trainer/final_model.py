@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from contextlib import nullcontext
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,11 +16,22 @@ from rayft.checkpoint.trained import checkpoint_weights
 from rayft.checkpoint.writing import storing
 from rayft.engine.base import Engine
 from rayft.events import Emit, Notice, Phase
+from rayft.model.base_files import fetch_base_folder
 from rayft.model.export import Exporter
+from rayft.model.renaming import names_in_model
 from rayft.trainer.job import TrainingJob
 
 # How long the driver may take to commit a checkpoint whose files are all in place.
 _COMMIT_SECONDS = 120
+
+
+def make_exporter(job: TrainingJob, lm: Any) -> Exporter:
+    """Before training, so that a file of the base model that cannot be fetched costs no work."""
+    if job.config.train_type == "lora":
+        lm.active_peft_config.revision = job.config.model_revision or None
+    if dist.get_rank() != 0:
+        return Exporter(lm, job.dtype, must_change=False)
+    return Exporter(lm, job.dtype, must_change=True, base=fetch_base_folder(job.config))
 
 
 def save_final_model(
@@ -53,6 +65,7 @@ def _best_weights(output_dir: str, state: TrainerState, lm: nn.Module, emit: Emi
     while not storage.exists(storage.join(location, INDEX_FILE)) and time.monotonic() < deadline:
         time.sleep(0.2)
     with storing(location):
-        weights = checkpoint_weights(location, CheckpointIndex.read(location))
+        index = CheckpointIndex.read(location)
+        weights = checkpoint_weights(location, index, names_in_model(lm, index.shapes))
     emit(BestStepChosen(step=state.best_step))
     return {lm.get_parameter(name): weight for name, weight in weights.items()}

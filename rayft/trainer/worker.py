@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rayft import storage
 from rayft.checkpoint.format import TrainerState
-from rayft.checkpoint.reading import fetch_newest_checkpoint
+from rayft.checkpoint.reading import fetch_newest_checkpoint, trainable_shapes
 from rayft.checkpoint.writing import CheckpointWriter
 from rayft.data.examples import Cursor
 from rayft.data.rejects import RowStats
@@ -19,7 +19,6 @@ from rayft.engine.base import EngineOptions
 from rayft.engine.frozen import FrozenModel
 from rayft.engine.lanes import threads_divide_evenly
 from rayft.events import Emit, Notice, Phase, Running
-from rayft.model.export import Exporter
 from rayft.model.loading import load_model
 from rayft.model.packed_model import PackedModel
 from rayft.model.sequence_parallel import SequenceParallelGroup
@@ -36,7 +35,7 @@ from rayft.trainer.device_checks import (
 )
 from rayft.trainer.dry_run import advising_on_memory, compile_and_check, memory_dry_run
 from rayft.trainer.evaluator import Evaluator
-from rayft.trainer.final_model import save_final_model
+from rayft.trainer.final_model import make_exporter, save_final_model
 from rayft.trainer.job import EvaluationJob, Job, TrainingJob, WorkerContext
 from rayft.trainer.trainer import Trainer
 
@@ -67,8 +66,8 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
         emit(Phase("loading the model"))
         lm = _load_trainable_model(job, emit)
         # Both need the parameters as they are before sharding.
-        exporter = Exporter(lm, job.dtype, must_change=dist.get_rank() == 0)
-        shapes = {name: list(weight.shape) for name, weight in lm.named_parameters() if weight.requires_grad}
+        exporter = make_exporter(job, lm)
+        shapes = trainable_shapes(lm)
 
         strategy = agree_on_strategy(config.strategy, job.may_fall_back, context.device, emit)
         model = _packed_model(job, lm, attention, context.device)

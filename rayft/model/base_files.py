@@ -1,0 +1,134 @@
+"""Finds the base model's files that are no weights, and copies them as they are.
+
+Saving them anew would give the formats of this version of transformers, which other versions and tools misread.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from transformers.dynamic_module_utils import get_relative_imports
+
+from rayft import storage
+from rayft.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from rayft.config import Config
+
+_TOKENIZER_AND_PROCESSOR_FILES = [
+    "tokenizer.json",
+    "tokenizer.*.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "tokenizer.model.v*",
+    "*.tiktoken",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "*_tokenizer_config.json",
+    # A processor keeps each further tokenizer in a folder.
+    "*_tokenizer/*.json",
+    "*_tokenizer/*.txt",
+    "*_tokenizer/*.model",
+]
+CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+
+_logger = logging.getLogger(__name__)
+
+
+def fetch_base_folder(config: Config) -> Path:
+    """The local folder of a model that was just loaded. Loading fetches only some of a hub model's files."""
+    location = storage.on_this_node(config.model)
+    if os.path.isdir(location):
+        return Path(location)
+    revision = config.model_revision or None
+    patterns = [*_TOKENIZER_AND_PROCESSOR_FILES, CONFIG_FILE, GENERATION_FILE, "*.py"]
+    try:
+        return Path(snapshot_download(location, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # Each version of the hub's client has other errors for a hub that does not answer.
+        cached_config = try_to_load_from_cache(location, CONFIG_FILE, revision=revision)
+        if not isinstance(cached_config, str):
+            raise InputError(f"Cannot fetch the files of {location}: {first_line(error)}") from error
+        _logger.warning("The result gets only the cached files of %s: %s", location, first_line(error))
+        return Path(cached_config).parent
+
+
+def copy_base_files(base: Path, folder: Path, tokenizer: Any, *, with_config: bool) -> None:
+    """The tokenizer's, the processor's and the generation settings, and the Python code that these name."""
+    patterns = [*_TOKENIZER_AND_PROCESSOR_FILES, *tokenizer.vocab_files_names.values(), GENERATION_FILE]
+    if with_config:
+        patterns.append(CONFIG_FILE)
+    paths = {path for pattern in patterns for path in base.glob(pattern) if path.is_file()}
+    settings_files = [path for path in paths if path.name.endswith("config.json")]
+    for path in paths | _remote_code(base, settings_files):
+        target = folder / path.relative_to(base)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Only the content: the hub's cache holds links, and its files may be read-only.
+        shutil.copyfile(path, target)
+
+
+def _remote_code(base: Path, settings_files: Iterable[Path]) -> set[Path]:
+    """The modules that an `auto_map` names, and all that they import. Other scripts in the folder are not needed."""
+    waiting = [(base, module) for path in settings_files for module in _auto_map_modules(read_json(path))]
+    found: set[Path] = set()
+    while waiting:
+        package, module = waiting.pop()
+        for path in _module_files(package, module):
+            if path.is_relative_to(base) and path.is_file() and path not in found:
+                found.add(path)
+                waiting += [(path.parent, imported) for imported in get_relative_imports(path)]
+    return found
+
+
+def _module_files(package: Path, module: str) -> list[Path]:
+    """Where `from .MODULE import ...` may lead. Each further dot at the start goes one folder up."""
+    while module.startswith("."):
+        package = package.parent
+        module = module.removeprefix(".")
+    path = package / module.replace(".", "/")
+    return [path.with_name(f"{path.name}.py"), path / "__init__.py"]
+
+
+def _auto_map_modules(settings: dict[str, Any]) -> list[str]:
+    auto_map = settings.get("auto_map") or {}
+    # A tokenizer has a list: its slow class and its fast one.
+    entries = list(auto_map.values()) if isinstance(auto_map, dict) else [auto_map]
+    classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry])]
+    # "org/repo--module.Class" is code in another repository.
+    modules = [name.rpartition(".")[0] for name in classes if name and "--" not in name]
+    for part in settings.values():
+        if isinstance(part, dict):
+            modules += _auto_map_modules(part)
+    return modules
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A missing file counts as empty."""
+    if not path.is_file():
+        return {}
+    try:
+        return json.loads(path.read_text("utf-8"))
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {first_line(error)}. Repair or remove it.") from None
+
+
+def update_json(path: Path, changes: dict[str, Any]) -> None:
+    """The file stays the same to the byte if it already has these values."""
+    content = read_json(path)
+    if content | changes != content:
+        text = json.dumps(content | changes, indent=2, ensure_ascii=False)
+        path.write_text(text + "\n", "utf-8")

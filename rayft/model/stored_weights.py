@@ -1,0 +1,139 @@
+"""What the base model's files hold, and the loaded model does not: ignored tensors, and the last digits of some."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from zipfile import is_zipfile
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from rayft.model.base_files import CONFIG_FILE, read_json
+
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+# The last part of the name of a tensor that belongs to a quantized format.
+_QUANTIZED_PART = re.compile(r"(_blocks|_scales|_scale_inv|(weight|input|activation|\.[qkv])_scale|\.qscale_\w+)$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredTensor:
+    # None for any dtype but a float of 16 bits or more.
+    float_dtype: torch.dtype | None
+    numel: int
+    read: Callable[[], Tensor]
+
+
+class StoredWeights:
+    """Made before the model is sharded, which changes the names of its classes. The files stay open from then on."""
+
+    def __init__(self, folder: Path, lm: Any) -> None:
+        settings = read_json(folder / CONFIG_FILE)
+        self._tensors = dict(_list_tensors(folder, settings))
+        self._is_quantized = _has_quantization_config(settings)
+        sizes: Counter[torch.dtype | None] = Counter()
+        for tensor in self._tensors.values():
+            sizes[tensor.float_dtype] += tensor.numel
+        self._main_dtype = max(_FLOATS.values(), key=lambda dtype: sizes[dtype])
+
+        self._ignored: list[str] = []
+        # The stored names of the weights that have more digits than most, by their names in the model.
+        self._precise: dict[str, str] = {}
+        for stored_name, name, is_converted in _names_in_model(lm, list(self._tensors)):
+            if name is None:
+                self._ignored.append(stored_name)
+            elif not is_converted and self._is_precise(stored_name):
+                self._precise[name] = stored_name
+
+    def _is_precise(self, stored_name: str) -> bool:
+        """The makers of a 16-bit model keep a few weights in fp32, such as the decay rates of linear attention."""
+        return self._tensors[stored_name].float_dtype == torch.float32 and self._main_dtype.itemsize == 2
+
+    def cast(self, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """A weight of the model as the result stores it."""
+        if not weight.is_floating_point():
+            return weight
+        if name not in self._precise:
+            return weight.to(dtype)
+        stored = self._tensors[self._precise[name]].read()
+        # Loading may have rounded it. If that is the only change, the result gets the original.
+        is_untrained = any(torch.equal(stored.to(rounding), weight) for rounding in (weight.dtype, self._main_dtype))
+        return stored.clone() if is_untrained else weight.float()
+
+    def ignored_sizes(self) -> dict[str, int]:
+        """The tensors that transformers skips and servers may use, such as layers for multi-token prediction."""
+        names = [name for name in self._ignored if not self._is_quantized_part(name)]
+        return {name: self._tensors[name].numel for name in sorted(names)}
+
+    def _is_quantized_part(self, name: str) -> bool:
+        if not self._is_quantized:
+            return False
+        weight = self._tensors.get(name.removesuffix(".scale") + ".weight")
+        scales_a_weight = name.endswith(".scale") and weight is not None and weight.float_dtype is None
+        return scales_a_weight or bool(_QUANTIZED_PART.search(name))
+
+    def read_ignored(self, name: str, dtype: torch.dtype) -> Tensor:
+        stored = self._tensors[name]
+        return stored.read().to(dtype) if stored.float_dtype == self._main_dtype else stored.read()
+
+
+def _has_quantization_config(settings: dict[str, Any]) -> bool:
+    parts = [settings, *(part for part in settings.values() if isinstance(part, dict))]
+    return any(part.get("quantization_config") for part in parts)
+
+
+def _names_in_model(lm: Any, stored_names: list[str]) -> Iterator[tuple[str, str | None, bool]]:
+    """Each stored name, the weight that transformers loads it into, and whether it is joined or split on the way."""
+    transforms = get_model_conversion_mapping(lm)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    weights = lm.state_dict()
+    for stored_name in stored_names:
+        name, converter = rename_source_key(stored_name, renamings, converters, lm.base_model_prefix, weights)
+        if name in weights:
+            yield stored_name, name, converter is not None
+        else:
+            yield stored_name, stored_name if stored_name in weights else None, False
+
+
+def _list_tensors(folder: Path, settings: dict[str, Any]) -> Iterator[tuple[str, _StoredTensor]]:
+    for path in _weight_files(folder, settings):
+        if path.suffix == ".safetensors":
+            file = safe_open(path, "pt")
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                header = file.get_slice(name)
+                float_dtype = _FLOATS.get(header.get_dtype())
+                numel = math.prod(header.get_shape())
+                yield name, _StoredTensor(float_dtype=float_dtype, numel=numel, read=partial(file.get_tensor, name))
+            continue
+        # Without their values, since the oldest of these files cannot be mapped.
+        for name, tensor in torch.load(path, map_location="meta", weights_only=True).items():
+            float_dtype = tensor.dtype if tensor.dtype in _FLOATS.values() else None
+            read = partial(_read_pickled, path, name)
+            yield name, _StoredTensor(float_dtype=float_dtype, numel=tensor.numel(), read=read)
+
+
+def _read_pickled(path: Path, name: str) -> Tensor:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))[name].clone()
+
+
+def _weight_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
+    """Those that transformers reads. A folder may hold the same weights in other formats too."""
+    names = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
+    if settings.get("transformers_weights"):
+        names = [settings["transformers_weights"]]
+    for name in names:
+        if not (folder / name).is_file():
+            continue
+        files = set(read_json(folder / name)["weight_map"].values()) if name.endswith(".json") else {name}
+        return [folder / file for file in sorted(files)]
+    return []
