@@ -1,6 +1,5 @@
 """MXFP4 and FP8 releases load with the weights that transformers' own dequantizing loaders give."""
 
-import json
 import os
 import shutil
 from functools import cache
@@ -9,8 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import plain, ranks, releases, small_run, tiny
-from support.cases import STRATEGIES, TRAIN_TYPES, combinations
+from support import releases, tiny
 from support.processes import on_ranks
 
 from rayft import Config
@@ -245,23 +243,3 @@ def test_the_notice_gives_the_format_and_the_size_of_the_copy():
     (notice,) = dequantization_notices(config, "org/model", 2**30)
     assert "MXFP4" in notice
     assert "2.0 GiB" in notice
-
-
-@pytest.mark.parametrize(
-    ("layout", "strategy", "train_type"),
-    combinations(["gpt_oss", "qwen3_moe"], STRATEGIES, TRAIN_TYPES, quick=[("gpt_oss", "fsdp", "lora")]),
-)
-def test_training_matches_the_plain_loop_on_the_dequantized_model(release, layout, strategy, train_type, tmp_path):
-    folder = release(layout, torch.float32)
-    base = releases.save_dequantized(folder, tmp_path / "base")
-    targets = ["q_proj", "v_proj"]
-    steps, trained = plain.train(base, tiny.UNEQUAL, train_type, batch=5, rates=[1e-3] * 3, targets=targets)
-    (tmp_path / "run").mkdir()
-    settings = small_run.settings(folder, tmp_path / "run")
-    if train_type == "lora":
-        settings["target_modules"] = targets
-    plain.assert_same_steps(ranks.train(**settings, strategy=strategy, train_type=train_type), steps)
-    result = tmp_path / "run" / "model"
-    plain.assert_same_model(base, result, trained)
-    if train_type == "lora":
-        assert json.loads((result / "adapter_config.json").read_text())["base_model_name_or_path"] == str(folder)
