@@ -67,6 +67,8 @@ def load_base(config: Config, attention: str | None) -> Any:
             copy = dequantized_copy(location, config.model_revision or None, quantization, skeleton)
             lm, loading_info = type(skeleton).from_pretrained(copy, config=skeleton.config, **options)
             lm.config.name_or_path = location
+            # A result takes from there the tensors that transformers skips, such as those of multi-token prediction.
+            lm.dequantized_copy = copy
         else:
             lm, loading_info = auto_class(model_config).from_pretrained(location, **source, **options)
     except (OSError, SafetensorError) as error:

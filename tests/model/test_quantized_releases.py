@@ -144,6 +144,14 @@ def test_a_release_with_its_own_code_and_generation_settings_keeps_both(tmp_path
     torch.testing.assert_close(lm.state_dict(), wanted.state_dict(), rtol=0, atol=0)
 
 
+def test_the_copy_has_the_tensors_that_transformers_skips(editable):
+    skipped = releases.fp8("mtp.fc.weight", torch.full((4, 4), 7.0))
+    releases.write_shards(editable, releases.read_tensors(editable) | skipped)
+    copied = releases.read_tensors(load(editable).dequantized_copy)
+    assert copied["mtp.fc.weight"].equal(torch.full((4, 4), 7.0, dtype=torch.bfloat16))
+    assert "mtp.fc.weight_scale_inv" not in copied
+
+
 def test_ranks_write_one_copy_between_them(release, copies, tmp_path, monkeypatch):
     folder = release("qwen3_moe")
     save_file = dequantized_copy.save_file
