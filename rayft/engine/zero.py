@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from peft.tuners.lora import ParamWrapper
 from torch import Tensor
 
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import MOMENTS, Engine, EngineOptions, Sums, as_sums
 from rayft.engine.optimizer import allocate_state, build_adamw, parameters_of, set_learning_rate
+from rayft.engine.zero_leaves import gather_as_wholes
 from rayft.model.groups import COLLECTIVE_TIMEOUT
 from rayft.model.materialize import materialize
 from rayft.model.packed_model import PackedModel
@@ -54,12 +54,8 @@ class ZeroEngine(Engine):
         }
 
         ds_config = _deepspeed_config(stage, options, model)
-        # ZeRO-3 gathers a weight when its module is called. A mixer is called more often on one rank than on another,
-        # and PEFT reads an expert's adapter without a call. So each of these is gathered as a whole.
-        wrappers = [module for module in model.modules() if isinstance(module, ParamWrapper)]
-        whole_classes = {type(module) for module in [*model.mixers.modules, *wrappers]}
-        if stage == 3 and whole_classes:
-            self.deepspeed.utils.set_z3_leaf_modules(model, list(whole_classes))
+        if stage == 3:
+            gather_as_wholes(model, self.deepspeed)
         for module in materialize(model, options.dtype, trainable_dtype, options.quantized, copy=stage == 3):
             if stage == 3:
                 self.deepspeed.zero.Init(module=module, config_dict_or_path=ds_config)

@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+from peft import LoraConfig
 from support import plain, ranks, tiny
 
 
@@ -37,3 +38,19 @@ def reference():
         return plain.train(model, tiny.UNEQUAL, train_type, batch=5, rates=[1e-3] * 3, targets=targets)
 
     return reference
+
+
+@pytest.fixture
+def assert_as_plain_loop(tmp_path):
+    """For a run with `settings`. The plain loop adapts the modules that the run's adapter names."""
+
+    def check(model, metrics):
+        result = tmp_path / "model"
+        is_adapter = (result / "adapter_config.json").exists()
+        targets = LoraConfig.from_pretrained(result) if is_adapter else None
+        train_type = "lora" if is_adapter else "full"
+        steps, trained = plain.train(model, tiny.UNEQUAL, train_type, batch=5, rates=[1e-3] * 3, targets=targets)
+        plain.assert_same_steps(metrics, steps)
+        plain.assert_same_model(model, result, trained)
+
+    return check

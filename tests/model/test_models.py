@@ -17,22 +17,24 @@ from rayft.model.packed_model import PackedModel
 from rayft.model.probe import probe_capabilities
 
 CPU = torch.device("cpu")
+LATE_LINEAR_ATTENTION = {"num_hidden_layers": 4, "layer_types": ["full_attention"] * 3 + ["linear_attention"]}
 # Whether a family runs padding-free, and whether its loss is chunked.
 CAPABILITIES = {
     "llama": (True, True),
     "qwen2": (True, True),
     "qwen3": (True, True),
     "mistral": (True, True),
-    "gemma2": (False, True),
+    "gemma2": (True, True),
     "gemma3_text": (True, True),
     "gemma3": (True, True),
     "gpt2": (True, True),
     "mixtral": (True, True),
-    "qwen3_5_text": (False, True),
-    "granite": (True, False),
+    "qwen3_5_text": (True, True),
+    "granite": (True, True),
+    "bloom": (False, True),
     "phi": (True, True),
 }
-# Each family trains in `make test`, and each of the three layouts has families on and off the fast path.
+# Each family trains in `make test`.
 QUICK_LAYOUTS = [
     ("qwen2", "lora-ddp"),
     ("qwen3", "full-fsdp"),
@@ -46,6 +48,7 @@ QUICK_LAYOUTS = [
     ("qwen3_5_text", "lora-ddp"),
     ("granite", "full-fsdp"),
     ("phi", "full-zero3"),
+    ("bloom", "full-fsdp"),
 ]
 
 
@@ -64,10 +67,14 @@ def test_the_probe_finds_the_capabilities_and_announces_a_fallback(family):
         quick=QUICK_LAYOUTS,
     ),
 )
-def test_families_match_the_plain_loop(train, reference, model_dir, tmp_path, family, layout):
+def test_families_match_the_plain_loop(train, reference, assert_as_plain_loop, model_dir, tmp_path, family, layout):
     train_type, strategy = layout.split("-")
     model = model_dir(family)
     metrics = train(model=model, train_type=train_type, strategy=strategy, num_workers=2)
+    if family == "mixtral":
+        # PEFT's own all-linear would adapt the router too.
+        assert_as_plain_loop(model, metrics)
+        return
     targets = r".*language_model.*_proj" if family == "gemma3" else "all-linear"
     steps, trained = reference(model, train_type, targets)
     plain.assert_same_steps(metrics, steps)
@@ -87,16 +94,15 @@ def test_real_sizes_take_the_fast_path(family, changes):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"),
+    ("family", "changes", "mixer"),
     [
-        ("qwen3_5_text", {"num_hidden_layers": 4, "layer_types": ["full_attention"] * 3 + ["linear_attention"]}),
-        ("gemma2", {"attn_logit_softcapping": 50.0}),
-        ("llama4_text", {"attention_chunk_size": 8192, "num_local_experts": 2}),
-        ("bloom", {}),
+        ("qwen3_5_text", LATE_LINEAR_ATTENTION, "Qwen3_5GatedDeltaNet"),
+        # Its queries are scaled by their place in the row, from this many tokens on.
+        ("llama4_text", {"attention_chunk_size": 8192, "floor_scale": 8192}, "Llama4TextAttention"),
     ],
 )
-def test_the_probe_sees_what_short_rows_and_early_layers_would_hide(family, changes):
-    assert not probe_capabilities(tiny.config(family, **changes), max_length=2048).padding_free
+def test_the_probe_sees_what_short_rows_and_early_layers_would_hide(family, changes, mixer):
+    assert probe_capabilities(tiny.config(family, **changes), max_length=2048).mixers == (mixer,)
 
 
 def test_rotary_embeddings_that_depend_on_the_longest_example_run_alone():

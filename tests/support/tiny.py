@@ -27,6 +27,7 @@ SHAPE = {
     "pad_token_id": None,
 }
 MIXED_LAYERS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -38,6 +39,28 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 1, "intermediate_size": 48},
     "granite": {"logits_scaling": 4.0},
     "phi": {},
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "gpt_oss": {**MIXED_LAYERS, **EXPERTS},
+    "granitemoe": EXPERTS,
+    "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 16},
+    "llama4_text": {
+        **EXPERTS,
+        "intermediate_size_mlp": 48,
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 16,
+        "floor_scale": 16,
+    },
+    "deepseek_v3": {
+        **EXPERTS,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "num_key_value_heads": 4,
+        **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 8),
+    },
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "head_dim": 32,
