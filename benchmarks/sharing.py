@@ -4,26 +4,11 @@ python benchmarks/sharing.py [ROWS]     without a file, on generated tool calls 
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from workload import TOKENIZER, tool_calls, write_lines
-
-
-def train(rows: Path, options: argparse.Namespace, share: bool) -> list[dict]:
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["--model", TOKENIZER, "--dataset", rows, "--output_dir", folder, "--address", "local"]
-        flags += ["--global_batch_size", options.batch, "--max_steps", options.steps, "--share_prefixes", share]
-        subprocess.run([sys.executable, "-m", "rayft", "train", *map(str, flags)], check=True, stdout=sys.stderr)
-        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-
-
-def total(steps: list[dict], name: str) -> float:
-    return sum(step[name] for step in steps[1:])
+from workload import TOKENIZER, compare_steps, tokens_per_second, tool_calls, total, train_steps, write_lines
 
 
 def main() -> None:
@@ -32,13 +17,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=3)
-    options, ratios = parser.parse_args(), []
+    options = parser.parse_args()
+    ratios = []
     with tempfile.TemporaryDirectory() as folder:
         rows = options.rows or write_lines(Path(folder, "rows.jsonl"), tool_calls(options.steps * options.batch))
+        settings = {"model": TOKENIZER, "dataset": rows, "global_batch_size": options.batch, "max_steps": options.steps}
         for _ in range(options.rounds):
-            off, on = (train(rows, options, share) for share in (False, True))
-            gap = max(abs(a[key] / b[key] - 1) for a, b in zip(on, off, strict=True) for key in ("loss", "grad_norm"))
-            slow, fast = (total(steps, "tokens") / total(steps, "step_seconds") for steps in (off, on))
+            off = train_steps(**settings, share_prefixes=False)
+            on = train_steps(**settings, share_prefixes=True)
+            gap = compare_steps(on, off)
+            slow = tokens_per_second(off)
+            fast = tokens_per_second(on)
             computed = total(on, "computed_tokens") / total(on, "tokens")
             print(f"off {slow:.0f} tokens/s, on {fast:.0f}, computing {computed:.0%}; results within {gap:.0e}")
             ratios.append(fast / slow)

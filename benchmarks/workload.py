@@ -3,6 +3,8 @@
 import json
 import random
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -66,6 +68,30 @@ def write_small_model(folder: Path) -> Path:
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def train_steps(**settings: object) -> list[dict]:
+    """The lines of metrics.jsonl after `rayft train` with these settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings |= {"output_dir": folder, "address": "local"}
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        subprocess.run([sys.executable, "-m", "rayft", "train", *flags], check=True, stdout=sys.stderr)
+        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def total(steps: list[dict], name: str) -> float:
+    """Without the first step, which warms up."""
+    return sum(step[name] for step in steps[1:])
+
+
+def tokens_per_second(steps: list[dict]) -> float:
+    return total(steps, "tokens") / total(steps, "step_seconds")
+
+
+def compare_steps(steps: list[dict], expected: list[dict]) -> float:
+    """The largest relative difference in loss or gradient norm."""
+    pairs = zip(steps, expected, strict=True)
+    return max(abs(step[name] / other[name] - 1) for step, other in pairs for name in ("loss", "grad_norm"))
 
 
 def tree_memory(process: subprocess.Popen) -> Iterator[int]:
