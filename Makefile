@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv-oldest
 
-.PHONY: quickstart test test-oldest test-gpu chaos lint docs bench bench-gpu
+.PHONY: quickstart test test-models test-oldest test-gpu chaos lint docs bench bench-gpu
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -12,6 +12,10 @@ quickstart: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
+
+# Every causal and image-text-to-text class in transformers. It rewrites the table in docs/models.md.
+test-models: $(INSTALLED)
+	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m architectures.sweep $(FLAGS)
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -m 'ray and not chaos'

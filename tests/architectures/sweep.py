@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import torch
+import conftest  # noqa: F401 (the tests' environment, which keeps the ranks on loopback)
 import transformers
 from support.architectures import all_classes
 
@@ -27,7 +27,6 @@ TARGET = 0.9
 
 
 def judge_quietly(name):
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
