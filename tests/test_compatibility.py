@@ -8,9 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import clusters, plain, tiny
+from peft import PeftModel
+from support import clusters, plain, ranks, tiny
+from support.cases import slow
+from support.results import QWEN3_5, export, read_json, stored_tensors
+from transformers import AutoModelForImageTextToText
 
 from rayft.cli import main
+from rayft.config.recipe import read_recipe
 
 RELEASED = Path(__file__).parent / "fixtures/release-0.1"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -77,6 +82,43 @@ def test_a_stopped_run_exports_the_weights_of_its_checkpoint(stored):
 def test_a_stopped_run_has_a_report(stored):
     assert main(["report", "stopped"]) == 0
     assert "2 x CPU, fsdp, float32" in (stored / "stopped/report.html").read_text()
+
+
+@pytest.fixture
+def text_only(tmp_path, monkeypatch):
+    """What was trained on the text-only class of a multimodal model. The value is the content of expected.json."""
+    monkeypatch.chdir(shutil.copytree(QWEN3_5.parent, tmp_path / "stored"))
+    return read_json(Path("expected.json"))
+
+
+def on_the_named_class(folder):
+    if not (folder / "adapter_config.json").exists():
+        return AutoModelForImageTextToText.from_pretrained(folder)
+    base = AutoModelForImageTextToText.from_pretrained("model")
+    return PeftModel.from_pretrained(base, folder, strict_adapter_check="error")
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]])
+def test_an_adapter_of_the_text_only_class_exports_for_the_named_class(text_only, flags):
+    assert_logits(on_the_named_class(export("adapter", Path("exported"), *flags)), text_only["lora"]["logits"])
+
+
+@pytest.mark.parametrize(("kind", "strategy"), [("lora", "ddp"), slow("full", "fsdp"), slow("lora", "zero3")])
+def test_a_checkpoint_of_the_text_only_class_resumes(text_only, kind, strategy):
+    settings = read_recipe(f"{kind}-checkpoint/config.yaml") | {"resume_from_checkpoint": f"{kind}-checkpoint"}
+    ranks.train(**settings | {"strategy": strategy, "num_workers": 1 if strategy == "ddp" else 2})
+    assert_metrics(Path(kind), text_only[kind]["metrics"])
+    assert_logits(on_the_named_class(Path(kind, "model")), text_only[kind]["logits"])
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_a_checkpoint_of_the_text_only_class_exports(text_only, kind):
+    model = on_the_named_class(export(f"{kind}-checkpoint", Path("exported")))
+    saved = {name: weight for name, weight in stored_tensors(Path(f"{kind}-checkpoint")).items() if ":" not in name}
+    assert len(saved) > 50
+    for name, weight in saved.items():
+        new_name = re.sub(r"model\.(layers|embed_tokens|norm)\.", r"model.language_model.\1.", name, count=1)
+        assert torch.equal(model.get_parameter(new_name), weight), name
 
 
 def test_the_stored_files_hold_no_absolute_path():

@@ -35,16 +35,17 @@ def load_adapter(lm: Any, folder: str) -> PeftModel:
     except (OSError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
         # For weights of another shape, torch gives the cause in the second line.
         raise AdapterMismatch(first_line(RuntimeError(" ".join(str(error).split())))) from error
-    if result.unexpected_keys:
-        raise AdapterMismatch(f"{_some(result.unexpected_keys)} match nothing in the model")
-    if result.missing_keys:
-        raise AdapterMismatch(f"adapter_config.json asks for {_some(result.missing_keys)} that are not stored")
+    unexpected = result.unexpected_keys
+    if unexpected:
+        raise AdapterMismatch(f"{len(unexpected)} of its weights match nothing in the model, {_such_as(unexpected)}")
+    missing = result.missing_keys
+    if missing:
+        raise AdapterMismatch(f"it lacks {len(missing)} weights that its targets need, {_such_as(missing)}")
     return adapted
 
 
-def _some(keys: list[str]) -> str:
-    example = min(keys).removeprefix(PEFT_PREFIX).replace(f".{_ADAPTER_NAME}", "")
-    return f"weights ({len(keys)}, such as {example})"
+def _such_as(keys: list[str]) -> str:
+    return "such as " + min(keys).removeprefix(PEFT_PREFIX).replace(f".{_ADAPTER_NAME}", "")
 
 
 def _fit_to_class(lm: Any, config: Any, folder: str) -> dict[str, str]:
@@ -99,12 +100,12 @@ def _as_targets(lm: Any, paths: set[str]) -> set[str]:
 
 def _moved_patterns(patterns: dict[str, Any] | None, old_paths: set[str], renamer: Renamer) -> dict[str, Any]:
     """For `rank_pattern` and `alpha_pattern`, whose keys are regular expressions for the end of a path."""
-    moved = {}
+    moved: dict[str, Any] = {}
     for pattern, value in (patterns or {}).items():
         ending = re.compile(rf"(.*\.)?({pattern})$")
-        for old_path in sorted(filter(ending.match, old_paths)):
-            new_path = renamer.rename(old_path)
-            if not ending.match(new_path):
-                moved[re.escape(new_path)] = value
-        moved[pattern] = value
+        new_paths = sorted(renamer.rename(path) for path in old_paths if ending.match(path))
+        still_fits = all(map(ending.match, new_paths))
+        for key in [pattern] if still_fits else map(re.escape, new_paths):
+            # The first pattern that fits a path counts.
+            moved.setdefault(key, value)
     return moved

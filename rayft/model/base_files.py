@@ -6,14 +6,13 @@ Saving them anew would give the formats of this version of transformers, which o
 from __future__ import annotations
 
 import json
-import logging
 import os
 import shutil
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
 from transformers.dynamic_module_utils import get_relative_imports
 
 from rayft import storage
@@ -22,6 +21,7 @@ from rayft.errors import InputError, first_line
 if TYPE_CHECKING:
     from rayft.config import Config
 
+_PROCESSOR_FILES = "*processor_config.json"
 _TOKENIZER_AND_PROCESSOR_FILES = [
     "tokenizer.json",
     "tokenizer.*.json",
@@ -37,7 +37,7 @@ _TOKENIZER_AND_PROCESSOR_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    "*processor_config.json",
+    _PROCESSOR_FILES,
     "*_tokenizer_config.json",
     # A processor keeps each further tokenizer in a folder.
     "*_tokenizer/*.json",
@@ -46,25 +46,39 @@ _TOKENIZER_AND_PROCESSOR_FILES = [
 ]
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+_HUB_TIMEOUT_SECONDS = 10
 
-_logger = logging.getLogger(__name__)
 
-
-def fetch_base_folder(config: Config) -> Path:
+def fetch_base_folder(config: Config, warn: Callable[[str], None]) -> Path:
     """The local folder of a model that was just loaded. Loading fetches only some of a hub model's files."""
     location = storage.on_this_node(config.model)
     if os.path.isdir(location):
         return Path(location)
     revision = config.model_revision or None
-    patterns = [*_TOKENIZER_AND_PROCESSOR_FILES, CONFIG_FILE, GENERATION_FILE, "*.py"]
+    cached_config = try_to_load_from_cache(location, CONFIG_FILE, revision=revision)
+    if not isinstance(cached_config, str):
+        raise InputError(f"{location} is no longer in the hub's cache. Run the command again.")
+    # The cache keeps the file as snapshots/COMMIT/config.json.
+    snapshot = Path(cached_config).parent
     try:
-        return Path(snapshot_download(location, revision=revision, allow_patterns=patterns))
+        _download_small_files(location, snapshot)
     except Exception as error:  # Each version of the hub's client has other errors for a hub that does not answer.
-        cached_config = try_to_load_from_cache(location, CONFIG_FILE, revision=revision)
-        if not isinstance(cached_config, str):
-            raise InputError(f"Cannot fetch the files of {location}: {first_line(error)}") from error
-        _logger.warning("The result gets only the cached files of %s: %s", location, first_line(error))
-        return Path(cached_config).parent
+        # Loading has fetched what a text model needs.
+        if "text_config" in read_json(snapshot / CONFIG_FILE) and not any(snapshot.glob(_PROCESSOR_FILES)):
+            warn(
+                f"The processor files of {location} cannot be fetched ({first_line(error)}), so the result will "
+                "lack them. Run `rayft export` on it when the hub can be reached, or copy them."
+            )
+    return snapshot
+
+
+def _download_small_files(model: str, snapshot: Path) -> None:
+    commit = snapshot.name
+    patterns = [*_TOKENIZER_AND_PROCESSOR_FILES, GENERATION_FILE, "*.py"]
+    for file in HfApi().model_info(model, revision=commit, timeout=_HUB_TIMEOUT_SECONDS).siblings or []:
+        name = PurePosixPath(file.rfilename)
+        if any(name.match(pattern) for pattern in patterns) and not (snapshot / name).exists():
+            hf_hub_download(model, file.rfilename, revision=commit)
 
 
 def copy_base_files(base: Path, folder: Path, tokenizer: Any, *, with_config: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 
@@ -31,12 +32,24 @@ def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
             merged.update(_merge_layer(layer, adapters[layer]))
         return merged.pop(parameter, parameter)
 
+    trained_copies = _trained_copies(adapted)
     lm = adapted.unload()
-    # Also where the adapter holds a whole copy of one side, as PEFT's modules_to_save does.
+    for path, module in trained_copies.items():
+        lm.set_submodule(path, module)
+    # Also where the adapter holds a whole copy of one side.
     if was_tied and not _is_tied(lm):
         lm.config.tie_word_embeddings = False
         lm.config.get_text_config().tie_word_embeddings = False
     return lm, merged_value
+
+
+def _trained_copies(adapted: Any) -> dict[str, nn.Module]:
+    """The modules of `modules_to_save`, by path. Unloading puts the untrained ones back."""
+    return {
+        path: module.modules_to_save[adapted.active_adapter]
+        for path, module in adapted.get_base_model().named_modules()
+        if isinstance(module, ModulesToSaveWrapper)
+    }
 
 
 def _merge_layer(layer: nn.Module, adapters: list[Any]) -> dict[Tensor, Tensor]:

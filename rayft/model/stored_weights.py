@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,8 +20,6 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from rayft.model.base_files import CONFIG_FILE, read_json
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
-# The last part of the name of a tensor that belongs to a quantized format.
-_QUANTIZED_PART = re.compile(r"(_blocks|_scales|_scale_inv|(weight|input|activation|\.[qkv])_scale|\.qscale_\w+)$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +34,9 @@ class StoredWeights:
     """Made before the model is sharded, which changes the names of its classes. The files stay open from then on."""
 
     def __init__(self, folder: Path, lm: Any) -> None:
-        settings = read_json(folder / CONFIG_FILE)
-        self._tensors = dict(_list_tensors(folder, settings))
-        self._is_quantized = _has_quantization_config(settings)
+        # A quantized release is loaded from a copy, which has no scales and no blocks.
+        folder = getattr(lm, "dequantized_copy", folder)
+        self._tensors = dict(_list_tensors(folder))
         sizes: Counter[torch.dtype | None] = Counter()
         for tensor in self._tensors.values():
             sizes[tensor.float_dtype] += tensor.numel
@@ -71,24 +68,11 @@ class StoredWeights:
 
     def ignored_sizes(self) -> dict[str, int]:
         """The tensors that transformers skips and servers may use, such as layers for multi-token prediction."""
-        names = [name for name in self._ignored if not self._is_quantized_part(name)]
-        return {name: self._tensors[name].numel for name in sorted(names)}
-
-    def _is_quantized_part(self, name: str) -> bool:
-        if not self._is_quantized:
-            return False
-        weight = self._tensors.get(name.removesuffix(".scale") + ".weight")
-        scales_a_weight = name.endswith(".scale") and weight is not None and weight.float_dtype is None
-        return scales_a_weight or bool(_QUANTIZED_PART.search(name))
+        return {name: self._tensors[name].numel for name in sorted(self._ignored)}
 
     def read_ignored(self, name: str, dtype: torch.dtype) -> Tensor:
         stored = self._tensors[name]
         return stored.read().to(dtype) if stored.float_dtype == self._main_dtype else stored.read()
-
-
-def _has_quantization_config(settings: dict[str, Any]) -> bool:
-    parts = [settings, *(part for part in settings.values() if isinstance(part, dict))]
-    return any(part.get("quantization_config") for part in parts)
 
 
 def _names_in_model(lm: Any, stored_names: list[str]) -> Iterator[tuple[str, str | None, bool]]:
@@ -105,8 +89,8 @@ def _names_in_model(lm: Any, stored_names: list[str]) -> Iterator[tuple[str, str
             yield stored_name, stored_name if stored_name in weights else None, False
 
 
-def _list_tensors(folder: Path, settings: dict[str, Any]) -> Iterator[tuple[str, _StoredTensor]]:
-    for path in _weight_files(folder, settings):
+def _list_tensors(folder: Path) -> Iterator[tuple[str, _StoredTensor]]:
+    for path in _weight_files(folder):
         if path.suffix == ".safetensors":
             file = safe_open(path, "pt")
             for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -126,12 +110,11 @@ def _read_pickled(path: Path, name: str) -> Tensor:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))[name].clone()
 
 
-def _weight_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     """Those that transformers reads. A folder may hold the same weights in other formats too."""
     names = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
-    if settings.get("transformers_weights"):
-        names = [settings["transformers_weights"]]
-    for name in names:
+    named_in_config = read_json(folder / CONFIG_FILE).get("transformers_weights")
+    for name in [named_in_config] if named_in_config else names:
         if not (folder / name).is_file():
             continue
         files = set(read_json(folder / name)["weight_map"].values()) if name.endswith(".json") else {name}

@@ -25,13 +25,14 @@ from rayft.trainer.job import TrainingJob
 _COMMIT_SECONDS = 120
 
 
-def make_exporter(job: TrainingJob, lm: Any) -> Exporter:
-    """Before training, so that a file of the base model that cannot be fetched costs no work."""
+def make_exporter(job: TrainingJob, lm: Any, emit: Emit) -> Exporter:
+    """Before training, so that the user hears early of a file that cannot be fetched."""
     if job.config.train_type == "lora":
         lm.active_peft_config.revision = job.config.model_revision or None
     if dist.get_rank() != 0:
         return Exporter(lm, job.dtype, must_change=False)
-    return Exporter(lm, job.dtype, must_change=True, base=fetch_base_folder(job.config))
+    base = fetch_base_folder(job.config, warn=lambda text: emit(Notice(text)))
+    return Exporter(lm, job.dtype, must_change=True, base=base)
 
 
 def save_final_model(

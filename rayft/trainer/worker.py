@@ -66,7 +66,7 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
         emit(Phase("loading the model"))
         lm = _load_trainable_model(job, emit)
         # Both need the parameters as they are before sharding.
-        exporter = make_exporter(job, lm)
+        exporter = make_exporter(job, lm, emit)
         shapes = trainable_shapes(lm)
 
         strategy = agree_on_strategy(config.strategy, job.may_fall_back, context.device, emit)
