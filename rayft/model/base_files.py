@@ -67,7 +67,7 @@ def fetch_base_folder(config: Config, warn: Callable[[str], None]) -> Path:
         if "text_config" in read_json(snapshot / CONFIG_FILE) and not any(snapshot.glob(_PROCESSOR_FILES)):
             warn(
                 f"The processor files of {location} cannot be fetched ({first_line(error)}), so the result will "
-                "lack them. Run `rayft export` on it when the hub can be reached, or copy them."
+                "lack them. To use it with images or audio, copy them from the hub."
             )
     return snapshot
 

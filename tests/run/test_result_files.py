@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import clusters, plain, ranks, servers, tiny
+from support import clusters, plain, ranks, releases, servers, tiny
 from support.cases import slow
 from support.results import QWEN3_5, change_json, export, logits, read_json, save_adapter, stored_tensors
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
@@ -170,6 +170,22 @@ def test_remote_code_is_copied_with_what_it_imports(base, tmp_path):
     (base / "helper.py").write_text("SIZE = 1\n")
     result = export(tmp_path / "adapter", tmp_path / "merged", "--merge", "--trust_remote_code")
     assert small_files(result) == kept_files(base)
+
+
+def test_a_quantized_base_gives_a_plain_result_with_its_ignored_tensors(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    base = releases.save(
+        tmp_path / "base", tiny.config("llama", intermediate_size=48), releases.blockwise, releases.BLOCKWISE
+    )
+    ignored = releases.fp8("model.layers.2.eh_proj.weight", torch.full((4, 4), 7.0))
+    releases.write_shards(base, releases.read_tensors(base) | ignored)
+    result = train(base, tmp_path, train_type="full", torch_dtype="bfloat16")
+    tensors = stored_tensors(result)
+    assert tensors.keys() == {name for name in releases.read_tensors(base) if "scale" not in name}
+    assert torch.equal(tensors["model.layers.2.eh_proj.weight"], torch.full((4, 4), 7.0, dtype=torch.bfloat16))
+    unquantized = read_json(base / "config.json")
+    del unquantized["quantization_config"]
+    assert read_json(result / "config.json") == unquantized
 
 
 ON_THE_HUB = """
