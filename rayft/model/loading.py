@@ -12,6 +12,7 @@ from rayft import storage
 from rayft.errors import InputError, first_line
 from rayft.model.adapters import make_trainable
 from rayft.model.architecture import auto_class
+from rayft.model.attention import FLAT_ATTENTION
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.dequantized_copy import dequantized_copy
 from rayft.model.packed_model import decoder_layers
@@ -54,7 +55,8 @@ def load_base(config: Config, attention: str | None) -> Any:
     source = {"revision": config.model_revision or None, "trust_remote_code": config.trust_remote_code}
     options = {
         "dtype": "auto",
-        "attn_implementation": attention,
+        # Some vision towers pick a class by this name while they are built, and know only transformers' own names.
+        "attn_implementation": "eager" if attention == FLAT_ATTENTION else attention,
         "output_loading_info": True,
         # transformers would fetch kernels from the hub and swap them in, after all checks, at the first eval().
         "use_kernels": False,
@@ -79,6 +81,8 @@ def load_base(config: Config, attention: str | None) -> Any:
             f"{config.model} lacks {len(missing)} weights, such as {missing[0]}, which would start out random. "
             "Give a complete causal language model."
         )
+    if attention == FLAT_ATTENTION:
+        lm.set_attn_implementation(attention)
     lm.name_or_path = storage.as_shipped(config.model)  # An adapter records it.
     return lm
 
