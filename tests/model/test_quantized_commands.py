@@ -91,3 +91,17 @@ def test_a_plan_needs_no_weights_and_counts_them_dequantized(tmp_path, capfd):
         plans.append(json.loads(capfd.readouterr().out))
     assert plans[0]["memory_bytes"] == plans[1]["memory_bytes"]
     assert not (tmp_path / "assets").exists()
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("train_type", TRAIN_TYPES)
+def test_a_result_has_the_tensors_that_transformers_skips_dequantized(train_type, tmp_path):
+    release = save_release("qwen3_moe", tmp_path)
+    skipped = releases.fp8("mtp.fc.weight", torch.full((4, 4), 7.0))
+    releases.write_shards(release, releases.read_tensors(release) | skipped)
+    train(release, tmp_path / "run", num_workers=1, train_type=train_type)
+    result = tmp_path / "run" / "model"
+    if train_type == "lora":
+        result = tmp_path / "merged"
+        assert main(["export", str(tmp_path / "run"), "--merge", "--output_dir", str(result)]) == 0
+    torch.testing.assert_close(releases.read_tensors(result)["mtp.fc.weight"], torch.full((4, 4), 7.0))
