@@ -67,3 +67,13 @@ $(OLDEST)/.installed: pyproject.toml
 		--output-file $(OLDEST)/oldest.txt pyproject.toml
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/oldest.txt --editable '.[test]'
 	touch $@
+
+# An adapter and a merged model must give rayft's loss where there is transformers 4 and no rayft. It downloads SmolLM2.
+.PHONY: test-transformers4
+test-transformers4: $(INSTALLED) .venv-transformers4/.installed
+	$(BIN)/python tests/transformers4/compare.py .venv-transformers4/bin/python
+
+.venv-transformers4/.installed: tests/transformers4/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
