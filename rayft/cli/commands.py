@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rayft.config.template_kwargs import parse_template_kwargs
 from rayft.errors import InputError
 
 BOOLEAN_METAVAR = "[true|false]"
@@ -25,6 +26,13 @@ def _boolean(name: str, values: list[str]) -> bool:
     if values not in ([], ["true"], ["false"]):
         raise InputError(f"--{name} takes true, false or nothing. A recipe or a folder goes before the flags.")
     return values != ["false"]
+
+
+def _template_kwargs(name: str, values: list[str]) -> dict[str, Any]:
+    try:
+        return parse_template_kwargs(one_value(name, values))
+    except ValueError as error:
+        raise InputError(f"--{name}: {error}.") from None
 
 
 def _positive_int(name: str, values: list[str]) -> int:
@@ -115,6 +123,18 @@ COMMANDS = {
         options=(
             Option(name="prompt", metavar="TEXT", help="answer this and exit (default: read a message from each line)"),
             Option(name="system", metavar="TEXT", help="system prompt (default: that of training)"),
+            Option(
+                name="chat_template_kwargs",
+                metavar="JSON",
+                help="variables for the chat template, over those of training",
+                convert=_template_kwargs,
+            ),
+            Option(
+                name="enable_thinking",
+                metavar=BOOLEAN_METAVAR,
+                help="turn the chat template's thinking on or off (default: as in training)",
+                convert=_boolean,
+            ),
             Option(
                 name="max_new_tokens",
                 metavar="N",

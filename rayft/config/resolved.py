@@ -34,6 +34,8 @@ class ResolvedConfig(Config):
     quant_bits: int = 0
     system: str = ""
     chat_template: str = ""
+    # False may also mean that it was not given. `template_kwargs` tells the two apart.
+    enable_thinking: bool = False
     dataset_num_proc: int = 0
     per_device_train_batch_size: int = 0
     gradient_accumulation_steps: int = 0

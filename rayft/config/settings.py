@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from rayft.config.declaration import REQUIRED, Declaration, Group, OnEval, OnResume, setting
 
@@ -136,6 +136,20 @@ class Settings(BaseModel):
     )
     chat_template: Location | None = setting(
         None, "Jinja file to use instead of the model's chat template", Group.DATA, OnResume.SAME_CONTENT
+    )
+    chat_template_kwargs: dict[str, JsonValue] = setting(
+        {},
+        'variables for the chat template, as in {"reasoning_effort": "high"}; those of a row win',
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
+    )
+    enable_thinking: bool | None = setting(
+        None,
+        "turn the chat template's thinking on or off (default: the template's, or on where reasoning needs it)",
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
     )
     max_rejected_ratio: float = setting(
         0.2, "stop if a larger fraction of the rows is rejected", Group.DATA, OnResume.MAY_CHANGE, ge=0, le=1

@@ -11,6 +11,7 @@ from pydantic import ValidationError, field_validator, model_validator
 
 from rayft.config.aliases import ALIASES, TRANSLATED, WITHOUT_EFFECT
 from rayft.config.settings import Settings, as_list
+from rayft.config.template_kwargs import ENABLE_THINKING, parse_template_kwargs
 from rayft.errors import InputError
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
@@ -73,8 +74,15 @@ class Config(Settings):
         except ValueError:
             raise ValueError("""must be JSON, as in '{"dialogue": "prompt", "summary": "response"}'""") from None
 
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _template_kwargs_from_json(cls, value: Any) -> Any:
+        return parse_template_kwargs(value)
+
     @model_validator(mode="after")
     def _consistent(self) -> Config:
+        if not self.chat_template_kwargs.items() <= self.template_kwargs.items():
+            raise ValueError("enable_thinking contradicts the one in chat_template_kwargs: keep one.")
         if self.val_dataset and self.split_dataset_ratio:
             raise ValueError("val_dataset and split_dataset_ratio both give validation data: keep one.")
         if self.num_workers and any(count % (self.sequence_parallel_size or 1) for count in self.worker_range()):
@@ -95,6 +103,12 @@ class Config(Settings):
         """The fewest and the most workers. They differ only in an elastic run."""
         fewest, _, most = str(self.num_workers or default).partition(":")
         return int(fewest), int(most or fewest)
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """chat_template_kwargs, with enable_thinking if that was given."""
+        given = self.model_dump(include={ENABLE_THINKING}, exclude_unset=True, exclude_none=True)
+        return self.chat_template_kwargs | given
 
     @property
     def validates(self) -> bool:

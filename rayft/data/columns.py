@@ -19,6 +19,7 @@ COLUMN_NAMES = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "input": ("input",),
     "text": ("text",),

@@ -42,7 +42,10 @@ class FastTokenizer:
             self._token_bytes[token_id] = added.content.encode()
 
     def label(self, marked: Marked) -> Sequence | None:
-        """A token is a label if any of its bytes is learned. None if the ids do not spell the text."""
+        """A token is a label if any of its bytes is learned.
+
+        None if the ids do not spell the text, or if a token reaches from a prompt into its answer.
+        """
         text = marked.text
         try:
             input_ids = self._encode(text).ids
@@ -53,13 +56,25 @@ class FastTokenizer:
             return None
         token_starts = list(accumulate(map(len, pieces), initial=0))
         loss_mask = np.zeros(len(input_ids), bool)
+        byte_offsets = _byte_offsets(marked)
         for start, end in marked.spans:
-            first = bisect_right(token_starts, _byte_offset(text, start)) - 1
-            stop = bisect_left(token_starts, _byte_offset(text, end))
+            first_byte = byte_offsets[start]
+            first = bisect_right(token_starts, first_byte) - 1
+            if token_starts[first] < first_byte:
+                return None
+            stop = bisect_left(token_starts, byte_offsets[end])
             loss_mask[first:stop] = True
         return Sequence(input_ids=np.array(input_ids, np.int32), loss_mask=loss_mask)
 
 
-def _byte_offset(text: str, character: int) -> int:
-    """After truncation on the left, a span may start before the text."""
-    return len(text[: max(0, character)].encode())
+def _byte_offsets(marked: Marked) -> dict[int, int]:
+    """For each end of a span. After truncation on the left, a span may start before the text."""
+    offsets = {}
+    characters = 0
+    size = 0
+    for position in sorted(position for span in marked.spans for position in span):
+        if position > characters:
+            size += len(marked.text[characters:position].encode())
+            characters = position
+        offsets[position] = size
+    return offsets

@@ -72,7 +72,7 @@ TEXT = Format(name="text", kind=RowKind.DOCUMENT, purposes=("text",), matches=_i
 MESSAGES = Format(
     name="messages",
     kind=RowKind.CHAT,
-    purposes=("messages", "response", "system", "tools"),
+    purposes=("messages", "response", "system", "tools", "chat_template_kwargs"),
     matches=_is_messages,
     read=readers.read_messages,
     may_repeat=("response",),
@@ -80,7 +80,17 @@ MESSAGES = Format(
 PROMPT_AND_RESPONSE = Format(
     name="prompt and response",
     kind=RowKind.CHAT,
-    purposes=("prompt", "input", "context", "response", "reasoning", "system", "history", "tools"),
+    purposes=(
+        "prompt",
+        "input",
+        "context",
+        "response",
+        "reasoning",
+        "system",
+        "history",
+        "tools",
+        "chat_template_kwargs",
+    ),
     matches=_is_prompt_and_response,
     read=readers.read_prompt_and_response,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from rayft.config.template_kwargs import parse_template_kwargs
 from rayft.data.examples import BadRow
 from rayft.data.parsing import as_text, is_missing, parse_json
 
@@ -23,12 +24,22 @@ _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _MEDIA_KINDS = ("image", "audio", "video")
 
 
+class WrittenArguments(dict[str, Any]):
+    """The arguments of a call that the row has as JSON text. A template that wants text gets that text."""
+
+    def __init__(self, arguments: dict[str, Any], text: str) -> None:
+        super().__init__(arguments)
+        self.text = text
+
+
 @dataclass
 class Conversation:
     messages: list[Message] = field(default_factory=list)
     # The indices of the assistant's messages that are trained on.
     learned: list[int] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
+    # The row's own chat_template_kwargs.
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def say(self, role: str, content: str, learn: bool = True, **extras: Any) -> None:
         """Appends one message."""
@@ -162,9 +173,12 @@ def _tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("malformed tool call", "it has no name")
     # Many templates would encode arguments that are JSON text a second time.
-    arguments = _parse_if_text(function.get("arguments", function.get("parameters")), "arguments")
+    written = function.get("arguments", function.get("parameters"))
+    arguments = _parse_if_text(written, "arguments")
     if not isinstance(arguments, dict | None):
         raise BadRow("malformed tool call", f"the arguments of {function['name']} are not an object")
+    if arguments and isinstance(written, str):
+        arguments = WrittenArguments(arguments, text=written)
 
     # Some templates print the whole call, so the order of its keys matters.
     converted = {}
@@ -173,6 +187,15 @@ def _tool_call(call: Any) -> dict[str, Any]:
     converted["type"] = "function"
     converted["function"] = {"name": function["name"], "arguments": arguments or {}}
     return converted
+
+
+def template_kwargs(value: Any) -> dict[str, Any]:
+    if is_missing(value) or value == "":
+        return {}
+    try:
+        return parse_template_kwargs(value)
+    except ValueError as error:
+        raise BadRow("malformed chat_template_kwargs", str(error)) from None
 
 
 def tool_schemas(tools: Any) -> list[dict[str, Any]] | None:

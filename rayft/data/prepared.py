@@ -45,12 +45,13 @@ class Stamp:
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def of(cls, tokenizer: Any, model: str, max_length: int) -> Stamp:
+    def of(cls, tokenizer: Any, model: str, max_length: int, template_kwargs: dict[str, Any] | None = None) -> Stamp:
         """A tokenizer is known by its vocabulary and its output: its JSON changes with the library's version."""
         behaviour = [tokenizer.get_vocab(), tokenizer(_PROBE).input_ids, tokenizer.eos_token]
+        template = [tokenizer.chat_template, template_kwargs] if template_kwargs else tokenizer.chat_template
         return cls(
             tokenizer=_digest(behaviour),
-            chat_template=_digest(tokenizer.chat_template),
+            chat_template=_digest(template),
             model=model,
             max_length=max_length,
         )
@@ -65,10 +66,11 @@ class Stamp:
         return cls(**fields)
 
     def check(self, name: str, wanted: Stamp) -> None:
-        for part in ("tokenizer", "chat_template"):
+        parts = {"tokenizer": "tokenizer", "chat_template": "chat template, chat_template_kwargs or enable_thinking"}
+        for part, description in parts.items():
             if getattr(self, part) != getattr(wanted, part):
                 raise InputError(
-                    f"{name} was prepared for {self.model}, with another {part.replace('_', ' ')} than this run's. "
+                    f"{name} was prepared for {self.model}, with another {description} than this run's. "
                     "Prepare it again, or train on the raw data."
                 )
 

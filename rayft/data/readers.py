@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rayft.data.examples import BadRow, Sequence
-from rayft.data.messages import Conversation, as_list, tool_schemas
+from rayft.data.messages import Conversation, as_list, template_kwargs, tool_schemas
 from rayft.data.parsing import as_text, is_missing
 
 # The label of a token that is not learned, as in transformers.
@@ -51,8 +51,15 @@ def read_text(fields: Fields) -> Document:
     return Document(fields.text("text"))
 
 
+def _empty_chat(fields: Fields) -> Conversation:
+    return Conversation(
+        tools=tool_schemas(fields.values.get("tools")),
+        template_kwargs=template_kwargs(fields.values.get("chat_template_kwargs")),
+    )
+
+
 def read_messages(fields: Fields) -> Conversation:
-    chat = Conversation(tools=tool_schemas(fields.values.get("tools")))
+    chat = _empty_chat(fields)
     chat.extend(fields.values["messages"], fields.columns["messages"])
     awaits_answer = chat.messages and chat.messages[-1]["role"] != "assistant"
     if awaits_answer and (is_list_of_objects(fields.values.get("response")) or fields.text("response")):
@@ -61,7 +68,7 @@ def read_messages(fields: Fields) -> Conversation:
 
 
 def read_prompt_and_response(fields: Fields) -> Conversation:
-    chat = Conversation(tools=tool_schemas(fields.values.get("tools")))
+    chat = _empty_chat(fields)
     for exchange in as_list(fields.values.get("history"), "history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise BadRow("malformed messages", "an item of history is not a pair of texts")

@@ -7,16 +7,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from rayft.data.examples import Example, Row
+from rayft.data.examples import BadRow, Example, Row
+from rayft.data.formats import interpret
+from rayft.data.messages import Conversation
 from rayft.data.shuffle import order
 from rayft.data.sources.base import Record, Source
-from rayft.data.tokenization import Encoder
+from rayft.data.tokenization import Encoder, RowRules, parse_record
 from rayft.data.windows import Corpus
 
 _MIN_ROWS = 200
 _MAX_WINDOWS = 8
 _MAX_BYTES = 2 << 20
 _DIGEST_LENGTH = 16
+# What the chats of a source have in common is looked for in this many rows.
+_CHAT_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,18 @@ class Sample:
 
     def encoded_again(self, encoder: Encoder) -> Sample:
         return replace(self, rows=list(encoder.encode(self.records)))
+
+    def chats(self, rules: RowRules) -> list[Conversation]:
+        """Those among the first rows."""
+        chats = []
+        for record in self.records[:_CHAT_ROWS]:
+            try:
+                _, content = interpret(parse_record(record), rules.renames, rules.system)
+            except BadRow:
+                continue
+            if isinstance(content, Conversation):
+                chats.append(content)
+        return chats
 
     @property
     def is_whole_source(self) -> bool:

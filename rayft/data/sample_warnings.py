@@ -19,13 +19,39 @@ def sample_warnings(config: Config, encoder: Encoder, samples: list[Sample]) -> 
         yield "The chat template ends an answer with no special token, so the model may not learn to stop."
     if config.system and not chats:
         yield "--system has no effect on raw text or on prepared data."
+    yield from _template_warnings(encoder, samples)
     yield from _special_token_warnings(encoder, chats)
     yield from _column_warnings(encoder.rules, samples)
 
 
+def _template_warnings(encoder: Encoder, samples: list[Sample]) -> Iterator[str]:
+    """For what the rows or the settings give and the template ignores, and for thinking that nobody asked for."""
+    template = encoder.template
+    chats = [chat for sample in samples for chat in sample.chats(encoder.rules)]
+    if any(chat.tools for chat in chats) and not template.shows_tools:
+        yield (
+            "Some rows have tools, which the chat template never shows to the model. "
+            "Describe them in the system prompt, or use --chat_template with one that shows them."
+        )
+    if chats and template.lacks_generation_prompt:
+        yield (
+            "The chat template ignores add_generation_prompt, and the header of an answer is not learned. "
+            "Add that header to the prompt at inference, or use --chat_template with one that writes it."
+        )
+    names = [*encoder.rules.template_kwargs, *(name for chat in chats for name in chat.template_kwargs)]
+    for name in dict.fromkeys(names):
+        if not template.reads(name):
+            yield f"The chat template does not read {name}, so that has no effect. Check its spelling, or remove it."
+    if any(template.turns_thinking_on(chat) for chat in chats):
+        yield (
+            "The chat template leaves room for reasoning only with enable_thinking, so the rows that have reasoning "
+            "get it. Use it at inference too. --enable_thinking gives it to all rows."
+        )
+
+
 def _special_token_warnings(encoder: Encoder, chats: list[Example]) -> Iterator[str]:
     """For special tokens that are learned although the template does not write them."""
-    template_text = "".join(encoder.tokenizer_spec.templates.values()) + (encoder.template.end_of_turn or "")
+    template_text = "".join(encoder.tokenizer_spec.templates.values()) + "".join(encoder.template.endings.stops)
     label_ids = set()
     for example in chats:
         for sequence in example.sequences:

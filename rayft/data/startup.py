@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -12,7 +14,6 @@ from rayft.config import Config
 from rayft.data.columns import check_renames
 from rayft.data.corpora import open_corpora
 from rayft.data.examples import BadRow, RowKind, RowOutcomes
-from rayft.data.formats import interpret
 from rayft.data.max_length import SHORTEST_DEFAULT, default_max_length, longest_allowed
 from rayft.data.messages import Conversation
 from rayft.data.prefixes import sort_by_prefix
@@ -21,9 +22,9 @@ from rayft.data.rejects import RowStats
 from rayft.data.sample import Sample, estimate_tokens
 from rayft.data.sample_warnings import sample_warnings
 from rayft.data.sources.base import Source
-from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec, parse_record
+from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec
 from rayft.data.tokenizer_checks import check_parity, fast_tokenizer_agrees
-from rayft.data.tokenizer_loading import load_model_config, load_tokenizer, make_tokenizer_spec
+from rayft.data.tokenizer_loading import load_model_config, load_stop_ids, load_tokenizer, make_tokenizer_spec
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
 
@@ -33,8 +34,6 @@ __all__ = ["SHORTEST_DEFAULT", "Data", "DataSize", "longest_allowed", "open_data
 _FAST_TOKENIZER_TOKENS = 1_000_000
 # Shared prefixes are measured on a step of about this many examples.
 _USUAL_BATCH_SIZE = 32
-# The usual system prompt is looked for in this many rows of each source.
-_SYSTEM_PROMPT_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,8 @@ class Data:
     warnings: list[str]
     # The system prompt that most of the sampled training chats have.
     system: str | None
+    # The chat_template_kwargs with which most of them are rendered, wherever those come from.
+    template_kwargs: dict[str, Any]
 
     @property
     def _training_samples(self) -> list[Sample]:
@@ -132,10 +133,17 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
     model_config = load_model_config(config)
     tokenizer, warnings = load_tokenizer(config, chat_template)
     warnings += [note for source in sources for note in source.notes]
-    tokenizer_spec = make_tokenizer_spec(tokenizer, model_config, date or datetime.now())
+    declared_stop_ids = load_stop_ids(config, model_config)
+    tokenizer_spec = make_tokenizer_spec(tokenizer, model_config, date or datetime.now(), declared_stop_ids)
     config = _adopt_prepared(config, sources, tokenizer)
     limit = longest_allowed(config, model_config.get_text_config(), warnings)
-    rules = RowRules(max_length=limit, truncation=config.truncation_strategy, system=config.system, renames=renames)
+    rules = RowRules(
+        max_length=limit,
+        truncation=config.truncation_strategy,
+        system=config.system,
+        renames=renames,
+        template_kwargs=config.template_kwargs,
+    )
     encoder = _make_encoder(config, tokenizer_spec, rules)
 
     samples = [Sample.draw(source, config.seed, encoder) for source in sources]
@@ -147,18 +155,19 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
     check_parity(encoder, tokenizer)
     warnings += sample_warnings(config, encoder, samples)
 
-    end_of_turn = encoder.template.end_of_turn
+    training_chats = [chat for sample in samples[: len(train.sources)] for chat in sample.chats(rules)]
     return Data(
         model_config=model_config,
         tokenizer=tokenizer,
         tokenizer_spec=tokenizer_spec,
         rules=encoder.rules,
-        stop_ids=[encoder.tokenizer.token_to_id(end_of_turn)] if end_of_turn else [],
+        stop_ids=[encoder.tokenizer.token_to_id(stop) for stop in encoder.template.endings.stops],
         train=train,
         validation=validation,
         samples=samples,
         warnings=warnings,
-        system=_usual_system_prompt(samples[: len(train.sources)], rules),
+        system=_usual_system_prompt(training_chats),
+        template_kwargs=_usual_template_kwargs(training_chats, encoder),
     )
 
 
@@ -166,7 +175,7 @@ def _adopt_prepared(config: Config, sources: list[Source], tokenizer: Any) -> Co
     """Refuses data that was prepared for another model. Its max_length is the default, so that no row is lost."""
     stamps = {stamp: source.name for source in sources for stamp in source.stamps}
     for stamp, name in stamps.items():
-        stamp.check(name, Stamp.of(tokenizer, config.model, stamp.max_length))
+        stamp.check(name, Stamp.of(tokenizer, config.model, stamp.max_length, config.template_kwargs))
     if stamps and config.max_length is None and all(source.stamps for source in sources):
         return config.replace(max_length=max(stamp.max_length for stamp in stamps))
     return config
@@ -187,19 +196,19 @@ def _split_documents_again(sample: Sample, encoder: Encoder) -> Sample:
     return sample
 
 
-def _usual_system_prompt(samples: list[Sample], rules: RowRules) -> str | None:
+def _usual_system_prompt(chats: list[Conversation]) -> str | None:
     """The system prompt of more than half of the chats, if there is one."""
-    prompts: Counter[str | None] = Counter()
-    for sample in samples:
-        for record in sample.records[:_SYSTEM_PROMPT_ROWS]:
-            try:
-                _, content = interpret(parse_record(record), rules.renames, rules.system)
-            except BadRow:
-                continue
-            if isinstance(content, Conversation):
-                first = content.messages[0]
-                prompts[first["content"] if first["role"] == "system" else None] += 1
-    for prompt, count in prompts.items():
-        if count > prompts.total() / 2:
-            return prompt
-    return None
+    first_messages = [chat.messages[0] for chat in chats]
+    prompts = Counter(first["content"] for first in first_messages if first["role"] == "system")
+    return next((prompt for prompt, count in prompts.items() if count > len(chats) / 2), None)
+
+
+def _usual_template_kwargs(chats: list[Conversation], encoder: Encoder) -> dict[str, Any]:
+    """Those of the settings, and over them each that more than half of the chats share."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for chat in chats:
+        with suppress(BadRow):
+            kwargs = encoder.template.kwargs_for(chat)
+            counts.update((name, json.dumps(value, default=str)) for name, value in kwargs.items())
+    usual = {name: json.loads(value) for (name, value), count in counts.items() if count > len(chats) / 2}
+    return encoder.rules.template_kwargs | usual

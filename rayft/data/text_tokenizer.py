@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
@@ -28,11 +29,23 @@ class TextTokenizer:
         self.fast = FastTokenizer(self.backend) if use_fast_tokenizer else None
         # In characters.
         self.longest_token = max(map(len, self.backend.get_vocab()))
+        added = self.backend.get_added_tokens_decoder().values()
+        self._anchor = next((token.content for token in added if token.special and not token.rstrip), "")
 
     def label(self, texts: list[Marked]) -> Iterator[Sequence]:
         """One sequence for each text."""
         for start in range(0, len(texts), _BATCH_TEXTS):
             yield from self._label_batch(texts[start : start + _BATCH_TEXTS])
+
+    def is_longer(self, text: str, tokens: int) -> bool:
+        """Whether the text has more than this many tokens."""
+        if len(text) > tokens * self.longest_token:
+            return True
+        # A text that is no Unicode is rejected later, with a better reason.
+        data = text.encode(errors="replace")
+        if len(data) < tokens:
+            return False
+        return len(self.backend.encode(data.decode(), add_special_tokens=False)) > tokens
 
     def document_ids(self, text: str) -> np.ndarray:
         parts = [self._label_batch([Marked(part, [])])[0].input_ids for part in _cut_at_spaces(text)]
@@ -46,9 +59,38 @@ class TextTokenizer:
         sequences = []
         for marked, result in zip(texts, results, strict=True):
             if result is None:
-                result = _label_by_offsets(next(encodings), marked.spans)
+                result = self._label(marked, next(encodings))
             sequences.append(result)
         return sequences
+
+    def _label(self, marked: Marked, encoding: Encoding) -> Sequence:
+        """At inference a prompt is tokenized alone, so no token may reach from a prompt into its answer."""
+        whole = _label_by_offsets(encoding, marked.spans)
+        cuts = [start for start, _ in marked.spans if _is_inside_a_token(encoding, start)]
+        if not cuts:
+            return whole
+        parts = [self._label_part(marked, start, end) for start, end in pairwise([0, *cuts, len(marked.text)])]
+        input_ids = np.concatenate([part.input_ids for part in parts])
+        # Some tokenizers put a space before every part, which would change the text.
+        if self.backend.decode(input_ids.tolist(), False) != self.backend.decode(encoding.ids, False):
+            return whole
+        return Sequence(input_ids=input_ids, loss_mask=np.concatenate([part.loss_mask for part in parts]))
+
+    def _label_part(self, marked: Marked, start: int, end: int) -> Sequence:
+        # After a special token, most tokenizers do not add the space that they put at the start of a text.
+        anchor = self._anchor if start else ""
+        shift = len(anchor) - start
+        spans = [(first + shift, last + shift) for first, last in marked.spans if first < end and last > start]
+        encoding = self.backend.encode(anchor + marked.text[start:end], add_special_tokens=False)
+        input_ids, loss_mask = _label_by_offsets(encoding, spans)
+        skipped = 1 if anchor else 0
+        return Sequence(input_ids=input_ids[skipped:], loss_mask=loss_mask[skipped:])
+
+
+def _is_inside_a_token(encoding: Encoding, position: int) -> bool:
+    tokens = range(len(encoding))
+    token = bisect_right(tokens, position, key=lambda token: encoding.token_to_chars(token)[1])
+    return token < len(tokens) and encoding.token_to_chars(token)[0] < position
 
 
 def _cut_at_spaces(text: str) -> Iterator[str]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayft.data.chat import ChatTemplate, Marked
+from rayft.data.chat import ChatTemplate, LengthLimit, Marked
 from rayft.data.columns import Renames
 from rayft.data.examples import TOO_LONG, BadRow, Example, Reject, Row, Sequence
 from rayft.data.formats import Document, interpret, valid_unicode
@@ -30,12 +30,24 @@ class TokenizerSpec:
     # The ids around a document.
     begin_ids: list[int]
     end_ids: list[int]
+    # The tokens at which the model's own generation settings stop.
+    declared_stops: list[str]
     # Tokens that this tokenizer would spell out if they stood in a message.
     sanitized: list[str]
     embedding_rows: int
     date: datetime
     # True only if `FastTokenizer` made the same examples from the start-up sample.
     use_fast_tokenizer: bool = False
+
+    def chat_template(self, added_tokens: Collection[str], kwargs: dict[str, Any]) -> ChatTemplate:
+        return ChatTemplate(
+            self.templates,
+            special_tokens=self.variables,
+            kwargs=kwargs,
+            date=self.date,
+            added_tokens=added_tokens,
+            declared_stops=self.declared_stops,
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,8 @@ class RowRules:
     truncation: str = "delete"
     system: str | None = None
     renames: Renames = ()
+    # For the rows that do not give these themselves.
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 class EncodedWindow(NamedTuple):
@@ -64,7 +78,7 @@ class Encoder:
         self.text_tokenizer = TextTokenizer(tokenizer_spec.tokenizer_json, tokenizer_spec.use_fast_tokenizer)
         self.tokenizer = self.text_tokenizer.backend
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
-        self.template = ChatTemplate(tokenizer_spec.templates, tokenizer_spec.variables, tokenizer_spec.date, added)
+        self.template = tokenizer_spec.chat_template(added, rules.template_kwargs)
 
     def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
         for window in windows:
@@ -103,7 +117,10 @@ class Encoder:
         for token in self.tokenizer_spec.sanitized:
             if any(token in message["content"] for message in content.messages):
                 raise BadRow("control token in the text", token)
-        return [self._limit_characters(marked) for marked in self.template.mark(content)]
+        limit = LengthLimit(
+            max_length=self.rules.max_length, truncation=self.rules.truncation, is_longer=self.text_tokenizer.is_longer
+        )
+        return [self._limit_characters(marked) for marked in self.template.mark(content, limit)]
 
     def _limit_characters(self, marked: Marked) -> Marked:
         """Rejects or cuts a text that is certainly too long. Tokenizing it could take minutes and gigabytes."""

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from rayft.data.chat import pin_date
 from rayft.data.examples import Origin, Row
 from rayft.data.sample import Sample
 from rayft.data.sources.base import Record
@@ -22,9 +21,15 @@ def check_parity(encoder: Encoder, tokenizer: Any) -> None:
         {"role": "user", "content": _AWKWARD_TEXT},
         {"role": "assistant", "content": "12,351."},
     ]
-    pinned = pin_date(encoder.tokenizer_spec.templates["default"], encoder.tokenizer_spec.date)
-    text = encoder.template.render(chat, None)
-    expected = tokenizer.apply_chat_template(chat, chat_template=pinned, return_dict=False)
+    renderer = encoder.template.renderer
+    text = renderer.render(chat)
+    expected = tokenizer.apply_chat_template(
+        [renderer.dialect.convert(message) for message in chat],
+        tools=renderer.tools_argument,
+        chat_template=renderer.source,
+        return_dict=False,
+        **{name: value for name, value in encoder.rules.template_kwargs.items() if name in renderer.variables},
+    )
     if encoder.tokenizer.encode(text, add_special_tokens=False).ids != expected:
         raise InputError(
             f"{type(tokenizer).__name__} makes other ids than its tokenizer.json and chat template, which rayft uses. "

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import os
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
 
 from rayft.config import Config
 from rayft.data.tokenization import TokenizerSpec
@@ -74,6 +77,8 @@ def load_tokenizer(config: Config, trained_template: Any = None) -> tuple[Any, l
     elif trained_template:
         tokenizer.chat_template = trained_template
     elif not tokenizer.chat_template:
+        tokenizer.chat_template = _processor_template(config)
+    if not tokenizer.chat_template and not config.chat_template:
         if tokenizer.eos_token is None:
             raise InputError(f"{config.model} has neither a chat template nor an end token. Give --chat_template.")
         prefix = "{{- bos_token }}" if _bos_ids(tokenizer) else ""
@@ -81,6 +86,39 @@ def load_tokenizer(config: Config, trained_template: Any = None) -> tuple[Any, l
         example = f"User: ...\\n\\nAssistant: ...{tokenizer.eos_token}"
         notes.append(f'The model has no chat template, so chats get a plain one, saved with it: "{example}".')
     return tokenizer, notes
+
+
+def _read_model_json(config: Config, name: str) -> dict[str, Any]:
+    """One of the model's optional files. The result is empty if the model has none of that name."""
+    try:
+        path = cached_file(config.model, name, revision=config.model_revision)
+    except OSError:
+        return {}
+    try:
+        content = json.loads(Path(path).read_bytes()) if path else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {name} of {config.model}: {first_line(error)}. Repair or remove it.") from None
+    return content if isinstance(content, dict) else {}
+
+
+def _processor_template(config: Config) -> Any:
+    """Multimodal models may keep their template in a file that only their processor reads."""
+    for name in ("chat_template.json", "processor_config.json"):
+        template = _read_model_json(config, name).get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}
+        if template:
+            return template
+    return None
+
+
+def load_stop_ids(config: Config, model_config: Any) -> list[int]:
+    """The ids at which `generate` stops for the base model."""
+    stop_ids = _read_model_json(config, "generation_config.json").get("eos_token_id")
+    for part in (model_config, model_config.get_text_config()):
+        if stop_ids is None:
+            stop_ids = getattr(part, "eos_token_id", None)
+    return [stop_ids] if isinstance(stop_ids, int) else list(stop_ids or [])
 
 
 def _has_working_backend(tokenizer: Any) -> bool:
@@ -110,7 +148,10 @@ def _sanitized_tokens(tokenizer: Any) -> list[str]:
     return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
 
-def make_tokenizer_spec(tokenizer: Any, model_config: Any, date: datetime) -> TokenizerSpec:
+def make_tokenizer_spec(
+    tokenizer: Any, model_config: Any, date: datetime, stop_ids: Collection[int] = ()
+) -> TokenizerSpec:
+    added = tokenizer.added_tokens_decoder
     templates = tokenizer.chat_template
     if not isinstance(templates, dict):
         templates = {"default": templates}
@@ -125,6 +166,7 @@ def make_tokenizer_spec(tokenizer: Any, model_config: Any, date: datetime) -> To
         variables=dict(tokenizer.special_tokens_map),
         begin_ids=_bos_ids(tokenizer),
         end_ids=[] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],
+        declared_stops=[added[stop].content for stop in (*stop_ids, tokenizer.eos_token_id) if stop in added],
         sanitized=_sanitized_tokens(tokenizer),
         embedding_rows=model_config.get_text_config().vocab_size,
         date=date,

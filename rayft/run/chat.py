@@ -1,18 +1,22 @@
-"""`rayft chat`: streamed answers, with the chat template and the system prompt of training."""
+"""`rayft chat`: streamed answers, with the chat template, its variables and the system prompt of training."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from transformers import TextStreamer
 
 from rayft.checkpoint.locate import find_trained
-from rayft.data.tokenizer_loading import load_tokenizer
-from rayft.errors import InputError, first_line
+from rayft.config.template_kwargs import ENABLE_THINKING
+from rayft.data.examples import BadRow
+from rayft.data.messages import Conversation
+from rayft.data.tokenizer_loading import load_tokenizer, make_tokenizer_spec
+from rayft.errors import InputError
 
 _DEFAULT_MAX_NEW_TOKENS = 512
 
@@ -36,6 +40,14 @@ class _Streamer(TextStreamer):
         self._on_text(text)
 
 
+@contextmanager
+def _explaining_refusals() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise InputError(f"The chat template refuses this chat: {error.detail}") from None
+
+
 class Chat:
     """One conversation, on one device and without Ray."""
 
@@ -44,6 +56,8 @@ class Chat:
         source: str,
         *,
         system: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         base_model: str | None = None,
@@ -59,17 +73,25 @@ class Chat:
         self._sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         if system is None:
             system = trained.record.get("system")
-        self._messages = [{"role": "system", "content": system}] if system else []
+        given = dict(chat_template_kwargs or {})
+        if enable_thinking is not None:
+            given[ENABLE_THINKING] = enable_thinking
+        self._chat = Conversation(template_kwargs=given)
+        if system:
+            self._chat.say("system", system)
+
+        # The record also has the variables that came from the rows.
+        trained_kwargs = trained.config.template_kwargs | trained.record.get("chat_template_kwargs", {})
+        spec = make_tokenizer_spec(self._tokenizer, self._model.config, datetime.now())
+        with _explaining_refusals():
+            self._template = spec.chat_template(self._tokenizer.get_added_vocab(), trained_kwargs)
 
     def ask(self, question: str, on_text: Callable[[str], None]) -> Answer:
         """`on_text` gets each piece of the answer as soon as it is generated."""
-        self._messages.append({"role": "user", "content": question})
-        try:
-            inputs = self._tokenizer.apply_chat_template(
-                self._messages, add_generation_prompt=True, return_tensors="pt"
-            )
-        except TemplateError as error:
-            raise InputError(f"The chat template refuses this chat: {first_line(error)}") from None
+        self._chat.say("user", question)
+        with _explaining_refusals():
+            prompt = self._template.prompt(self._chat)
+        inputs = self._tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
         prompt_tokens = inputs["input_ids"].shape[1]
         limit = self._answer_limit(prompt_tokens)
 
@@ -78,7 +100,7 @@ class Chat:
         output_ids = self._model.generate(**inputs, max_new_tokens=limit, streamer=streamer, **self._sampling)
         num_tokens = output_ids.shape[1] - prompt_tokens
         answer = Answer(text=streamer.text.strip(), num_tokens=num_tokens, is_cut_off=num_tokens == limit)
-        self._messages.append({"role": "assistant", "content": answer.text})
+        self._chat.say("assistant", answer.text, learn=False)
         return answer
 
     def _answer_limit(self, prompt_tokens: int) -> int:

@@ -33,7 +33,7 @@ def prepare_data(config: Config, console: Console) -> None:
         _clear_outputs(config, data)
         for warning in data.warnings:
             console.warn(warning)
-        stamp = Stamp.of(data.tokenizer, config.model, data.rules.max_length)
+        stamp = Stamp.of(data.tokenizer, config.model, data.rules.max_length, config.template_kwargs)
         write_manifest(folder, stamp, complete=False)
         rejected = GrowingFile(storage.join(folder, _REJECTED_FILE))
         with closing(rejected), open_tokenizers(config, data) as encode:

@@ -81,8 +81,12 @@ def test_random_conversations_never_get_a_label_on_user_text(name):
 
 
 def test_an_answer_that_starts_with_a_newline_is_learned_whole():
-    """Its newline and the header's become one token, so the prompt's tokens are no prefix of the whole."""
-    assert labels("qwen2_5", {"messages": chat("Hi", "\n\nHello")})[0].endswith("\n\nHello<|im_end|>")
+    """In one text, its newline and the header's would become one token, which no prompt ends with."""
+    row = {"messages": chat("Hi", "\n\nHello")}
+    [(ids, learned)] = sequences(encode(encoder("qwen2_5"), row))
+    prompt = templates.stock("qwen2_5", chat("Hi"), add_generation_prompt=True).input_ids
+    assert ids[: learned.argmax()].tolist() == prompt
+    assert labels("qwen2_5", row) == ["\n\nHello<|im_end|>"]
 
 
 def test_each_qwen3_turn_is_learned_in_the_context_that_it_has_at_inference():
@@ -98,13 +102,8 @@ def test_each_qwen3_turn_is_learned_in_the_context_that_it_has_at_inference():
 @pytest.mark.parametrize(
     ("name", "messages", "reason"),
     [
-        ("deepseek_r1_distill", chat("Q", "<think>MARKER</think>A"), "template drops reasoning"),
-        (
-            "qwen2_5",
-            [*chat("Q"), {"role": "assistant", "content": "A", "reasoning": "A"}],
-            "template drops answer text",
-        ),
-        ("smollm2", [*chat("Q"), {"role": "assistant", "content": "A", "thinking": "R"}], "template drops reasoning"),
+        ("deepseek_r1_distill", chat("Q", "MARKER <think>R</think>A"), "template drops answer text"),
+        ("qwen3", [*chat("Q"), {"role": "assistant", "content": "<think>R</think>A", "thinking": "S"}], "two reasonings"),
         ("smollm2", tool_chat({}), "template drops tool calls"),
         ("phi4", tool_chat({}), "template drops tool calls"),
         ("llama3_1", [*chat("Q"), tool_chat({})[1] | {"content": "Let me see."}], "template drops answer text"),
@@ -120,10 +119,12 @@ def test_a_row_is_rejected_if_the_template_would_lose_part_of_it(name, messages,
     assert encode(encoder(name), {"messages": messages}).reject.reason == reason
 
 
-def test_a_system_prompt_that_vanishes_once_there_is_an_answer_is_noticed():
+def test_a_rule_that_vanishes_once_there_is_an_answer_stays_in_the_prompt():
     template = "{% if messages[-1].role == 'user' %}Mind this rule. {% endif %}" + tiny.CHATML
-    row = encode(templates.encoder_for(tiny.tokenizer(template)), {"messages": chat("Q", "A")})
-    assert row.reject.reason == "template drops part of the prompt"
+    own = tiny.tokenizer(template)
+    [(ids, learned)] = sequences(encode(templates.encoder_for(own), {"messages": chat("Q", "A")}))
+    assert own.decode(ids[: learned.argmax()]) == "Mind this rule. <|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    assert learned_texts(own, ids, learned) == ["A<|im_end|>"]
 
 
 def test_generation_marks_make_no_difference():

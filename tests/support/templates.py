@@ -42,8 +42,8 @@ def tokenizer(name):
     return result
 
 
-def encoder_for(tokenizer, max_length=100_000, **rules):
-    return Encoder(make_tokenizer_spec(tokenizer, _ANY_MODEL, DATE), RowRules(max_length, **rules))
+def encoder_for(tokenizer, max_length=100_000, date=DATE, **rules):
+    return Encoder(make_tokenizer_spec(tokenizer, _ANY_MODEL, date), RowRules(max_length, **rules))
 
 
 @cache

@@ -1,0 +1,39 @@
+"""The rules for chat_template_kwargs, which are the same for the setting and for a row."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any
+
+ENABLE_THINKING = "enable_thinking"
+# Arguments of `apply_chat_template` that are no variables of a template, or that rayft passes itself.
+_RESERVED = (
+    "messages",
+    "conversation",
+    "conversations",
+    "tools",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "return_assistant_tokens_mask",
+    "tokenize",
+)
+
+
+def parse_template_kwargs(value: Any) -> dict[str, Any]:
+    """From an object, or from its JSON text. Raises `ValueError`."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, dict):
+        raise ValueError("""must be a JSON object, as in '{"reasoning_effort": "high"}'""")
+    # A null counts as not given, since a table fills the keys that only other rows have with it.
+    kwargs = {name: item for name, item in value.items() if item is not None}
+    for name in kwargs:
+        if name in _RESERVED:
+            raise ValueError(f"rayft sets {name} itself; remove it")
+    # To a template, the text "false" is true.
+    if not isinstance(kwargs.get(ENABLE_THINKING, False), bool):
+        raise ValueError(f"{ENABLE_THINKING} must be true or false, without quotes")
+    return kwargs

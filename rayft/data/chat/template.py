@@ -1,0 +1,144 @@
+"""A chat template, and all that its probes have shown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from rayft.config.template_kwargs import ENABLE_THINKING
+from rayft.data.chat import probes
+from rayft.data.chat.dialect import CLOSE_THINK, REASONING, split_inline_reasoning
+from rayft.data.chat.endings import find_endings
+from rayft.data.chat.examples import ChatMarker, LengthLimit
+from rayft.data.chat.renderer import Renderer, pin_date
+from rayft.data.chat.thinking import find_thinking
+from rayft.data.chat.turns import THINKING_IS_OFF, Marked, TurnWriter
+from rayft.data.examples import BadRow
+from rayft.data.messages import Conversation, Message
+
+
+class ChatTemplate:
+    """Raises `BadRow` for a template that fails on a simple chat."""
+
+    def __init__(
+        self,
+        templates: dict[str, str],
+        *,
+        special_tokens: dict[str, str],
+        kwargs: dict[str, Any],
+        date: datetime,
+        added_tokens: Collection[str],
+        declared_stops: Collection[str],
+    ) -> None:
+        self._kwargs = kwargs
+        pinned = {name: pin_date(template, date) for name, template in templates.items()}
+        # The probes turn thinking on and off themselves.
+        other_kwargs = {name: value for name, value in kwargs.items() if name not in probes.THINKING_SWITCHES}
+        self.renderer = probes.find_dialect(Renderer(templates=pinned, variables=special_tokens | other_kwargs))
+        self.endings = find_endings(self.renderer, added_tokens, declared_stops)
+        self._writer = TurnWriter(
+            renderer=self.renderer,
+            endings=self.endings,
+            thinking=find_thinking(self.renderer),
+            answer_header=_answer_header(self.renderer),
+        )
+        self._knows_think_tags = CLOSE_THINK in self.renderer.source
+        self._reasoning_needs_switch = self._refuses_reasoning_by_default()
+
+    @property
+    def end_of_turn(self) -> str | None:
+        return self.endings.answer.stop
+
+    @property
+    def shows_tools(self) -> bool:
+        return probes.shows_tools(self.renderer)
+
+    @property
+    def lacks_generation_prompt(self) -> bool:
+        return bool(self._writer.answer_header)
+
+    def reads(self, name: str) -> bool:
+        """Whether one of chat_template_kwargs can have an effect."""
+        if name == ENABLE_THINKING and self._writer.thinking.switch:
+            return True
+        return any(re.search(rf"\b{re.escape(name)}\b", source) for source in self.renderer.templates.values())
+
+    def mark(self, chat: Conversation, limit: LengthLimit) -> list[Marked]:
+        """The texts of the chat's examples."""
+        messages = self._normalized(chat.messages)
+        writer = self._writer_for(chat, messages)
+        return ChatMarker(writer, messages, chat.learned, limit).mark()
+
+    def prompt(self, chat: Conversation) -> str:
+        """What the model gets at inference, to answer the chat."""
+        messages = self._normalized(chat.messages)
+        return self._writer_for(chat, messages).prompt(messages)
+
+    def kwargs_for(self, chat: Conversation) -> dict[str, Any]:
+        """The variables with which the chat is rendered, as `apply_chat_template` takes them."""
+        return self._kwargs_for(chat, self._normalized(chat.messages))
+
+    def turns_thinking_on(self, chat: Conversation) -> bool:
+        """Whether the chat gets thinking only because it has reasoning."""
+        given = self._kwargs | chat.template_kwargs
+        try:
+            return ENABLE_THINKING not in given and ENABLE_THINKING in self.kwargs_for(chat)
+        except BadRow:
+            return False
+
+    def _kwargs_for(self, chat: Conversation, messages: list[Message]) -> dict[str, Any]:
+        kwargs = self._with_switch(self._kwargs) | self._with_switch(chat.template_kwargs)
+        is_undecided = self._reasoning_needs_switch and self._writer.thinking.switch not in kwargs
+        if is_undecided and any(REASONING in messages[index] for index in chat.learned):
+            return kwargs | self._with_switch({ENABLE_THINKING: True})
+        return kwargs
+
+    def _with_switch(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """enable_thinking also reaches a template that has another name for it."""
+        switch = self._writer.thinking.switch
+        if switch and ENABLE_THINKING in kwargs:
+            return {switch: kwargs[ENABLE_THINKING]} | kwargs
+        return kwargs
+
+    def _writer_for(self, chat: Conversation, messages: list[Message]) -> TurnWriter:
+        kwargs = self._kwargs_for(chat, messages)
+        if not kwargs and not chat.tools:
+            return self._writer
+        renderer = replace(self.renderer.with_variables(kwargs), tools=chat.tools)
+        return replace(self._writer, renderer=renderer)
+
+    def _normalized(self, messages: list[Message]) -> list[Message]:
+        normalized = []
+        for message in messages:
+            if message["role"] == "assistant":
+                message = split_inline_reasoning(self._without_end_of_turn(message), self._knows_think_tags)
+            normalized.append(message)
+        return self.renderer.dialect.link_results(normalized)
+
+    def _without_end_of_turn(self, answer: Message) -> Message:
+        """Some data ends each answer with the token that the template is about to add."""
+        content = answer["content"].rstrip()
+        if self.end_of_turn and content.endswith(self.end_of_turn):
+            return answer | {"content": content.removesuffix(self.end_of_turn)}
+        return answer
+
+    def _refuses_reasoning_by_default(self) -> bool:
+        with_tool = replace(self._writer, renderer=probes.with_probe_tool(self.renderer))
+        for writer, turn in ((self._writer, probes.REASONED_ANSWER), (with_tool, probes.REASONED_CALL)):
+            try:
+                writer.write([probes.QUESTION], self.renderer.dialect.link_results([turn])[0])
+            except BadRow as error:
+                if error.reason == THINKING_IS_OFF:
+                    return True
+        return False
+
+
+def _answer_header(renderer: Renderer) -> str:
+    if "add_generation_prompt" in renderer.source:
+        return ""
+    before_answer = renderer.render([probes.QUESTION, probes.ANSWER]).rpartition(probes.ANSWER_TEXT)[0]
+    header = before_answer.removeprefix(renderer.render([probes.QUESTION])).rstrip(" ")
+    return header if "assistant" in header.lower() else ""
