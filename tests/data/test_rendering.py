@@ -103,7 +103,11 @@ def test_each_qwen3_turn_is_learned_in_the_context_that_it_has_at_inference():
     ("name", "messages", "reason"),
     [
         ("deepseek_r1_distill", chat("Q", "MARKER <think>R</think>A"), "template drops answer text"),
-        ("qwen3", [*chat("Q"), {"role": "assistant", "content": "<think>R</think>A", "thinking": "S"}], "two reasonings"),
+        (
+            "qwen3",
+            [*chat("Q"), {"role": "assistant", "content": "<think>R</think>A", "thinking": "S"}],
+            "two reasonings",
+        ),
         ("smollm2", tool_chat({}), "template drops tool calls"),
         ("phi4", tool_chat({}), "template drops tool calls"),
         ("llama3_1", [*chat("Q"), tool_chat({})[1] | {"content": "Let me see."}], "template drops answer text"),
@@ -123,7 +127,9 @@ def test_a_rule_that_vanishes_once_there_is_an_answer_stays_in_the_prompt():
     template = "{% if messages[-1].role == 'user' %}Mind this rule. {% endif %}" + tiny.CHATML
     own = tiny.tokenizer(template)
     [(ids, learned)] = sequences(encode(templates.encoder_for(own), {"messages": chat("Q", "A")}))
-    assert own.decode(ids[: learned.argmax()]) == "Mind this rule. <|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    assert (
+        own.decode(ids[: learned.argmax()]) == "Mind this rule. <|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    )
     assert learned_texts(own, ids, learned) == ["A<|im_end|>"]
 
 

@@ -83,6 +83,12 @@ def _texts(message):
     return [text for text in texts if text]
 
 
+def _is_printed_as_data(text, messages):
+    """Python's spelling of an object, or a content part as JSON, shows that the template did not understand it."""
+    has_python_object = any(f": '{part}'}}" in text for message in messages for part in _texts(message))
+    return has_python_object or '{"type": "thinking"' in text or '{"type": "text"' in text
+
+
 class Oracle:
     def __init__(self, source):
         self.source = source
@@ -102,8 +108,7 @@ class Oracle:
                 text = self.tokenizer.apply_chat_template(spelled, tools_argument, tokenize=False, **options)
             except Exception:  # A template may raise anything.
                 continue
-            # Python's own spelling of an object shows that the template did not understand it.
-            if not any(f": '{part}'}}" in text for message in messages for part in _texts(message)):
+            if not _is_printed_as_data(text, messages):
                 yield text
 
     def can_show(self, row):
@@ -171,5 +176,7 @@ class Oracle:
             turn = prompt.rpartition(messages[-2]["content"])[2] + completion
             if is_whole and turn.partition(learned[-4:])[0].count("<think>") <= min(1, turn.count("</think>")):
                 completions.append(completion)
-        if completions and not any(text.startswith(learned) or learned.startswith(text.rstrip()) for text in completions):
+        if completions and not any(
+            text.startswith(learned) or learned.startswith(text.rstrip()) for text in completions
+        ):
             raise Wrong(f"the template writes {completions[0]!r}, and not {learned!r}")

@@ -18,7 +18,11 @@ from support import templates
 from support.template_oracle import Oracle, Wrong
 
 TARGET = 0.95
-_PARAMETERS = {"type": "object", "properties": {"quay": {"type": "string", "description": "Which."}}, "required": ["quay"]}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"quay": {"type": "string", "description": "Which."}},
+    "required": ["quay"],
+}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "High water.", "parameters": _PARAMETERS}}]
 
 
@@ -113,7 +117,9 @@ def is_right(outcomes):
 def print_report(title, results):
     right = sum(map(is_right, results.values()))
     counts = Counter(outcome.verdict for outcomes in results.values() for outcome in outcomes.values())
-    every_row = sum({outcome.verdict for outcome in outcomes.values()} == {Verdict.RIGHT} for outcomes in results.values())
+    every_row = sum(
+        {outcome.verdict for outcome in outcomes.values()} == {Verdict.RIGHT} for outcomes in results.values()
+    )
     print(f"\n{title}: {right} of {len(results)} templates are right, and {every_row} take every kind of row.")
     for verdict in Verdict:
         print(f"  {counts[verdict]:5} rows {verdict}")

@@ -82,8 +82,9 @@ def test_the_examples_are_those_of_rendering_every_turn_whole(name, truncation):
 
 
 def test_a_template_that_numbers_its_turns_is_not_shortened_on_the_left():
-    template = "{% if messages[-1].role == 'user' %}Only in a prompt. {% endif %}" + NUMBERED
+    template = NUMBERED + "{% if add_generation_prompt %}Only in a prompt: {% endif %}"
     own = byte_tokenizer(template)
     row = templates.encode(templates.encoder_for(own, max_length=128, truncation="left"), {"messages": chat(30)})
+    assert len(row.examples) == 30
     for turn, (ids, _) in enumerate(templates.sequences(row)):
         assert f"user {2 * turn + 1}\nQuestion {turn}?" in own.decode(ids)
