@@ -22,7 +22,7 @@ from rayft.data.windows import WINDOW_BYTES, WINDOW_CHUNKS
 from rayft.engine.loss_scale import LossScale
 from rayft.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 INDEX_FILE = "checkpoint.json"
 # What reading a missing, cut or changed file raises.
@@ -56,6 +56,8 @@ class Run(_Version):
     result: dict[str, Any] | None = None
     # The system prompt of the training rows, if they have one in common.
     system: str | None = None
+    # The variables with which the template rendered most of those rows. Version 1 has none.
+    chat_template_kwargs: dict[str, Any] = {}
 
     @field_serializer("date")
     def _date_as_text(self, date: datetime) -> str:
@@ -66,7 +68,9 @@ class Run(_Version):
         return _read(cls, storage.join(folder, cls.file_name))
 
     def write(self, folder: str, **extra_keys: Any) -> None:
-        storage.write_json(storage.join(folder, self.file_name), self.model_dump() | extra_keys)
+        # A run keeps the version that it began with.
+        newer_keys = {"chat_template_kwargs"} if self.format_version == 1 else set()
+        storage.write_json(storage.join(folder, self.file_name), self.model_dump(exclude=newer_keys) | extra_keys)
 
 
 @dataclass(frozen=True)

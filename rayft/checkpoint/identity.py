@@ -103,6 +103,7 @@ def describe_run(config: Config, steps: StepSettings, data: Data) -> Run:
         stop_ids=data.stop_ids,
         special_ids=data.special_ids,
         system=data.system,
+        chat_template_kwargs=data.template_kwargs,
     )
 
 

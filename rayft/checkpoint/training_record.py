@@ -16,7 +16,7 @@ from rayft.data.sources import anchored
 from rayft.errors import InputError
 
 RECORD_FILE = "training.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def describe_training(config: Config, run: Run, rows: RowCounts, metrics_jsonl: bytes, step: int) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def describe_training(config: Config, run: Run, rows: RowCounts, metrics_jsonl: 
         "base_is_on_the_hub": not os.path.isabs(config.model),
         "base_digest": run.identity["model"],
         "system": run.system or config.system,
+        "chat_template_kwargs": run.chat_template_kwargs,
         "settings": config.model_dump(include=settings, exclude_none=True),
         "data": {
             "sources": [_public_name(anchored(entry)) for entry in config.dataset],

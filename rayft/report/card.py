@@ -28,6 +28,8 @@ def write_card(folder: str, record: dict[str, Any]) -> None:
     ]
     if record["system"]:
         parts.append(_section("System prompt", {"system": record["system"]}))
+    if record.get("chat_template_kwargs"):
+        parts.append(_section("Variables for the chat template", record["chat_template_kwargs"]))
     for name in ("result", "data", "settings"):
         parts.append(_section(name.capitalize(), record[name]))
     text = "\n\n".join(parts) + "\n"
@@ -61,6 +63,8 @@ def _introduction(record: dict[str, Any], is_adapter: bool, loader: str) -> str:
         f"It was trained with rayft, and loads with `{loader}`. "
         f"Use the chat template and the generation settings in this folder{system_prompt}."
     )
+    if record.get("chat_template_kwargs"):
+        text += " Give the variables below to `apply_chat_template`, or to a server as `chat_template_kwargs`."
     if is_adapter and record["settings"].get("train_special_tokens"):
         text += f"\n\n{MERGE_FOR_VLLM}"
     return text

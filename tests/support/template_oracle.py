@@ -32,6 +32,7 @@ _COMMON_STOP_TOKENS = [
     *("<|im_end|>", "<|ifm|im_end|>", "<|end|>", "<|eot|>", "<|end_of_text|>", "<|endoftext|>", "<|end_of_turn|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<end_of_sentence>", "<|END_OF_TURN_TOKEN|>", "[|endofturn|]", "[e~["),
     *("</assistant>", "<seed:eos>", "<|message_sep|>", "<|end_of_msg|>", "<SPECIAL_12>", "<sep>", "<|role_end|>"),
+    "<|eos|>",
     "<｜end▁of▁sentence｜>",  # noqa: RUF001
 ]
 _EOS = "</s>"
