@@ -14,6 +14,8 @@ from rayft.model.attention import FLAT_ATTENTION
 class ModelCapabilities:
     attention: str = FLAT_ATTENTION
     chunked_loss: bool = True
+    # The logits are multiplied by this power of the scale that the config names.
+    logit_scale_power: int = 1
     # Why the model leaves the fast path, if it does.
     notes: tuple[str, ...] = ()
     # Whether tokens meet only in attention, which prefix sharing and sequence parallelism need.

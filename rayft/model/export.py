@@ -136,7 +136,7 @@ class Exporter:
         paths = _piece_paths(folder, len(pieces) + len(ignored_pieces))
 
         for number, names in enumerate(pieces):
-            weights = self._gather_piece(gather, names)
+            weights = {stored.name_of(name): weight for name, weight in self._gather_piece(gather, names).items()}
             if number == 0:
                 weights.update(self._buffers())
             self._write_piece(weights, paths[number])

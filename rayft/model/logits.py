@@ -6,6 +6,8 @@ from typing import Any
 
 _FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 _DIVISORS = ("logits_scaling", "logits_mup_width_multiplier")
+# Under one name, some classes multiply, some divide, and some do nothing.
+LOGIT_SCALE_POWERS = (1, -1, 0)
 _SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 

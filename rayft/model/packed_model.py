@@ -54,7 +54,7 @@ class PackedModel(nn.Module):
         self._call_decoder = text_decoder(lm).__call__
         self.mixers = Mixers(lm, capabilities.mixers)
         self.router_top_k = experts_per_token(layer_config(lm.config)) if reports_routing else 0
-        self.logit_scale = logit_scale(lm.config.get_text_config())
+        self.logit_scale = logit_scale(lm.config.get_text_config()) ** capabilities.logit_scale_power
         softcap = logit_softcap(lm.config.get_text_config())
         self.head = LossHead(lm.get_output_embeddings(), softcap) if capabilities.chunked_loss else None
 

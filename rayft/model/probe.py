@@ -19,6 +19,7 @@ from rayft.model.architecture import auto_class, layer_config, text_decoder
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.experts import experts_per_token
 from rayft.model.leaks import first_leak
+from rayft.model.logits import LOGIT_SCALE_POWERS
 from rayft.model.mixers import chunk_size
 from rayft.model.packed_model import PackedModel
 from rayft.model.small_copy import VOCAB_SIZE, small_copy
@@ -61,10 +62,7 @@ def probe_capabilities(config: Any, max_length: int, trust_remote_code: bool = F
             mixer_chunk=chunk_size(layer_config(config)) if found.mixers else 1,
             has_unused_weights=has_unused_weights,
         )
-        problem = _chunked_loss_mismatch(lm, sequences, replace(found, chunked_loss=True))
-        if problem:
-            found = replace(found, notes=(*found.notes, f"whole logits from the stock output layer: {problem}"))
-        found = replace(found, chunked_loss=not problem)
+        found = _choose_loss(lm, sequences, found)
         return replace(found, has_router_logits=_has_router_logits(lm, sequences, found))
 
 
@@ -89,9 +87,11 @@ def _sees_later_tokens(lm: Any, sequence: Sequence) -> bool:
 
 
 def _has_unused_weights(lm: Any, sequence: Sequence) -> bool:
-    """Also true of a linear layer whose weight is read without a call, since its adapter would be unused."""
+    """Also true if a linear layer is frozen, or its weight is read without a call: its adapter may be unused."""
     text_side = nn.ModuleList([text_decoder(lm), lm.get_input_embeddings(), lm.get_output_embeddings()])
     uncalled = {module for module in text_side.modules() if isinstance(module, nn.Linear)}
+    if any(not module.weight.requires_grad for module in uncalled):
+        return True
     hooks = [module.register_forward_hook(lambda module, *_: uncalled.discard(module)) for module in uncalled]
     weights = [weight for weight in text_side.parameters() if weight.requires_grad]
     try:
@@ -113,7 +113,7 @@ def _choose_attention(
         packed = _with_mixers(lm, sequences, packed)
         problem = known_problem or _mismatch(lm, sequences, stock_losses, packed)
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
-        problem = first_line(error)
+        problem = _as_reason(error)
     if not problem:
         return packed
     note = f"one example per forward pass, with stock attention: {problem}"
@@ -200,16 +200,28 @@ def _mismatch(
                 if not _is_close(loss, stock_losses[index][position - 1]):
                     return "the result would differ from the stock model's"
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
-        return first_line(error)
+        return _as_reason(error)
     return None
 
 
-def _chunked_loss_mismatch(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> str | None:
+def _as_reason(error: Exception) -> str:
+    """rayft's own refusals are plain sentences already."""
+    return first_line(error) if isinstance(error, NotImplementedError) else f"its code fails ({first_line(error)})"
+
+
+def _choose_loss(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> ModelCapabilities:
     output_layer = lm.get_output_embeddings()
-    if output_layer is not None:
+    problem: str | None = "that layer is no plain linear layer"
+    if type(output_layer) is nn.Linear:
         # A cap on the logits only shows when they are large.
-        output_layer.weight = torch.nn.Parameter(torch.randn_like(output_layer.weight))
-    return _mismatch(lm, sequences, _stock_losses(lm, sequences), capabilities)
+        output_layer.weight = nn.Parameter(torch.randn_like(output_layer.weight))
+        stock_losses = _stock_losses(lm, sequences)
+        for power in LOGIT_SCALE_POWERS:
+            chunked = replace(capabilities, chunked_loss=True, logit_scale_power=power)
+            problem = _mismatch(lm, sequences, stock_losses, chunked)
+            if not problem:
+                return chunked
+    return replace(capabilities, notes=(*capabilities.notes, f"whole logits from the stock output layer: {problem}"))
 
 
 def _has_router_logits(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> bool:

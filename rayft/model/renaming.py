@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from peft import PeftModel
+import torch
+from peft import LoraConfig, PeftModel
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
 PEFT_PREFIX = "base_model.model."
 # What transformers calls the modules that only hold a decoder.
@@ -57,3 +59,14 @@ def names_in_model(model: Any, stored_names: Iterable[str]) -> dict[str, str]:
         return {name: name for name in stored_names}
     renamer = Renamer(model)
     return {name: renamer.rename(name) for name in stored_names}
+
+
+def lost_on_loading(lm: Any, paths: list[str]) -> set[str]:
+    """The modules whose adapters PEFT would rename as it loads them, and then skip with only a warning.
+
+    It applies transformers' rules for the names in old checkpoints, and some of those also match the new names.
+    """
+    keys = {path: f"{PEFT_PREFIX}{path}.lora_A.weight" for path in paths}
+    stored = {key: torch.empty(1, 1) for key in keys.values()}
+    loaded = convert_peft_adapter_state_dict_for_transformers(lm, LoraConfig(), stored)
+    return {path for path, key in keys.items() if key not in loaded}

@@ -74,8 +74,9 @@ def _randomize(weight: torch.Tensor) -> None:
         return
     if weight.ndim >= 2:
         weight.normal_(std=0.5 * max(weight.shape[-1], 1) ** -0.5)
-    elif not weight.any():
-        weight.normal_(std=0.2)
+    else:
+        # A scale that starts at one would hide that it is skipped.
+        weight.add_(torch.randn_like(weight), alpha=0.2)
 
 
 def small_settings(config: Any, vocab_size: int = VOCAB_SIZE) -> dict[str, Any]:
@@ -109,18 +110,18 @@ def shrink(settings: dict[str, Any], vocab_size: int = VOCAB_SIZE) -> dict[str, 
     # Grouped products need rows of whole 16-byte blocks.
     small_hidden_size = min(hidden_size, _HEADS * 8 * math.ceil(hidden_size / heads / 8) if heads else 64)
 
-    def small_value(name: str, value: Any) -> Any:
+    def small_value(name: str, value: Any, neighbours: dict[str, Any]) -> Any:
         if isinstance(value, dict):
-            return {key: small_value(str(key), item) for key, item in value.items()}
+            return {key: small_value(str(key), item, neighbours | value) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [small_value(name, item) for item in value]
+            return [small_value(name, item, neighbours) for item in value]
         if type(value) is not int:
             return value
         if re.fullmatch(r"(pad|bos|eos|decoder_start)_token_id", name):
             return value if value < vocab_size else 0
         if re.fullmatch(_KEY_HEADS, name):
             # Grouped heads stay grouped.
-            own_heads = settings.get(re.sub("key_value_heads$", "attention_heads", name))
+            own_heads = neighbours.get(re.sub("key_value_heads$", "attention_heads", name))
             return 1 if value < (own_heads if "key_value" in name and own_heads else heads) else min(value, _HEADS)
         if re.fullmatch(_QUERY_HEADS, name):
             return min(value, _HEADS)
@@ -132,7 +133,7 @@ def shrink(settings: dict[str, Any], vocab_size: int = VOCAB_SIZE) -> dict[str, 
             return value // hidden_size * small_hidden_size
         return value
 
-    small = small_value("", settings)
+    small = small_value("", settings, {})
     _fit_mamba_heads(small, small_hidden_size)
     return small
 

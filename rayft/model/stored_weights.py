@@ -45,11 +45,19 @@ class StoredWeights:
         self._ignored: list[str] = []
         # The stored names of the weights that have more digits than most, by their names in the model.
         self._precise: dict[str, str] = {}
+        loaded = set()
         for stored_name, name, is_converted in _names_in_model(lm, list(self._tensors)):
             if name is None:
                 self._ignored.append(stored_name)
-            elif not is_converted and self._is_precise(stored_name):
+                continue
+            loaded.add(name)
+            if not is_converted and self._is_precise(stored_name):
                 self._precise[name] = stored_name
+        self._tied_names = _tied_names(lm, loaded)
+
+    def name_of(self, name: str) -> str:
+        """Of the names of a tied weight, the one that the base has. Other tools look only for that."""
+        return self._tied_names.get(name, name)
 
     def _is_precise(self, stored_name: str) -> bool:
         """The makers of a 16-bit model keep a few weights in fp32, such as the decay rates of linear attention."""
@@ -73,6 +81,12 @@ class StoredWeights:
     def read_ignored(self, name: str, dtype: torch.dtype) -> Tensor:
         stored = self._tensors[name]
         return stored.read().to(dtype) if stored.float_dtype == self._main_dtype else stored.read()
+
+
+def _tied_names(lm: Any, loaded: set[str]) -> dict[str, str]:
+    """For each weight that was not loaded under its first name, the name under which it was."""
+    aliases = {weight: name for name, weight in lm.named_parameters(remove_duplicate=False) if name in loaded}
+    return {name: aliases[weight] for name, weight in lm.named_parameters() if name not in loaded and weight in aliases}
 
 
 def _names_in_model(lm: Any, stored_names: list[str]) -> Iterator[tuple[str, str | None, bool]]:

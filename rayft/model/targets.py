@@ -1,7 +1,7 @@
 """Which weights get an adapter.
 
 all-linear means every linear layer of the text decoder, and the matrices of its experts. It leaves out routers, the
-output layer, and the layers of a Mamba block that its kernels read directly.
+output layer, the layers of a Mamba block that its kernels read directly, and layers whose adapter PEFT cannot load.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from rayft.errors import InputError
 from rayft.model.architecture import unused_towers
 from rayft.model.experts import router_paths, stacked_expert_weights
+from rayft.model.renaming import lost_on_loading
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -92,6 +93,14 @@ def choose_targets(lm: Any, config: Config) -> Targets:
         left_out.append(f"the routed experts ({why_no_experts})")
     if not modules and not parameters:
         raise InputError(f"target_modules leaves nothing of {config.model} to adapt. {_suggestion(parts)}")
+
+    lost = lost_on_loading(lm, modules + [_parent(path) for path in parameters])
+    modules = [path for path in modules if path not in lost]
+    parameters = [path for path in parameters if _parent(path) not in lost]
+    if not modules and not parameters:
+        raise InputError(f"PEFT would not load an adapter of {config.model} on these layers. Use --train_type full.")
+    if lost:
+        left_out.append(f"{len(lost)} layers whose adapters PEFT would not load, such as {min(lost)}")
     if parts.routers and not any(_is_within(path, parts.routers) for path in modules + parameters):
         left_out.append("routers")
     if parts.in_mamba:
@@ -183,6 +192,10 @@ def _is_plain_linear(module: nn.Module) -> bool:
     except Exception:  # It is the model's own code.
         return False
     return isinstance(output, Tensor) and output.shape == (1, 3, module.out_features)
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 def _ends_with(path: str, name: str) -> bool:

@@ -22,6 +22,11 @@ MAMBA_AND_ATTENTION = {"num_hidden_layers": 2, "layer_types": ["linear_attention
 GLM_TEXT = {"text_config": {"rope_parameters": ROPE | {"mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5}}}
 COMPASS = {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [16, 24, 24]}}}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 8}
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
 IMAGE_TOKENS = {"vocabulary_map": {"<image>": 270, "<|extra_200|>": 271}}
 # What a class's default config leaves open, contradicts, or leaves out of its published models.
 REPAIRS = {
@@ -35,6 +40,8 @@ REPAIRS = {
     "deepseek_v2": FOUR_EXPERTS,
     "dots1": FOUR_EXPERTS,
     "emu3": IMAGE_TOKENS,
+    "gemma3n_text": SHARED_KEYS | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
+    "gemma4_text": SHARED_KEYS,
     "glm46v": GLM_TEXT,
     "glm4v": GLM_TEXT,
     "glm4v_moe": {"text_config": {"head_dim": 128}},
@@ -72,6 +79,8 @@ def published_config(name):
     """The class's default config, which is mostly that of a published model."""
     model_type = _model_type(name)
     config = AutoConfig.for_model(model_type, **copy.deepcopy(REPAIRS.get(model_type, {})))
+    if not isinstance(config, getattr(transformers, name).config_class):
+        config = config.get_text_config()
     config.architectures = [name]
     if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() and hasattr(config, "is_decoder"):
         # So an encoder such as BERT, or the decoder half of BART, is saved as a language model.
@@ -101,6 +110,8 @@ def _depth(settings):
 def _enough_layers(settings):
     """The fewest that have every kind of layer."""
     depth = _depth(settings)
+    if settings.get("num_kv_shared_layers"):
+        return depth
     lists = [value for value in settings.values() if isinstance(value, list) and len(value) == depth]
     kinds = [values for values in lists if len(set(map(str, values))) <= 3]
     firsts = [values.index(value) for values in kinds for value in values]
@@ -118,6 +129,8 @@ def _cut(settings, depth):
             value = {index: own for index, own in value.items() if int(index) < depth}
         elif isinstance(value, list) and len(value) == whole and re.search("layer|type|pattern|size|list", name):
             value = value[:depth]
+        elif name == "global_attn_indexes":
+            value = [0]
         elif isinstance(value, list) and re.search("layer|idxs|indexes", name):
             value = [index for index in value if type(index) is not int or index < depth]
         cut[name] = value
@@ -138,7 +151,7 @@ def _as_tested(settings):
         if isinstance(value, dict):
             value = _as_tested(value)
         elif is_number and re.search("dropout|pdrop|layerdrop|jitter", str(name)):
-            value = 0.0
+            value = 0 * value
         elif is_number and re.search("logits?_soft_?cap", str(name)):
             value = 2.0
         elif is_number and name in ("logit_scale", "logits_scaling", "lm_head_multiplier"):
@@ -159,14 +172,18 @@ def save_tiny(folder, name):
         for weight in model.parameters():
             if weight.ndim > 1 and weight.is_floating_point():
                 weight.normal_(std=0.7 * max(weight.shape[-1], 1) ** -0.5)
+            elif weight.is_floating_point():
+                weight.add_(torch.randn_like(weight), alpha=0.05)
+        for module in model.modules():
+            # Unscaled scores of random weights are so large that the stock model's own rounding exceeds the tolerance.
+            if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
+                module.q_norm.weight /= module.q_norm.weight.numel() ** 0.5
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
 
 
 def _built(model_class, config):
-    if not isinstance(config, model_class.config_class):
-        config = config.get_text_config()
     with torch.device("meta"):
         size = model_class(copy.deepcopy(config)).num_parameters()
     assert size < 400e6, f"{size:,} parameters"

@@ -24,7 +24,9 @@ def losses(model, tokenizer, rows, from_logits=False):
     counts = [int((labels != -100).sum()) for _, labels in examples]
     for (ids, labels), count in zip(examples, counts, strict=True):
         if from_logits:
-            loss = F.cross_entropy(model(input_ids=ids, use_cache=False).logits[0, :-1], labels[0, 1:])
+            # In training, this class must be told that every token is text.
+            extras = {"mm_token_type_ids": torch.zeros_like(ids)} if model.config.model_type == "molmo2" else {}
+            loss = F.cross_entropy(model(input_ids=ids, use_cache=False, **extras).logits[0, :-1], labels[0, 1:])
         else:
             loss = model(input_ids=ids, labels=labels).loss
         yield loss * count / sum(counts)
