@@ -14,7 +14,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rayft.errors import InputError, first_line
-from rayft.model.architecture import unused_towers
+from rayft.model.architecture import output_layer_of, unused_towers
 from rayft.model.experts import stacked_expert_weights
 from rayft.model.targets import ALL_LINEAR, choose_targets, suggest_targets
 from rayft.model.tokens import trainable_token_indices
@@ -80,7 +80,7 @@ def _looking_like_fp32(lm: Any) -> Iterator[None]:
 
     So for this time, each linear layer's or expert's weight is an fp32 placeholder of its shape, which takes no memory.
     """
-    output_layer = lm.get_output_embeddings()
+    output_layer = output_layer_of(lm)
     linear_layers = [module for module in lm.modules() if isinstance(module, nn.Linear | Conv1D)]
     weights = [layer.weight for layer in linear_layers if layer is not output_layer]
     weights += [lm.get_parameter(name) for name in stacked_expert_weights(lm)]

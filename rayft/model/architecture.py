@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -30,11 +30,20 @@ def layer_config(model_config: Any) -> Any:
     return text_config.per_layer_config[0] if getattr(text_config, "is_heterogeneous", False) else text_config
 
 
+def output_layer_of(lm: Any) -> Any:
+    """Some multimodal classes hold a whole language model, and do not pass the question on to it."""
+    models = (module for module in lm.modules() if isinstance(module, PreTrainedModel))
+    layers = (model.get_output_embeddings() for model in models)
+    return next((layer for layer in layers if layer is not None), None)
+
+
 def text_decoder(lm: Any) -> Any:
     """The module from token ids to the last hidden states. For some classes transformers gives one further out."""
     decoder = lm.get_decoder()
-    output_layer = lm.get_output_embeddings()
+    output_layer = output_layer_of(lm)
     embeddings = lm.get_input_embeddings()
+    if decoder is output_layer:
+        return lm.base_model
     if output_layer not in decoder.modules():
         return decoder
     inner = (child for child in decoder.children() if child is not embeddings and embeddings in child.modules())
@@ -45,7 +54,7 @@ def unused_towers(lm: Any) -> list[str]:
     """In a multimodal model, the outermost modules that text never passes through. They would get no gradients."""
     if lm.config.get_text_config() is lm.config:
         return []
-    used = {text_decoder(lm), lm.get_input_embeddings(), lm.get_output_embeddings()}
+    used = {text_decoder(lm), lm.get_input_embeddings(), output_layer_of(lm)}
 
     def search(parent: nn.Module, prefix: str) -> list[str]:
         if parent in used:

@@ -38,7 +38,7 @@ def flat_attention(
     value_1HTD: Tensor,
     attention_mask: Tensor | None,
     *,
-    varlen: VarlenMetadata,
+    varlen: VarlenMetadata | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -48,6 +48,8 @@ def flat_attention(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Models pass their sinks under one of two names."""
+    if varlen is None:
+        raise NotImplementedError("it passes no arguments on to its attention")
     if attention_mask is not None:
         raise NotImplementedError("its attention uses a mask")
     for name, value in extras.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from rayft.model.architecture import output_layer_of
 from rayft.model.attention import FLAT_ATTENTION
 
 
@@ -36,7 +37,7 @@ class ModelCapabilities:
 
     def with_adapters_of(self, lm: Any) -> ModelCapabilities:
         """The chunked loss reads the output layer's weight, and so would miss an adapter on that layer."""
-        if not self.chunked_loss or type(lm.get_output_embeddings()) is nn.Linear:
+        if not self.chunked_loss or type(output_layer_of(lm)) is nn.Linear:
             return self
         note = "whole logits from the output layer: it has an adapter"
         return replace(self, chunked_loss=False, notes=(*self.notes, note))

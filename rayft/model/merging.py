@@ -11,6 +11,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from rayft.model.architecture import output_layer_of
+
 
 def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
     """The plain model, whose weights stay as they are, and a function that gives the merged value of each."""
@@ -70,7 +72,7 @@ def _untie_if_adapted(adapted: Any) -> None:
     """An adapter on the embeddings or on the output layer changes only that side of a weight that they share."""
     lm = adapted.get_base_model()
     embeddings = lm.get_input_embeddings()
-    output_layer = lm.get_output_embeddings()
+    output_layer = output_layer_of(lm)
     if not isinstance(embeddings, LoraLayer) and not isinstance(output_layer, LoraLayer):
         return
     embeddings = _innermost_layer(embeddings)
@@ -80,7 +82,7 @@ def _untie_if_adapted(adapted: Any) -> None:
 
 
 def _is_tied(lm: Any) -> bool:
-    output_layer = lm.get_output_embeddings()
+    output_layer = output_layer_of(lm)
     if output_layer is None:
         return False
     output_weights = set(output_layer.parameters())

@@ -81,6 +81,8 @@ def _without_weights(model_config: Any, config: Config) -> Any:
     except Exception as error:  # Model code checks its config in many ways.
         reason = f"transformers cannot build it ({first_line(error)})"
         raise _not_a_language_model(config, model_config, reason) from error
+    if not hasattr(lm, "prepare_inputs_for_generation"):
+        raise _not_a_language_model(config, model_config, "it does not generate text")
     if config.gradient_checkpointing and not lm.supports_gradient_checkpointing:
         raise InputError(f"{config.model} has no gradient checkpointing. Use --gradient_checkpointing false.")
     return lm

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from rayft.data.examples import MicroBatch
-from rayft.model.architecture import layer_config, text_decoder
+from rayft.model.architecture import layer_config, output_layer_of, text_decoder
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.cpu_products import use_onednn_if_faster
 from rayft.model.cross_entropy import LossHead
@@ -56,7 +56,7 @@ class PackedModel(nn.Module):
         self.router_top_k = experts_per_token(layer_config(lm.config)) if reports_routing else 0
         self.logit_scale = logit_scale(lm.config.get_text_config()) ** capabilities.logit_scale_power
         softcap = logit_softcap(lm.config.get_text_config())
-        self.head = LossHead(lm.get_output_embeddings(), softcap) if capabilities.chunked_loss else None
+        self.head = LossHead(output_layer_of(lm), softcap) if capabilities.chunked_loss else None
 
     def choose_cpu_products(self) -> None:
         self.onednn = use_onednn_if_faster(self.lm)

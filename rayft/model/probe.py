@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rayft.data.examples import Example, MicroBatch, Sequence
 from rayft.errors import first_line
-from rayft.model.architecture import auto_class, layer_config, text_decoder
+from rayft.model.architecture import auto_class, layer_config, output_layer_of, text_decoder
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.experts import experts_per_token
 from rayft.model.leaks import first_leak
@@ -88,14 +88,14 @@ def _sees_later_tokens(lm: Any, sequence: Sequence) -> bool:
 
 def _has_unused_weights(lm: Any, sequence: Sequence) -> bool:
     """Also true if a linear layer is frozen, or its weight is read without a call: its adapter may be unused."""
-    text_side = nn.ModuleList([text_decoder(lm), lm.get_input_embeddings(), lm.get_output_embeddings()])
+    text_side = nn.ModuleList([text_decoder(lm), lm.get_input_embeddings(), output_layer_of(lm)])
     uncalled = {module for module in text_side.modules() if isinstance(module, nn.Linear)}
     if any(not module.weight.requires_grad for module in uncalled):
         return True
     hooks = [module.register_forward_hook(lambda module, *_: uncalled.discard(module)) for module in uncalled]
     weights = [weight for weight in text_side.parameters() if weight.requires_grad]
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), _training(lm):
             gradients = torch.autograd.grad(_stock_losses(lm, [sequence])[0].sum(), weights, allow_unused=True)
     except RuntimeError as error:
         raise NotTrainable(f"its backward pass fails ({first_line(error)})") from error
@@ -150,6 +150,16 @@ def _packed(lm: Any, capabilities: ModelCapabilities, reports_routing: bool = Fa
     finally:
         model.mixers.remove()
         lm.set_attn_implementation("eager")
+
+
+@contextmanager
+def _training(lm: Any) -> Iterator[None]:
+    """Only the decoder, since the class around it may want further inputs in training."""
+    text_decoder(lm).train()
+    try:
+        yield
+    finally:
+        lm.eval()
 
 
 def _random_sequence(length: int) -> Sequence:
@@ -210,7 +220,7 @@ def _as_reason(error: Exception) -> str:
 
 
 def _choose_loss(lm: Any, sequences: list[Sequence], capabilities: ModelCapabilities) -> ModelCapabilities:
-    output_layer = lm.get_output_embeddings()
+    output_layer = output_layer_of(lm)
     problem: str | None = "that layer is no plain linear layer"
     if type(output_layer) is nn.Linear:
         # A cap on the logits only shows when they are large.
@@ -259,9 +269,8 @@ def _can_branch(lm: Any, sequence: Sequence) -> bool:
 def _has_dropout(lm: Any, sequence: Sequence) -> bool:
     """Of any kind, under whatever name the config has for it."""
     rng_state = torch.get_rng_state()
-    with _packed(lm.train(), ModelCapabilities(chunked_loss=False)) as model:
+    with _training(lm), _packed(lm, ModelCapabilities(chunked_loss=False)) as model:
         _nll(model, [sequence])
-    lm.eval()
     return not torch.equal(rng_state, torch.get_rng_state())
 
 

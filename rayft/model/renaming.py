@@ -13,6 +13,8 @@ import torch
 from peft import LoraConfig, PeftModel
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 
+from rayft.model.architecture import output_layer_of
+
 PEFT_PREFIX = "base_model.model."
 # What transformers calls the modules that only hold a decoder.
 _HOLDERS = {"model", "language_model", "text_model"}
@@ -30,7 +32,7 @@ class Renamer:
         parts = [*dict(decoder.named_children()), *dict(decoder.named_parameters(recurse=False))]
         # The path of each part of the text model, by its last name.
         self._places = {part: f"{decoder_path}.{part}".removeprefix(".") for part in parts}
-        output_path = paths.get(lm.get_output_embeddings())
+        output_path = paths.get(output_layer_of(lm))
         if output_path:
             self._places[output_path.rpartition(".")[2]] = output_path
 

@@ -62,6 +62,8 @@ def small_copy(config: Any, trust_remote_code: bool) -> Any:
     for module in text_side:
         for parameter in module.parameters(recurse=False):
             _randomize(parameter.detach())
+    for module in text_side:
+        soften_attention(module)
     # A model may read its device from a tower. This memory is never touched, and so never taken.
     for name in unused_towers(lm):
         lm.get_submodule(name).to_empty(device="cpu")
@@ -74,9 +76,18 @@ def _randomize(weight: torch.Tensor) -> None:
         return
     if weight.ndim >= 2:
         weight.normal_(std=0.5 * max(weight.shape[-1], 1) ** -0.5)
+    elif weight.any():
+        # A scale of one would hide that it is skipped.
+        weight.mul_(torch.empty_like(weight).uniform_(0.7, 1.3))
     else:
-        # A scale that starts at one would hide that it is skipped.
-        weight.add_(torch.randn_like(weight), alpha=0.2)
+        weight.normal_(std=0.2)
+
+
+def soften_attention(module: Any) -> None:
+    """Unscaled scores of random weights are so large that a few layers make a large difference out of rounding."""
+    weight = getattr(getattr(module, "q_norm", None), "weight", None)
+    if weight is not None and getattr(module, "scaling", None) == 1:
+        weight.detach().div_(weight.numel() ** 0.5)
 
 
 def small_settings(config: Any, vocab_size: int = VOCAB_SIZE) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rayft.errors import InputError
-from rayft.model.architecture import unused_towers
+from rayft.model.architecture import output_layer_of, unused_towers
 from rayft.model.experts import router_paths, stacked_expert_weights
 from rayft.model.renaming import lost_on_loading
 
@@ -61,7 +61,7 @@ class _Parts:
         self.linear = [
             path
             for path, module in self.modules.items()
-            if module is not lm.get_output_embeddings()
+            if module is not output_layer_of(lm)
             and path not in self.in_mamba
             and not _is_within(path, self.routers)
             and _is_plain_linear(module)

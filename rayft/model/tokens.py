@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from rayft.model.architecture import output_layer_of
+
 if TYPE_CHECKING:
     from rayft.config import Config
 
@@ -16,7 +18,7 @@ _UNTRAINED_DISTANCE = 0.1
 def trainable_token_indices(lm: Any, token_ids: list[int]) -> dict[str, list[int]]:
     """For PEFT's setting of that name. PEFT follows a tied output layer by itself."""
     embeddings = lm.get_input_embeddings()
-    output_layer = lm.get_output_embeddings()
+    output_layer = output_layer_of(lm)
     layers = [embeddings] if output_layer.weight is embeddings.weight else [embeddings, output_layer]
     return {name: token_ids for name, module in lm.named_modules() if module in layers}
 
@@ -25,7 +27,7 @@ def untrained_token_warning(lm: Any, config: Config, tokenizer: Any, stop_ids: l
     """Tokens that were never seen all drift the same way, so a frozen output layer cannot tell them apart."""
     if config.train_type != "lora" or config.train_special_tokens or "lm_head" in config.target_modules:
         return None
-    weight = lm.get_output_embeddings().weight.detach()
+    weight = output_layer_of(lm).weight.detach()
     token_ids = range(len(weight))
     likely_untrained = {*tokenizer.added_tokens_decoder, *token_ids[-_PADDING_ROWS:]}
     for stop in stop_ids:

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from rayft.model.small_copy import shrink, small_settings
+from rayft.model.small_copy import shrink, small_settings, soften_attention
 from support import tiny
 
 VOCAB_SIZE = 272
@@ -173,11 +173,9 @@ def save_tiny(folder, name):
             if weight.ndim > 1 and weight.is_floating_point():
                 weight.normal_(std=0.7 * max(weight.shape[-1], 1) ** -0.5)
             elif weight.is_floating_point():
-                weight.add_(torch.randn_like(weight), alpha=0.05)
+                weight.mul_(torch.empty_like(weight).uniform_(0.9, 1.1))
         for module in model.modules():
-            # Unscaled scores of random weights are so large that the stock model's own rounding exceeds the tolerance.
-            if getattr(module, "scaling", None) == 1 and hasattr(getattr(module, "q_norm", None), "weight"):
-                module.q_norm.weight /= module.q_norm.weight.numel() ** 0.5
+            soften_attention(module)
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return str(folder)
