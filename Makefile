@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv-oldest
 
-.PHONY: quickstart test test-models test-oldest test-gpu chaos lint docs bench bench-gpu
+.PHONY: quickstart test test-models test-templates test-transformers4 test-oldest test-gpu chaos lint docs bench bench-gpu
 
 quickstart: $(INSTALLED)
 	$(BIN)/rayft train jobs/quickstart.yaml --overwrite_output_dir
@@ -16,6 +16,10 @@ test: $(INSTALLED)
 # Every causal and image-text-to-text class in transformers. It rewrites the table in docs/models.md.
 test-models: $(INSTALLED)
 	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m architectures.sweep $(FLAGS)
+
+# Every chat template in trl, and those in FOLDERS.
+test-templates: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m support.template_sweep $(FOLDERS)
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -m 'ray and not chaos'
@@ -69,7 +73,6 @@ $(OLDEST)/.installed: pyproject.toml
 	touch $@
 
 # An adapter and a merged model must give rayft's loss where there is transformers 4 and no rayft. It downloads SmolLM2.
-.PHONY: test-transformers4
 test-transformers4: $(INSTALLED) .venv-transformers4/.installed
 	$(BIN)/python tests/transformers4/compare.py .venv-transformers4/bin/python
 

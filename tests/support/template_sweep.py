@@ -1,6 +1,6 @@
 """Tokenizes several kinds of chat under every template of the trl package, and has the oracle judge each result.
 
-Run it from the tests folder: python -m support.template_sweep [FOLDER ...]
+Usage: make test-templates [FOLDERS=...]
 Each folder adds its .jinja files. The exit status is 1 if a row is wrong, or if too few of trl's templates are right.
 """
 
