@@ -15,10 +15,11 @@ _UNKNOWN_CONTEXT = 32768
 
 def longest_allowed(config: Config, text_config: Any, warnings: list[str]) -> int:
     """max_length if the model can take it, and otherwise the model's context. It may append to `warnings`."""
-    context = getattr(text_config, "max_position_embeddings", None)
+    # A config may say -1 for no limit.
+    context = max(0, getattr(text_config, "max_position_embeddings", None) or 0)
     if config.max_length is None:
         return context or _UNKNOWN_CONTEXT
-    if context is None or config.max_length <= context:
+    if not context or config.max_length <= context:
         return config.max_length
     beyond = f"max_length {config.max_length:,} is beyond the model's context of {context:,} tokens"
     has_rotary_positions = getattr(text_config, "rope_parameters", None) or getattr(text_config, "rope_theta", None)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
+import torch
+import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
@@ -12,10 +15,29 @@ from transformers.models.auto.modeling_auto import (
 )
 
 
+class _ClassLoader:
+    """One class, with the methods of an automatic loader."""
+
+    def __init__(self, model_class: Any) -> None:
+        self._class = model_class
+        self.__name__ = model_class.__name__
+        self.from_pretrained = model_class.from_pretrained
+
+    def from_config(self, config: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Any:
+        """With eager attention."""
+        lm = self._class(config).to(dtype or config.dtype)
+        lm.set_attn_implementation("eager")
+        return lm
+
+
 def auto_class(model_config: Any) -> Any:
     """The loader that gives the class which config.json names. Servers load that class, so an adapter must fit it."""
     own_code = getattr(model_config, "auto_map", None) or {}
     named = model_config.architectures or []
+    # The text side of some multimodal models can be saved alone, and no automatic loader knows its config.
+    is_known = model_config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not is_known and not own_code and named and named[0] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return _ClassLoader(getattr(transformers, named[0]))
     causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_config.model_type)
     if model_config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return AutoModelForCausalLM if causal_class in named else AutoModelForImageTextToText
@@ -68,3 +90,9 @@ def unused_towers(lm: Any) -> list[str]:
         return names
 
     return search(lm, "")
+
+
+def shared_weights(lm: Any) -> set[nn.Parameter]:
+    """The weights that several modules hold. Each of those modules would get an adapter of its own."""
+    holders = Counter(weight for module in lm.modules() for weight in module.parameters(recurse=False))
+    return {weight for weight, count in holders.items() if count > 1}

@@ -11,13 +11,15 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from rayft.model.architecture import output_layer_of
+from rayft.errors import InputError
+from rayft.model.architecture import output_layer_of, shared_weights
 
 
 def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
     """The plain model, whose weights stay as they are, and a function that gives the merged value of each."""
     was_tied = _is_tied(adapted.get_base_model())
     _untie_if_adapted(adapted)
+    _refuse_shared_weights(adapted.get_base_model())
     adapters: dict[nn.Module, list[Any]] = defaultdict(list)
     for module in adapted.modules():
         if isinstance(module, BaseTunerLayer):
@@ -43,6 +45,16 @@ def merging(adapted: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
         lm.config.tie_word_embeddings = False
         lm.config.get_text_config().tie_word_embeddings = False
     return lm, merged_value
+
+
+def _refuse_shared_weights(lm: Any) -> None:
+    shared = shared_weights(lm)
+    for path, module in lm.named_modules():
+        if isinstance(module, LoraLayer) and not shared.isdisjoint(module.get_base_layer().parameters(recurse=False)):
+            raise InputError(
+                f"The adapter cannot be merged: {path} shares its weight with other layers. "
+                "Export it without --merge, or train with --target_modules all-linear, which leaves such layers out."
+            )
 
 
 def _trained_copies(adapted: Any) -> dict[str, nn.Module]:

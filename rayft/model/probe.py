@@ -97,8 +97,8 @@ def _has_unused_weights(lm: Any, sequence: Sequence) -> bool:
     try:
         with torch.enable_grad(), _training(lm):
             gradients = torch.autograd.grad(_stock_losses(lm, [sequence])[0].sum(), weights, allow_unused=True)
-    except RuntimeError as error:
-        raise NotTrainable(f"its backward pass fails ({first_line(error)})") from error
+    except Exception as error:  # It is the model's own code.
+        raise NotTrainable(f"a training step fails ({first_line(error)})") from error
     finally:
         for hook in hooks:
             hook.remove()

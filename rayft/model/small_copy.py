@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import torch
+from torch import nn
 
 from rayft.model.architecture import auto_class, unused_towers
 
@@ -28,7 +29,7 @@ _LIMITS = {
     r"num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k|linear_num_(value_)?heads|index(er)?_(n|num)_heads": 2,
     r"(mamba_)?n_?groups?|topk_group|num_expert_group|linear_num_key_heads": 1,
     r"(\w+_)?window(_size|_len)?|attention_chunk_size|local_attention|floor_scale|\w+_n_floor|rel_extent": WINDOW,
-    r"index_topk|indexer_budget|(mamba_)?chunk_size": 8,
+    r"index_topk|indexer_budget|(mamba_)?chunk_size|\w+_chunk_length": 8,
     r"index_kpool|index_block_size|index_topk_blocks|index_compression": 2,
 }
 # In a Mamba layer, heads x head size is a multiple of the hidden size.
@@ -44,7 +45,7 @@ def small_copy(config: Any, trust_remote_code: bool) -> Any:
     """In fp32, with eager attention. A vision or audio tower has no values."""
     with torch.device("meta"):
         lm = auto_class(config).from_config(
-            type(config).from_dict(small_settings(config)),
+            _small_config(config),
             attn_implementation="eager",
             dtype=torch.float32,
             trust_remote_code=trust_remote_code,
@@ -64,10 +65,25 @@ def small_copy(config: Any, trust_remote_code: bool) -> Any:
             _randomize(parameter.detach())
     for module in text_side:
         soften_attention(module)
-    # A model may read its device from a tower. This memory is never touched, and so never taken.
+    # A model may read its device from a tower.
     for name in unused_towers(lm):
-        lm.get_submodule(name).to_empty(device="cpu")
+        _fill_with_placeholders(lm.get_submodule(name))
     return lm.eval()
+
+
+def _small_config(config: Any) -> Any:
+    try:
+        return type(config).from_dict(small_settings(config))
+    except Exception:  # A config may check, with an error of any kind, that its image and audio tokens are in range.
+        return type(config).from_dict(small_settings(config, config.get_text_config().vocab_size))
+
+
+def _fill_with_placeholders(tower: nn.Module) -> None:
+    """Zeros on the CPU that take no memory."""
+    for module in tower.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+            setattr(module, name, nn.Parameter(zeros, False) if isinstance(tensor, nn.Parameter) else zeros)
 
 
 def _randomize(weight: torch.Tensor) -> None:
@@ -105,7 +121,7 @@ def small_settings(config: Any, vocab_size: int = VOCAB_SIZE) -> dict[str, Any]:
         if part is text_config:
             settings[name] = small
         elif part is not None:
-            for link in {"out_hidden_size", "text_hidden_size"} & settings[name].keys():
+            for link in {"out_hidden_size", "text_hidden_size", "adapter_out_dim"} & settings[name].keys():
                 settings[name][link] = small.get("hidden_size", settings[name][link])
     return settings | repeated
 

@@ -1,7 +1,8 @@
 """Which weights get an adapter.
 
 all-linear means every linear layer of the text decoder, and the matrices of its experts. It leaves out routers, the
-output layer, the layers of a Mamba block that its kernels read directly, and layers whose adapter PEFT cannot load.
+output layer, the layers of a Mamba block that its kernels read directly, and layers whose adapter could not be merged
+or loaded.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rayft.errors import InputError
-from rayft.model.architecture import output_layer_of, unused_towers
+from rayft.model.architecture import output_layer_of, shared_weights, unused_towers
 from rayft.model.experts import router_paths, stacked_expert_weights
 from rayft.model.renaming import lost_on_loading
 
@@ -58,10 +59,11 @@ class _Parts:
             path for path, module in self.modules.items() if hasattr(module, "A_log") and hasattr(module, "D")
         ]
         self.in_mamba = {f"{block}.{name}" for block in mamba_blocks for name in _READ_BY_MAMBA_KERNELS}
+        output_layer = output_layer_of(lm)
         self.linear = [
             path
             for path, module in self.modules.items()
-            if module is not output_layer_of(lm)
+            if module is not output_layer
             and path not in self.in_mamba
             and not _is_within(path, self.routers)
             and _is_plain_linear(module)
@@ -75,13 +77,16 @@ def choose_targets(lm: Any, config: Config) -> Targets:
     if set(names) == _USUAL_SEVEN and not all(_exists(parts, name) for name in names):
         title = "Adapters, as for all-linear, since the model has other names than the usual seven"
         names = [ALL_LINEAR]
+    left_out = []
     if names == [ALL_LINEAR]:
-        modules = parts.linear
+        shared = shared_weights(lm)
+        modules = [path for path in parts.linear if parts.modules[path].weight not in shared]
         parameters = parts.stacked
+        if modules != parts.linear:
+            left_out.append("layers that share their weights")
     else:
         modules, parameters = _named(parts, names, config)
 
-    left_out = []
     why_no_experts = _why_no_experts(config)
     in_experts = [path for path in modules + parameters if path in parts.stacked or re.search(r"\.experts\.", path)]
     if config.adapt_experts != "none":

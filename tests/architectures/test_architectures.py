@@ -1,12 +1,14 @@
 """A few classes of each kind. `make test-models` judges all of them in the same way."""
 
 import pytest
-from support import architectures
+from peft import LoraConfig, get_peft_model
+from support import architectures, plain
 from support.cases import slow
 
 from architectures.judging import judge
 from rayft.config import Config
 from rayft.errors import InputError
+from rayft.model.merging import merging
 from rayft.model.outline import check_model
 
 
@@ -23,6 +25,15 @@ from rayft.model.outline import check_model
         slow("Qwen3VLForConditionalGeneration", "fast"),
         slow("NemotronHForCausalLM", "fast"),
         slow("DeepseekV32ForCausalLM", "fallback"),
+        # PEFT cannot load some of its adapters.
+        slow("LagunaForCausalLM", "fast"),
+        # It multiplies its logits by what others divide them by.
+        slow("HyperCLOVAXForCausalLM", "fast"),
+        # No automatic loader knows its config.
+        slow("MllamaForCausalLM", "fast"),
+        # It stores a tied weight under its second name.
+        slow("CamembertForCausalLM", "fallback"),
+        slow("ZambaForCausalLM", "fast"),
     ],
 )
 def test_a_class_trains_as_the_stock_model_and_its_results_load(tmp_path, name, verdict):
@@ -42,9 +53,10 @@ def outline(name, **changes):
         ("BertLMHeadModel", {"is_decoder": False}, r"MODEL \(bert\).*sees the tokens that it should predict"),
         ("BartForCausalLM", {"is_encoder_decoder": True}, r"MODEL \(bart\).*is an encoder-decoder"),
         ("BlipForConditionalGeneration", {}, r"MODEL \(blip\).*does not run on text alone"),
+        ("DeepseekOcr2ForConditionalGeneration", {}, "PEFT would not load an adapter of MODEL"),
     ],
 )
-def test_what_cannot_continue_a_text_is_refused_by_name(name, changes, reason):
+def test_what_cannot_be_trained_is_refused_by_name(name, changes, reason):
     with pytest.raises(InputError, match=reason):
         outline(name, **changes)
 
@@ -64,3 +76,9 @@ def test_a_published_size_plans_on_the_fast_path(name):
     found = outline(name)
     assert found.capabilities.notes == ()
     assert found.shape.num_params > 1e9
+
+
+def test_an_adapter_on_layers_that_share_their_weights_is_not_merged(tmp_path):
+    base = plain.load(architectures.save_tiny(tmp_path, "ZambaForCausalLM"))
+    with pytest.raises(InputError, match="q_proj shares its weight"):
+        merging(get_peft_model(base, LoraConfig(target_modules=["q_proj"])))

@@ -21,7 +21,7 @@ FOUR_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_exper
 MAMBA_AND_ATTENTION = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 GLM_TEXT = {"text_config": {"rope_parameters": ROPE | {"mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5}}}
 COMPASS = {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [16, 24, 24]}}}
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 8}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 8}
 SHARED_KEYS = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -59,6 +59,9 @@ REPAIRS = {
     "qwen4_exp_text": INDEXER | {"indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "step3p7": {"text_config": {"sliding_window": 512}},
+    "whisper": {"is_encoder_decoder": False},
+    "xlm": {"causal": True},
+    "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -91,8 +94,9 @@ def published_config(name):
 
 def tiny_config(name, shallow=True):
     config = published_config(name)
-    settings = small_settings(config, VOCAB_SIZE)
     text_config = config.get_text_config()
+    # Such a config checks that its audio tokens are within the vocabulary.
+    settings = small_settings(config, text_config.vocab_size if hasattr(config, "audio_token_offset") else VOCAB_SIZE)
     if shallow and text_config is config:
         settings = _cut(settings, _enough_layers(settings))
     for part in config.sub_configs:
@@ -127,7 +131,7 @@ def _cut(settings, depth):
             value = min(value, depth)
         elif name == "per_layer_config" and value:
             value = {index: own for index, own in value.items() if int(index) < depth}
-        elif isinstance(value, list) and len(value) == whole and re.search("layer|type|pattern|size|list", name):
+        elif _has_one_for_each_layer(name, value, whole) or (name == "depths" and "hidden_sizes" in settings and whole):
             value = value[:depth]
         elif name == "global_attn_indexes":
             value = [0]
@@ -137,8 +141,13 @@ def _cut(settings, depth):
     return cut
 
 
+def _has_one_for_each_layer(name, value, depth):
+    return isinstance(value, list) and len(value) == depth and re.search("layer|type|pattern|size|list", name)
+
+
 def _small_tower(settings):
-    kept = {name: value for name, value in settings.items() if re.search("(out|text)_hidden_size|window|vocab", name)}
+    linked = "(out|text)_hidden_size|adapter_out_dim|window|vocab"
+    kept = {name: value for name, value in settings.items() if re.search(linked, name)}
     small = _cut(shrink(settings, VOCAB_SIZE), 1) | kept
     return {name: _small_tower(value) if name.endswith("_config") and value else value for name, value in small.items()}
 

@@ -77,7 +77,7 @@ def _shows(rendered: str, text: str) -> bool:
 
 
 def _find_content_form(renderer: Renderer) -> Renderer:
-    role_sets = (frozenset(), _ALL_ROLES, frozenset({"user"}))
+    role_sets: tuple[frozenset[str], ...] = (frozenset(), _ALL_ROLES, frozenset({"user"}))
     for needs_tools_list, needs_reasoning_field, roles in product((False, True), (False, True), role_sets):
         candidate = renderer.with_dialect(
             roles_with_parts=roles, needs_tools_list=needs_tools_list, needs_reasoning_field=needs_reasoning_field
