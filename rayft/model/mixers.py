@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from importlib.util import find_spec
+from inspect import signature
 from itertools import accumulate
 from typing import Any
 
@@ -59,6 +61,7 @@ class _Batches:
     def __init__(self, lengths: list[int], chunk: int, device: torch.device) -> None:
         starts = [0, *accumulate(lengths)]
         self.tokens = starts[-1]
+        self.device = device
         # Rows and length, for each batch.
         self.shapes: list[tuple[int, int]] = []
         sources = []
@@ -78,8 +81,7 @@ class _Batches:
     def split(self, value: Any) -> list[Any]:
         """An argument of a mixer, for each batch."""
         if isinstance(value, VarlenMetadata):
-            device = self._sources.device
-            return [VarlenMetadata([length] * rows, device, value.kernel) for rows, length in self.shapes]
+            return [VarlenMetadata([length] * rows, self.device, value.kernel) for rows, length in self.shapes]
         if isinstance(value, tuple) and value:
             return list(zip(*map(self.split, value), strict=True))
         if not isinstance(value, Tensor) or value.shape[:2] != (1, self.tokens):
@@ -105,7 +107,7 @@ class Mixers:
         self._batches: _Batches | None = None
         for module in self.modules:
             # The batches' shapes would be constants of a compiled graph.
-            module.forward = torch.compiler.disable(partial(self._run, partial(type(module).forward, module)))
+            module.forward = torch.compiler.disable(partial(self._run, module))
 
     def set_lengths(self, lengths: list[int], device: torch.device) -> None:
         """They hold until the next micro-batch, since checkpointed layers run again in the backward pass."""
@@ -116,14 +118,42 @@ class Mixers:
         for module in self.modules:
             del module.forward
 
-    def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = partial(type(module).forward, module)
         batches = self._batches
         if batches is None:
             return forward(*args, **kwargs)
         results = []
-        for own_args, own_values in batches.split((args, tuple(kwargs.values()))):
-            results.append(forward(*own_args, **dict(zip(kwargs, own_values, strict=True))))
+        parts = batches.split((args, tuple(kwargs.values())))
+        for (_, length), (own_args, own_values) in zip(batches.shapes, parts, strict=True):
+            own_kwargs = dict(zip(kwargs, own_values, strict=True))
+            # The makers' kernels are tuned for their own chunks, and never run on a CPU.
+            is_short = length < self._chunk and batches.device.type == "cpu"
+            with _chunks_of(length, module) if is_short else nullcontext({}) as options:
+                results.append(forward(*own_args, **own_kwargs, **options))
         return batches.join(results)
+
+
+@contextmanager
+def _chunks_of(length: int, module: Any) -> Iterator[dict[str, int]]:
+    """The chunk's size changes only rounding, and work grows with its square. Yields further arguments for the call."""
+    if hasattr(module, "chunk_size"):
+        usual = module.chunk_size
+        module.chunk_size = min(usual, length)
+        try:
+            yield {}
+        finally:
+            module.chunk_size = usual
+    elif _passes_options_to_delta_rule(type(module)):
+        yield {"chunk_size": length}
+    else:
+        yield {}
+
+
+@cache
+def _passes_options_to_delta_rule(module_class: Any) -> bool:
+    takes_options = "kwargs" in signature(module_class.forward).parameters
+    return takes_options and module_class.__name__.endswith("GatedDeltaNet")
 
 
 def missing_kernels(modules: list[nn.Module]) -> Iterator[str]:
