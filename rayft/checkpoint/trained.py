@@ -65,6 +65,16 @@ class TrainedModel:
             return self.config
         return self.config.replace(model=local_folder(self.config.model))
 
+    @property
+    def tokenizer_folder(self) -> str | None:
+        """Another trainer may have added tokens, and saved that tokenizer with its adapter. rayft never does."""
+        if self.kind != "adapter" or self.record:
+            return None
+        folder = local_folder(self.location)
+        return (
+            folder if all(Path(folder, name).exists() for name in ("tokenizer.json", "tokenizer_config.json")) else None
+        )
+
     def load(self, attention: str | None) -> Any:
         """With no `attention`, transformers chooses."""
         lm = load_base(self.base, attention)

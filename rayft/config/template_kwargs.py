@@ -18,6 +18,12 @@ _RESERVED = (
     "continue_final_message",
     "return_assistant_tokens_mask",
     "tokenize",
+    "padding",
+    "truncation",
+    "max_length",
+    "return_tensors",
+    "return_dict",
+    "tokenizer_kwargs",
 )
 
 

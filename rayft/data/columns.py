@@ -33,7 +33,9 @@ COLUMN_NAMES = {
 IGNORE = "ignore"
 
 _PURPOSES = {name: purpose for purpose, names in COLUMN_NAMES.items() for name in names}
-_MEANINGFUL = re.compile(r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation")
+_MEANINGFUL = re.compile(
+    r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation|thinking"
+)
 
 
 class Columns(NamedTuple):

@@ -18,7 +18,7 @@ from rayft.data.examples import Example, Sequence
 from rayft.data.readers import IGNORE_INDEX
 from rayft.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "prepared.json"
 _METADATA_KEY = b"rayft"
 _PROBE = " It's 12,345.6 °C in 東京!\n\n\tdef f(x):  return x**2  # naïve ÉTÉ"
@@ -43,6 +43,8 @@ class Stamp:
     model: str
     max_length: int
     format_version: int = FORMAT_VERSION
+    # As JSON: the variables with which the template rendered most rows. Version 1 has none.
+    chat_template_kwargs: str = "{}"
 
     @classmethod
     def of(cls, tokenizer: Any, model: str, max_length: int, template_kwargs: dict[str, Any] | None = None) -> Stamp:

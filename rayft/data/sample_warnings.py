@@ -42,6 +42,11 @@ def _template_warnings(encoder: Encoder, samples: list[Sample]) -> Iterator[str]
     for name in dict.fromkeys(names):
         if not template.reads(name):
             yield f"The chat template does not read {name}, so that has no effect. Check its spelling, or remove it."
+    if template.reads("reasoning_effort") and any(template.reasons_without_effort(chat) for chat in chats):
+        yield (
+            "Some rows have reasoning, and their prompt says that reasoning_effort is none. "
+            """Give --chat_template_kwargs '{"reasoning_effort": "high"}', or the same in those rows."""
+        )
     if any(template.turns_thinking_on(chat) for chat in chats):
         yield (
             "The chat template leaves room for reasoning only with enable_thinking, so the rows that have reasoning "

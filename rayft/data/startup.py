@@ -122,7 +122,13 @@ class Data:
         return [name for name, _ in counts.most_common()]
 
 
-def open_data(config: Config, date: datetime | None = None, dataset: Any = None, chat_template: Any = None) -> Data:
+def open_data(
+    config: Config,
+    date: datetime | None = None,
+    dataset: Any = None,
+    chat_template: Any = None,
+    tokenizer_folder: str | None = None,
+) -> Data:
     """A resumed run passes the `date` and `chat_template` of its first launch."""
     renames = tuple(config.columns.items())
     check_renames(renames)
@@ -131,7 +137,7 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
     if validation and config.val_dataset:
         sources += validation.sources
     model_config = load_model_config(config)
-    tokenizer, warnings = load_tokenizer(config, chat_template)
+    tokenizer, warnings = load_tokenizer(config, chat_template, tokenizer_folder)
     warnings += [note for source in sources for note in source.notes]
     declared_stop_ids = load_stop_ids(config, model_config)
     tokenizer_spec = make_tokenizer_spec(tokenizer, model_config, date or datetime.now(), declared_stop_ids)
@@ -167,7 +173,7 @@ def open_data(config: Config, date: datetime | None = None, dataset: Any = None,
         samples=samples,
         warnings=warnings,
         system=_usual_system_prompt(training_chats),
-        template_kwargs=_usual_template_kwargs(training_chats, encoder),
+        template_kwargs=_prepared_template_kwargs(train) | _usual_template_kwargs(training_chats, encoder),
     )
 
 
@@ -212,3 +218,9 @@ def _usual_template_kwargs(chats: list[Conversation], encoder: Encoder) -> dict[
             counts.update((name, json.dumps(value, default=str)) for name, value in kwargs.items())
     usual = {name: json.loads(value) for (name, value), count in counts.items() if count > len(chats) / 2}
     return encoder.rules.template_kwargs | usual
+
+
+def _prepared_template_kwargs(train: Corpus) -> dict[str, Any]:
+    """Those of the prepared data, if all of it has the same."""
+    texts = {stamp.chat_template_kwargs for source in train.sources for stamp in source.stamps}
+    return json.loads(texts.pop()) if len(texts) == 1 else {}

@@ -64,9 +64,21 @@ def hub_commit(config: Config) -> str | None:
     return Path(cached).parent.name
 
 
-def load_tokenizer(config: Config, trained_template: Any = None) -> tuple[Any, list[str]]:
-    """The tokenizer with the run's chat template, and what the user should know about it."""
+def load_tokenizer(
+    config: Config, trained_template: Any = None, own_folder: str | None = None
+) -> tuple[Any, list[str]]:
+    """The tokenizer with the run's chat template, and what the user should know about it.
+
+    `own_folder` is an adapter's. Its tokenizer is used if it has other special tokens than the model's.
+    """
     tokenizer = _from_pretrained(AutoTokenizer, "tokenizer", config)
+    if own_folder:
+        own = _from_pretrained(AutoTokenizer, "tokenizer", config.replace(model=own_folder, model_revision=None))
+        if (own.get_added_vocab(), own.special_tokens_map) != (
+            tokenizer.get_added_vocab(),
+            tokenizer.special_tokens_map,
+        ):
+            tokenizer = own
     if not _has_working_backend(tokenizer):
         raise InputError(
             f"{config.model} has no tokenizer.json, which rayft needs to find the answers among the tokens."

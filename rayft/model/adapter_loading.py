@@ -72,12 +72,26 @@ def _fit_to_class(lm: Any, config: Any, folder: str) -> dict[str, str]:
     config.rank_pattern = _moved_patterns(config.rank_pattern, old_modules | old_parameters, renamer)
     config.alpha_pattern = _moved_patterns(config.alpha_pattern, old_modules | old_parameters, renamer)
     if config.modules_to_save:
-        config.modules_to_save = [renamer.rename(name) if "." in name else name for name in config.modules_to_save]
+        saved = {_parent(renamer.rename(key)) for key in keys}
+        config.modules_to_save = [
+            path for name in config.modules_to_save for path in _saved_paths(name, saved, renamer)
+        ]
     if isinstance(config.trainable_token_indices, dict):
         config.trainable_token_indices = {
             renamer.rename(name): token_ids for name, token_ids in config.trainable_token_indices.items()
         }
     return {rf"^{re.escape(old)}\.": f"{new}." for old, new in moves.items()}
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _saved_paths(name: str, saved: set[str], renamer: Renamer) -> list[str]:
+    """The whole paths for an entry of `modules_to_save`, whose short name may also fit a vision tower."""
+    if "." in name:
+        return [renamer.rename(name)]
+    return sorted(path for path in saved if path.endswith(name)) or [name]
 
 
 def _targeted_parameters(lm: Any, config: Any, old_modules: set[str], renamer: Renamer) -> set[str]:

@@ -95,6 +95,16 @@ def copy_base_files(base: Path, folder: Path, tokenizer: Any, *, with_config: bo
         shutil.copyfile(path, target)
 
 
+def copy_adapters_tokenizer(folder: Path, tokenizer: Any) -> None:
+    """In place of the base's, if `tokenizer` was loaded from an adapter's folder."""
+    source = Path(tokenizer.name_or_path)
+    if not (source / "adapter_config.json").is_file():
+        return
+    for name in ("special_tokens_map.json", "added_tokens.json"):
+        (folder / name).unlink(missing_ok=True)
+    copy_base_files(source, folder, tokenizer, with_config=False)
+
+
 def _remote_code(base: Path, settings_files: Iterable[Path]) -> set[Path]:
     """The modules that an `auto_map` names, and all that they import. Other scripts in the folder are not needed."""
     waiting = [(base, module) for path in settings_files for module in _auto_map_modules(read_json(path))]

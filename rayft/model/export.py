@@ -20,7 +20,7 @@ from transformers import GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rayft.errors import TrainingError
-from rayft.model.base_files import copy_base_files, update_json
+from rayft.model.base_files import copy_adapters_tokenizer, copy_base_files, update_json
 from rayft.model.result_files import complete_tokenizer, update_chat_template, update_config, update_generation_config
 from rayft.model.stored_weights import StoredWeights
 
@@ -92,6 +92,7 @@ class Exporter:
             raise TrainingError("Training changed no weight. Raise --learning_rate, or train for more steps.")
 
         copy_base_files(self._base, folder, tokenizer, with_config=not self.is_adapter)
+        copy_adapters_tokenizer(folder, tokenizer)
         if not self.is_adapter:
             update_config(folder, self.lm.config, self.dtype)
         complete_tokenizer(folder, tokenizer)
@@ -124,6 +125,11 @@ class Exporter:
 
     def _write_adapter(self, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
         weights = self._gather_piece(gather, self.shapes)
+        # PEFT wants a tied weight under each of its names.
+        first_names = {parameter: name for name, parameter in self.lm.named_parameters()}
+        for name, parameter in self.lm.named_parameters(remove_duplicate=False):
+            if name not in weights and first_names[parameter] in weights:
+                weights[name] = weights[first_names[parameter]].clone()
         self.lm.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
         update_json(folder / "adapter_config.json", self._adapter_loader)
         verify_weights(folder, self._num_params)

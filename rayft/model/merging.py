@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from rayft.errors import InputError
+from rayft.errors import InputError, first_line
 from rayft.model.architecture import output_layer_of, shared_weights
 
 
@@ -72,7 +72,12 @@ def _merge_layer(layer: nn.Module, adapters: list[Any]) -> dict[Tensor, Tensor]:
     for parameter in originals:
         parameter.data = parameter.data.float().clone()
     for adapter in adapters:
-        adapter.merge()
+        try:
+            adapter.merge()
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"PEFT cannot merge this adapter: {first_line(error)} Export it without --merge."
+            ) from error
     merged: dict[Tensor, Tensor] = {}
     for parameter, original in originals.items():
         merged[parameter] = parameter.data

@@ -78,14 +78,13 @@ def choose_targets(lm: Any, config: Config) -> Targets:
         title = "Adapters, as for all-linear, since the model has other names than the usual seven"
         names = [ALL_LINEAR]
     left_out = []
-    if names == [ALL_LINEAR]:
+    modules, parameters = _named(parts, [name for name in names if name != ALL_LINEAR], config)
+    if ALL_LINEAR in names:
         shared = shared_weights(lm)
-        modules = [path for path in parts.linear if parts.modules[path].weight not in shared]
-        parameters = parts.stacked
-        if modules != parts.linear:
+        modules += [path for path in parts.linear if parts.modules[path].weight not in shared]
+        parameters += [path for path in parts.stacked if path not in parameters]
+        if not set(parts.linear) <= set(modules):
             left_out.append("layers that share their weights")
-    else:
-        modules, parameters = _named(parts, names, config)
 
     why_no_experts = _why_no_experts(config)
     in_experts = [path for path in modules + parameters if path in parts.stacked or re.search(r"\.experts\.", path)]
@@ -140,7 +139,9 @@ def _named(parts: _Parts, names: list[str], config: Config) -> tuple[list[str], 
             raise InputError(f"target_modules: Mamba's kernels would skip an adapter on {name}. {_suggestion(parts)}")
         for path in usable:
             module = parts.modules[path]
-            if path in parts.routers and hasattr(module, "weight") and type(module) is not nn.Linear:
+            if not hasattr(module, "weight"):
+                raise InputError(f"target_modules: {name} is a block, and no single layer. {_suggestion(parts)}")
+            if path in parts.routers and type(module) is not nn.Linear:
                 parameters.append(f"{path}.weight")
             else:
                 modules.append(path)
@@ -181,7 +182,7 @@ def _suggestion(parts: _Parts) -> str:
     # PEFT may have failed after it adapted some layers. Its own modules are not targets.
     paths = [path for path in parts.linear + parts.stacked if ".lora_" not in path]
     names = {path.removesuffix(".base_layer").rpartition(".")[2] for path in paths}
-    return f"Give all-linear alone, or some of: {', '.join(sorted(names))}."
+    return f"Give all-linear, or some of: {', '.join(sorted(names))}."
 
 
 def _is_plain_linear(module: nn.Module) -> bool:

@@ -64,7 +64,7 @@ class Chat:
         trust_remote_code: bool = False,
     ) -> None:
         trained = find_trained(source, base_model, trust_remote_code)
-        self._tokenizer = load_tokenizer(trained.base, trained.chat_template)[0]
+        self._tokenizer = load_tokenizer(trained.base, trained.chat_template, trained.tokenizer_folder)[0]
         self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         dtype = torch.float32 if self._device.type == "cpu" else None
         self._model = trained.load(attention=None).to(self._device, dtype)
@@ -74,8 +74,8 @@ class Chat:
         if system is None:
             system = trained.record.get("system")
         given = dict(chat_template_kwargs or {})
-        if enable_thinking is not None:
-            given[ENABLE_THINKING] = enable_thinking
+        if enable_thinking is not None and given.setdefault(ENABLE_THINKING, enable_thinking) != enable_thinking:
+            raise InputError("enable_thinking contradicts the one in chat_template_kwargs: keep one.")
         self._chat = Conversation(template_kwargs=given)
         if system:
             self._chat.say("system", system)
@@ -85,6 +85,9 @@ class Chat:
         spec = make_tokenizer_spec(self._tokenizer, self._model.config, datetime.now())
         with _explaining_refusals():
             self._template = spec.chat_template(self._tokenizer.get_added_vocab(), trained_kwargs)
+        for name in chat_template_kwargs or ():
+            if not self._template.reads(name):
+                raise InputError(f"The chat template does not read {name}. Check its spelling, or remove it.")
 
     def ask(self, question: str, on_text: Callable[[str], None]) -> Answer:
         """`on_text` gets each piece of the answer as soon as it is generated."""

@@ -44,7 +44,7 @@ def evaluate(
     config = _inherit_settings(given, model)
     model = replace(model, config=model.config.replace(model_revision=config.model_revision))
     local_config = config.replace(model=model.base.model)
-    data = open_data(local_config, chat_template=model.chat_template)
+    data = open_data(local_config, chat_template=model.chat_template, tokenizer_folder=model.tokenizer_folder)
     data.check(config)
     # Without a validation part, all of the data is evaluated.
     data = replace(data, validation=data.validation or replace(data.train, shuffle=False))

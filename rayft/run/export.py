@@ -68,7 +68,7 @@ def _check_output_dir(output_dir: str) -> None:
 
 
 def _save(trained: TrainedModel, output_dir: str, merge: bool, dtype_name: str | None, console: Console) -> ExportKind:
-    tokenizer = load_tokenizer(trained.base, trained.chat_template)[0]
+    tokenizer = load_tokenizer(trained.base, trained.chat_template, trained.tokenizer_folder)[0]
     model = trained.load("eager")
     gather: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
     kind: ExportKind = "model"

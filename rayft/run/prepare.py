@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rayft import storage
 from rayft.config import Config
@@ -34,6 +35,7 @@ def prepare_data(config: Config, console: Console) -> None:
         for warning in data.warnings:
             console.warn(warning)
         stamp = Stamp.of(data.tokenizer, config.model, data.rules.max_length, config.template_kwargs)
+        stamp = replace(stamp, chat_template_kwargs=json.dumps(data.template_kwargs))
         write_manifest(folder, stamp, complete=False)
         rejected = GrowingFile(storage.join(folder, _REJECTED_FILE))
         with closing(rejected), open_tokenizers(config, data) as encode:

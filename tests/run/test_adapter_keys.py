@@ -161,3 +161,20 @@ def test_a_whole_copy_of_a_tied_output_layer_unties_the_merged_model(model_dir, 
     merged = export(tmp_path / "adapter", tmp_path / "merged", "--merge")
     assert read_json(merged / "config.json") == read_json(base / "config.json") | {"tie_word_embeddings": False}
     assert_close(logits(plain.load(merged)), wanted)
+
+
+@pytest.mark.parametrize("flags", [(), ("--merge",)])
+def test_the_tokens_that_another_trainer_added_are_kept(model_dir, tmp_path, flags):
+    save_adapter(plain.load(model_dir()), tmp_path / "adapter")
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<new>"})
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    exported = AutoTokenizer.from_pretrained(export(tmp_path / "adapter", tmp_path / "result", *flags))
+    assert exported("<new>").input_ids == [exported.eos_token_id] == [tokenizer.eos_token_id]
+
+
+def test_a_short_name_in_modules_to_save_does_not_reach_the_vision_tower(tmp_path):
+    text_only = AutoModelForCausalLM.from_pretrained(QWEN3_5)
+    expected = save_adapter(text_only, tmp_path / "adapter", modules_to_save=["norm"])
+    merged = plain.load(export(tmp_path / "adapter", tmp_path / "merged", "--merge"))
+    torch.testing.assert_close(logits(merged), expected, atol=1e-4, rtol=1e-4)

@@ -85,6 +85,21 @@ def test_what_the_template_ignores_gets_a_warning(inspect):
     assert "never shows" not in output
 
 
+def test_reasoning_under_a_prompt_that_asks_for_none_gets_a_warning(inspect):
+    template = templates.FOLDER / "mistral_medium_3_5.jinja"
+    assert "reasoning_effort is none" in inspect({"messages": REASONED}, chat_template=template)
+    row = {"messages": REASONED, "chat_template_kwargs": {"reasoning_effort": "high"}}
+    assert "reasoning_effort is none" not in inspect(row, chat_template=template)
+
+
+def test_prepared_data_keeps_the_kwargs_of_its_rows(model_dir, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": FIRST, "chat_template_kwargs": {"mood": "foggy"}}])
+    assert (
+        main(["prepare", *clusters.flags({"model": model_dir(), "dataset": rows, "output_dir": tmp_path / "p"})]) == 0
+    )
+    assert ranks.prepare(model=model_dir(), dataset=tmp_path / "p")[1].template_kwargs == {"mood": "foggy"}
+
+
 def test_settings_that_contradict_each_other_are_refused(inspect):
     settings = {"enable_thinking": "true", "chat_template_kwargs": '{"enable_thinking": false}'}
     assert "contradicts" in inspect({"messages": FIRST}, status=2, **settings)

@@ -176,3 +176,14 @@ def test_no_token_reaches_from_the_prompt_into_the_answer_under_a_tokenizer_that
     [(ids, loss_mask)] = templates.sequences(row)
     assert tokenizer.convert_ids_to_tokens(ids[~loss_mask]) == ["▁", "Q", ":", "▁"]
     assert tokenizer.convert_ids_to_tokens(ids[loss_mask]) == ["A", "</s>"]
+
+
+def test_an_answer_that_speaks_of_the_closing_tag_is_not_split():
+    text = "Close it with `</think>` and go on."
+    assert turns("qwen3_8", {"messages": [FIRST[0], assistant(text)]})[0][1].endswith(f"{text}<|im_end|>")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_reasoning_that_was_cut_off_is_rejected(name):
+    row = {"messages": [FIRST[0], assistant("<think>\nThe table")]}
+    assert templates.encode(encoder(name)[1], row).reject.reason == "unclosed think block"

@@ -99,16 +99,20 @@ class Dialect:
         return result
 
 
-def split_inline_reasoning(message: Message, opening_is_optional: bool) -> Message:
+def split_inline_reasoning(message: Message, opening_is_optional: bool, knows_reasoning: bool) -> Message:
     """Moves a think block at the start of an answer to the reasoning field.
 
     A model whose prompt opens the block writes only its end, and so does data that was sampled from such a model.
     """
     thought, closing, answer = message["content"].partition(CLOSE_THINK)
-    if not closing:
-        return message
     opening = re.match(rf"\s*{OPEN_THINK}", thought)
-    if not opening and (not opening_is_optional or OPEN_THINK in thought):
+    if not closing:
+        if opening and knows_reasoning:
+            raise BadRow("unclosed think block", f"an answer has no {CLOSE_THINK}; it may have been cut off")
+        return message
+    # After a space or a quotation mark, the answer only speaks of the tag.
+    is_quoted = thought.endswith((" ", "`", "'", '"', "(")) and not answer.startswith("\n")
+    if not opening and (not opening_is_optional or OPEN_THINK in thought or is_quoted):
         return message
     thought = thought[opening.end() if opening else 0 :].strip("\n")
     split = message | {"content": answer.lstrip("\n")}

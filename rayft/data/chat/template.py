@@ -10,7 +10,7 @@ from typing import Any
 
 from rayft.config.template_kwargs import ENABLE_THINKING
 from rayft.data.chat import probes
-from rayft.data.chat.dialect import CLOSE_THINK, REASONING, split_inline_reasoning
+from rayft.data.chat.dialect import CLOSE_THINK, INLINE, REASONING, split_inline_reasoning
 from rayft.data.chat.endings import find_endings
 from rayft.data.chat.examples import ChatMarker, LengthLimit
 from rayft.data.chat.renderer import Renderer, pin_date
@@ -89,6 +89,21 @@ class ChatTemplate:
         except BadRow:
             return False
 
+    def reasons_without_effort(self, chat: Conversation) -> bool:
+        """Whether the chat has reasoning, under a prompt that asks for none through reasoning_effort."""
+        try:
+            messages = self._normalized(chat.messages)
+        except BadRow:
+            return False
+        if not any(REASONING in messages[index] for index in chat.learned):
+            return False
+        renderer = self._writer_for(chat, messages).renderer
+        own, none, high = (
+            renderer.with_variables(variables).probe([probes.QUESTION], prompt=True)
+            for variables in ({}, {"reasoning_effort": "none"}, {"reasoning_effort": "high"})
+        )
+        return own == none != high
+
     def _kwargs_for(self, chat: Conversation, messages: list[Message]) -> dict[str, Any]:
         kwargs = self._with_switch(self._kwargs) | self._with_switch(chat.template_kwargs)
         is_undecided = self._reasoning_needs_switch and self._writer.thinking.switch not in kwargs
@@ -114,7 +129,11 @@ class ChatTemplate:
         normalized = []
         for message in messages:
             if message["role"] == "assistant":
-                message = split_inline_reasoning(self._without_end_of_turn(message), self._knows_think_tags)
+                message = split_inline_reasoning(
+                    self._without_end_of_turn(message),
+                    opening_is_optional=self._knows_think_tags,
+                    knows_reasoning=self._knows_think_tags or self.renderer.dialect.reasoning_form != INLINE,
+                )
             normalized.append(message)
         return self.renderer.dialect.link_results(normalized)
 
