@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from inspect import signature
 from itertools import accumulate
@@ -129,7 +129,10 @@ class Mixers:
             own_kwargs = dict(zip(kwargs, own_values, strict=True))
             # The makers' kernels are tuned for their own chunks, and never run on a CPU.
             is_short = length < self._chunk and batches.device.type == "cpu"
-            with _chunks_of(length, module) if is_short else nullcontext({}) as options:
+            if not is_short:
+                results.append(forward(*own_args, **own_kwargs))
+                continue
+            with _chunks_of(length, module) as options:
                 results.append(forward(*own_args, **own_kwargs, **options))
         return batches.join(results)
 
@@ -150,7 +153,6 @@ def _chunks_of(length: int, module: Any) -> Iterator[dict[str, int]]:
         yield {}
 
 
-@cache
 def _passes_options_to_delta_rule(module_class: Any) -> bool:
     takes_options = "kwargs" in signature(module_class.forward).parameters
     return takes_options and module_class.__name__.endswith("GatedDeltaNet")
