@@ -64,6 +64,8 @@ REPAIRS = {
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
 }
+# With seed 0, two keys tie in its sparse attention, and rounding decides which one a token sees.
+SEEDS = {"Kolibri1_1ForCausalLM": 1}
 
 
 def all_classes():
@@ -172,7 +174,7 @@ def _as_tested(settings):
 def save_tiny(folder, name):
     """With few layers if the class allows it. Its weights are large enough that every layer matters."""
     model_class = getattr(transformers, name)
-    torch.manual_seed(0)
+    torch.manual_seed(SEEDS.get(name, 0))
     try:
         model = _built(model_class, tiny_config(name))
     except Exception:
