@@ -167,6 +167,9 @@ def _as_tested(settings):
             value = 2.0
         elif is_number and name in ("logit_scale", "logits_scaling", "lm_head_multiplier"):
             value = 1.5
+        elif name == "rms_norm_eps" and "linear_num_value_heads" in settings:
+            # Random linear attention gives outputs near zero, whose rounding a norm would blow up.
+            value = 1e-3
         tested[name] = value
     return tested
 
