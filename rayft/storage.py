@@ -21,7 +21,7 @@ from rayft.errors import InputError, first_line
 
 # Ray unpacks a job's --working-dir on each node, in a folder that it removes afterwards.
 _JOB_FOLDER = re.compile(r"/.*(?P<suffix>/runtime_resources/working_dir_files/[^/]+)/?")
-_HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[^@]+)@(?P<commit>\w+)/(?P<path>.+)")
+HUB_PREFIX = "hf://datasets/"
 # The user in `gs://anonymous@bucket`, which means that no credentials are needed.
 _URI_USER = re.compile(r"^[^/]*@")
 
@@ -117,23 +117,15 @@ def exists(location: str) -> bool:
     return info(location).type != pafs.FileType.NotFound
 
 
-@lru_cache
-def _download_from_hub(location: str) -> str:
-    """A hub file is fetched whole, once per node: the hub limits requests too tightly for reading it in chunks."""
-    from huggingface_hub import hf_hub_download
-
-    match = _HUB_FILE.fullmatch(location)
-    assert match
-    try:
-        return hf_hub_download(match["repo"], match["path"], repo_type="dataset", revision=match["commit"])
-    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
-        raise OSError(first_line(error)) from error
-
-
 def open_file(location: str, mapped: bool = False) -> pa.NativeFile:
     """Opens a file for random access. With `mapped`, a local file is memory-mapped."""
     if location.startswith("hf://"):
-        location = _download_from_hub(location)
+        from rayft import hub_files
+
+        cached = hub_files.cached_path(location)
+        if not cached:
+            return hub_files.open_by_range(location)
+        location = cached
     if mapped and not is_uri(location):
         return pa.memory_map(on_this_node(location))
     filesystem, path = resolve(location)

@@ -58,6 +58,8 @@ class Run(_Version):
     system: str | None = None
     # The variables with which the template rendered most of those rows. Version 1 has none.
     chat_template_kwargs: dict[str, Any] = {}
+    # The commit that each "owner/name@revision" on the hub stood for. Version 1 has none.
+    dataset_commits: dict[str, str] = {}
 
     @field_serializer("date")
     def _date_as_text(self, date: datetime) -> str:
@@ -69,7 +71,7 @@ class Run(_Version):
 
     def write(self, folder: str, **extra_keys: Any) -> None:
         # A run keeps the version that it began with.
-        newer_keys = {"chat_template_kwargs"} if self.format_version == 1 else set()
+        newer_keys = {"chat_template_kwargs", "dataset_commits"} if self.format_version == 1 else set()
         storage.write_json(storage.join(folder, self.file_name), self.model_dump(exclude=newer_keys) | extra_keys)
 
 

@@ -82,6 +82,8 @@ def keep_first_choices(config: Config, earlier: Run) -> Config:
     # A run from before this setting keeps the adapters that it has, under the command that began it.
     if "adapt_experts" not in config.model_fields_set and earlier.identity.get("adapt_experts", "peft") == "peft":
         config = config.replace(adapt_experts="peft")
+    if "data_version" not in config.model_fields_set:
+        config = config.replace(data_version=earlier.identity.get("data_version", 1))
     per_device = config.model_dump(include=set(PER_DEVICE))
     if not any(per_device.values()) or config.global_batch_size:
         return config
@@ -103,6 +105,7 @@ def describe_run(config: Config, steps: StepSettings, data: Data) -> Run:
         stop_ids=data.stop_ids,
         special_ids=data.special_ids,
         system=data.system,
+        dataset_commits=data.commits,
         chat_template_kwargs=data.template_kwargs,
     )
 

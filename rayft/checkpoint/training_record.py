@@ -38,6 +38,7 @@ def describe_training(config: Config, run: Run, rows: RowCounts, metrics_jsonl: 
         "settings": config.model_dump(include=settings, exclude_none=True),
         "data": {
             "sources": [_public_name(anchored(entry)) for entry in config.dataset],
+            "commits": run.dataset_commits,
             "rows": rows.model_dump(),
             "examples": sum(line["examples"] for line in steps),
             "tokens": sum(line["tokens"] for line in steps),

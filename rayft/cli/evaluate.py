@@ -33,3 +33,5 @@ def _show_scores(scores: dict[str, Any], console: Console) -> None:
     console.say(f"Loss            {scores['loss']:.4f}")
     console.say(f"Perplexity      {scores['perplexity']:,.3f}")
     console.say(f"Token accuracy  {scores['token_accuracy']:.2%}")
+    for name, own in scores.get("sources", {}).items():
+        console.say(f"Loss            {own['loss']:.4f} on {name}")

@@ -51,6 +51,16 @@ class Settings(BaseModel):
     val_dataset: Locations = setting(
         [], "validation data", Group.DATA, OnResume.SAME_CONTENT, on_eval=OnEval.INHERITED_WITH_DATA
     )
+    dataset_revision: Locations = setting(
+        [],
+        "branch, tag or commit of a data set on the hub; for several, owner/name=REVISION each",
+        Group.DATA,
+        OnResume.SAME_CONTENT,
+        on_eval=OnEval.INHERITED_WITH_DATA,
+    )
+    dataset_weights: list[Annotated[float, Field(gt=0)]] = setting(
+        [], "each source's part of the rows in an epoch, as in 3 1 (default: its size)", Group.DATA, OnResume.FIXED
+    )
     split_dataset_ratio: float = setting(
         0.0,
         "fraction of the rows to hold out for validation",
@@ -123,6 +133,16 @@ class Settings(BaseModel):
         on_eval=OnEval.INHERITED_WITH_DATA,
         ge=0,
         lt=2**32,
+    )
+    data_version: int = setting(
+        2,
+        "1 keeps the order, the validation split and the choice of files of rayft 0.1",
+        Group.DATA,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED,
+        old_default=1,
+        ge=1,
+        le=2,
     )
     columns: dict[str, str] = setting(
         {},

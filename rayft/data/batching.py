@@ -6,10 +6,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import Cursor, Example, RowOutcomes, Step, StepInfo, count_labels, next_power_of_two
+from rayft.data.examples import (
+    Cursor,
+    Example,
+    RowOutcomes,
+    SourceCounts,
+    Step,
+    StepInfo,
+    count_labels,
+    next_power_of_two,
+)
+from rayft.data.lines import LineNumbers
 from rayft.data.rejects import RowStats
 from rayft.data.tokenization import Encode, EncodedWindow
 from rayft.data.windows import Corpus, Window
@@ -35,6 +46,15 @@ class _Batch:
     position: float = 0.0
     # The next example's place. None if this is the epoch's last batch.
     next_place: _Place | None = None
+    # By name, if there are several.
+    sources: dict[str, SourceCounts] = field(default_factory=dict)
+
+    def count(self, source: str, example: Example, begins_row: bool) -> None:
+        counts = self.sources.setdefault(source, SourceCounts())
+        counts.rows += begins_row
+        counts.examples += 1
+        counts.tokens += example.tokens
+        counts.label_tokens += count_labels([example])
 
     def as_step(self, after: Cursor, validation: bool, first_pass: bool) -> Step:
         lengths = [example.tokens for example in self.examples]
@@ -46,13 +66,19 @@ class _Batch:
             label_tokens=count_labels(self.examples),
             validation=validation,
             lengths=dict(sorted(histogram.items())),
+            sources=self.sources,
         )
         outcomes = replace(self.outcomes, validation=validation) if first_pass else RowOutcomes()
         return Step(info=info, examples=self.examples, outcomes=outcomes)
 
 
 def _batches_of_epoch(
-    windows: Iterable[EncodedWindow], config: ResolvedConfig, start: _Place = _EPOCH_START, end: float = 1.0
+    windows: Iterable[EncodedWindow],
+    config: ResolvedConfig,
+    names: list[str],
+    start: _Place = _EPOCH_START,
+    end: float = 1.0,
+    mixes_sources: bool = True,
 ) -> Iterator[_Batch]:
     """The batches from the example at `start` up to the fraction `end` of the epoch.
 
@@ -61,6 +87,7 @@ def _batches_of_epoch(
     packing = config.packing
     # In tokens with packing, and otherwise in examples.
     capacity = config.global_batch_size * config.max_length if packing else config.global_batch_size
+    has_several_sources = len(names) > 1
     batch = _Batch()
     filled = 0
     for span, rows in windows:
@@ -76,7 +103,10 @@ def _batches_of_epoch(
                 if place < start:
                     continue
                 size = example.tokens if packing else 1
-                if batch.examples and filled + size > capacity:
+                is_other_source = (
+                    has_several_sources and not mixes_sources and names[row.origin.entry] not in batch.sources
+                )
+                if batch.examples and (filled + size > capacity or is_other_source):
                     batch.position = min(end - _ROUNDING, position + row_fraction * number / len(row.examples))
                     batch.next_place = place
                     yield batch
@@ -84,6 +114,8 @@ def _batches_of_epoch(
                     filled = 0
                 if number == 0:
                     batch.outcomes.add(row)
+                if has_several_sources:
+                    batch.count(names[row.origin.entry], example, begins_row=number == 0)
                 batch.examples.append(example)
                 filled += size
     batch.position = end
@@ -145,7 +177,8 @@ class StepBatcher:
         windows = self.encode(self._windows(self.train, first_epoch, first_window))
         for epoch, of_epoch in groupby(windows, key=lambda window: window.span.epoch):
             start = (first_window, first_row, first_example) if epoch == first_epoch else _EPOCH_START
-            for batch in _batches_of_epoch(of_epoch, self.config, start, end=min(1.0, self._epochs - epoch)):
+            end = min(1.0, self._epochs - epoch)
+            for batch in _batches_of_epoch(of_epoch, self.config, self.train.names, start, end):
                 if epoch == 0:
                     self._check_rows(self.row_stats, batch, "dataset")
                 if not batch.examples:
@@ -173,7 +206,10 @@ class StepBatcher:
         if self.validation is None or self.cursor.evaluated:
             return
         first_pass = not self.cursor.ever_evaluated
-        batches = self._cached_validation or _batches_of_epoch(self.encode(self.validation.windows(0)), self.config)
+        # A batch has one source, so that each source gets its own loss.
+        batches = self._cached_validation or _batches_of_epoch(
+            self.encode(self.validation.windows(0)), self.config, self.validation.names, mixes_sources=False
+        )
         row_stats = RowStats()
         to_cache = []
         tokens = 0
@@ -189,10 +225,15 @@ class StepBatcher:
             yield step
         self._cached_validation = to_cache if tokens <= _CACHED_TOKENS else None
 
+    @cached_property
+    def _line_of(self) -> LineNumbers:
+        sources = [source for corpus in (self.train, self.validation) if corpus for source in corpus.sources]
+        return LineNumbers({file.name: file.location for source in sources for file in source.files})
+
     def _check_rows(self, row_stats: RowStats, batch: _Batch, what: str) -> None:
         """Counts the batch's rows, and stops the run if too many so far are bad."""
         row_stats.add(batch.outcomes)
-        row_stats.check_so_far(what, self.config.max_rejected_ratio, self.config.strict)
+        row_stats.check_so_far(what, self.config.max_rejected_ratio, self.config.strict, self._line_of)
         if batch.next_place is None and not row_stats.kept:
-            row_stats.check(what, max_ratio=0, strict=False)
+            row_stats.check(what, max_ratio=0, strict=False, line_of=self._line_of)
             raise InputError(f"No row is left in {what}. Give more data, or change --split_dataset_ratio.")

@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from rayft.data.examples import Example, Origin, Reject, Row, RowKind, Sequence
-from rayft.data.formats import valid_unicode
-from rayft.data.windows import Span, Split, Window
+from rayft.data.parsing import valid_unicode
+from rayft.data.split import Split
+from rayft.data.windows import Span, Window
 from rayft.errors import InputError
 
 # Ray Data's target_max_block_size, which is one setting for both directions. A reader's output is held back until it is
@@ -26,7 +27,7 @@ WINDOW_SCHEMA = pa.schema(
     {
         "span": pa.struct({"epoch": pa.int64(), "number": pa.int64(), "start": pa.float64(), "end": pa.float64()}),
         "shuffle_seed": pa.uint64(),
-        "split": pa.struct({"ratio": pa.float64(), "seed": pa.int64(), "held_out": pa.bool_()}),
+        "split": pa.struct({"ratio": pa.float64(), "seed": pa.int64(), "held_out": pa.bool_(), "by_place": pa.bool_()}),
         # Pickled, since each kind of source has its own class of chunk, which knows how to read itself.
         "chunks": pa.large_binary(),
         "padding": pa.binary(),
@@ -39,9 +40,13 @@ ROW_SCHEMA = pa.schema(
         "source": pa.binary(),
         "line": pa.int64(),
         "offset": pa.int64(),
+        "entry": pa.int64(),
         # By example, by sequence and by token.
         "input_ids": pa.list_(pa.list_(pa.large_list(pa.int32()))),
         "loss_mask": pa.list_(pa.list_(pa.large_list(pa.bool_()))),
+        # For the few rows that have weights: those of all their tokens, as float32.
+        "weights": pa.large_binary(),
+        "content_hash": pa.int64(),
         "reject_reason": pa.string(),
         "reject_detail": pa.string(),
         "kind": pa.string(),
@@ -89,18 +94,22 @@ def rows_to_table(rows: list[Row]) -> pa.Table:
     sequence_offsets = _offsets([len(sequence.input_ids) for sequence in sequences])
 
     def nest(arrays: list[np.ndarray], dtype: type) -> pa.Array:
-        flat: np.ndarray = np.concatenate(arrays, dtype=dtype) if arrays else np.zeros(0, dtype)
+        flat: np.ndarray = np.concatenate(arrays, dtype=dtype, casting="unsafe") if arrays else np.zeros(0, dtype)
         by_sequence = pa.LargeListArray.from_arrays(sequence_offsets, flat)
         by_example = pa.ListArray.from_arrays(example_offsets, by_sequence)
         return pa.ListArray.from_arrays(row_offsets, by_example)
 
+    has_weights = any(sequence.loss_mask.dtype != bool for sequence in sequences)
     source_bytes = {source: os.fsencode(source) for source in {row.origin.source for row in rows}}
     columns = {
         "source": [source_bytes[row.origin.source] for row in rows],
         "line": [row.origin.line for row in rows],
         "offset": [row.origin.offset for row in rows],
+        "entry": [row.origin.entry for row in rows],
         "input_ids": nest([sequence.input_ids for sequence in sequences], np.int32),
         "loss_mask": nest([sequence.loss_mask for sequence in sequences], np.bool_),
+        "weights": [_weights_of(row) for row in rows] if has_weights else pa.nulls(len(rows), pa.large_binary()),
+        "content_hash": [row.content_hash for row in rows],
         "reject_reason": [row.reject.reason if row.reject else None for row in rows],
         "reject_detail": [row.reject.detail if row.reject else None for row in rows],
         "kind": [row.kind for row in rows],
@@ -110,6 +119,21 @@ def rows_to_table(rows: list[Row]) -> pa.Table:
         "error": pa.nulls(len(rows), pa.string()),
     }
     return pa.table(columns, schema=ROW_SCHEMA)
+
+
+def _weights_of(row: Row) -> bytes | None:
+    masks = [sequence.loss_mask for example in row.examples for sequence in example.sequences]
+    return np.concatenate(masks).tobytes() if any(mask.dtype != bool for mask in masks) else None
+
+
+def _set_weights(row: Row, stored: bytes) -> None:
+    weights = np.frombuffer(stored, np.float32).copy()
+    for example in row.examples:
+        sequences = []
+        for input_ids, loss_mask in example.sequences:
+            own, weights = np.split(weights, [len(input_ids)])
+            sequences.append(Sequence(input_ids, loss_mask if np.array_equal(own, loss_mask) else own))
+        example.sequences = tuple(sequences)
 
 
 def error_to_table(message: str) -> pa.Table:
@@ -140,12 +164,15 @@ def table_to_rows(table: pa.Table) -> list[Row]:
     if table["window_rows"][0].as_py() == 0:
         return []
     sources = _convert_distinct(table["source"], os.fsdecode)
-    origins = map(Origin, sources, _to_list(table["line"]), _to_list(table["offset"]))
+    origins = map(Origin, sources, _to_list(table["line"]), _to_list(table["offset"]), _to_list(table["entry"]))
     kinds = _convert_distinct(table["kind"], RowKind)
     formats = _convert_distinct(table["format"], str)
     rejects = [None] * len(table)
     # By column, and in the order of Row's fields: one process does this for every row of the data.
-    rows = list(map(Row, origins, _examples_by_row(table), rejects, kinds, formats, _to_list(table["truncated"])))
+    flags = (_to_list(table["truncated"]), _to_list(table["content_hash"]))
+    rows = list(map(Row, origins, _examples_by_row(table), rejects, kinds, formats, *flags))
+    for index in np.flatnonzero(table["weights"].is_valid().to_numpy()).tolist():
+        _set_weights(rows[index], table["weights"][index].as_py())
     reasons = table["reject_reason"]
     details = table["reject_detail"]
     for index in np.flatnonzero(reasons.is_valid().to_numpy()).tolist():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from rayft.data.marks import Mark, mark_named
 from rayft.errors import InputError
 
 # Pairs of a column and the purpose that the user gave it.
@@ -13,12 +14,15 @@ Renames = tuple[tuple[str, str], ...]
 # Each purpose, and the column names that mean it. What `input` and `text` mean depends on the other columns.
 COLUMN_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
+    "contents": ("contents",),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "inputs"),
     "response": ("response", "output", "completion", "answer", "solution", "target", "assistant", "targets"),
     "context": ("context", "passage"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "tool_config": ("toolconfig",),
+    "documents": ("documents",),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "input": ("input",),
@@ -27,15 +31,23 @@ COLUMN_NAMES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
     "label_mask": ("label_mask", "completion_mask", "assistant_masks", "loss_mask"),
+    "token_weights": ("token_weights",),
     "media": ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos"),
+}
+# These serve only if the row has no column with one of the names above.
+_SECOND_CHOICES = {
+    "system": ("system_message", "system_instruction", "systeminstruction"),
+    "documents": ("document",),
 }
 # In --columns, this purpose leaves a column out.
 IGNORE = "ignore"
 
-_PURPOSES = {name: purpose for purpose, names in COLUMN_NAMES.items() for name in names}
+_SECOND_PURPOSES = {name: purpose for purpose, names in _SECOND_CHOICES.items() for name in names}
+_PURPOSES = {name: purpose for purpose, names in COLUMN_NAMES.items() for name in names} | _SECOND_PURPOSES
 _MEANINGFUL = re.compile(
     r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation|thinking"
 )
+_ABOUT_THE_LOSS = re.compile(r"(^|_)(loss|weights?|mask|train|learn)($|_)")
 
 
 class Columns(NamedTuple):
@@ -61,7 +73,15 @@ def purpose_of(name: str) -> str | None:
 
 def seems_to_matter(column: str) -> bool:
     """Whether a column of this name probably holds something that the user wants the model to learn."""
-    return bool(purpose_of(column) or _MEANINGFUL.search(plain_name(column)))
+    name = plain_name(column)
+    return bool(purpose_of(name) or _MEANINGFUL.search(name) or _ABOUT_THE_LOSS.search(name))
+
+
+def find_marks(names: list[str], renames: Renames, has_answer: bool) -> dict[str, Mark]:
+    """The columns that say how much of the row is learned. Beside raw text, `label` is a class."""
+    renamed = {plain_name(column): purpose for column, purpose in renames}
+    marks = {name: mark_named(renamed.get(plain_name(name), name)) for name in names}
+    return {name: mark for name, mark in marks.items() if mark and (has_answer or mark != Mark.LABEL)}
 
 
 def find_purposes(names: tuple[str, ...], renames: Renames) -> Columns:
@@ -78,6 +98,9 @@ def find_purposes(names: tuple[str, ...], renames: Renames) -> Columns:
             purpose = purpose_of(name)
         if purpose:
             found.setdefault(purpose, []).append(name)
+    for purpose in _SECOND_CHOICES.keys() & found.keys():
+        first_choices = [name for name in found[purpose] if plain_name(name) not in _SECOND_PURPOSES]
+        found[purpose] = first_choices or found[purpose]
     if "prompt" not in found and "input" in found:
         found["prompt"] = found.pop("input")
     return Columns(found=found, chosen=chosen)
@@ -85,6 +108,7 @@ def find_purposes(names: tuple[str, ...], renames: Renames) -> Columns:
 
 def check_renames(renames: Renames) -> None:
     for column, purpose in renames:
-        if purpose_of(purpose) is None and purpose != IGNORE:
+        if purpose_of(purpose) is None and mark_named(purpose) is None and purpose != IGNORE:
             known = ", ".join(name for name in COLUMN_NAMES if name != "media")
-            raise InputError(f"columns: {column!r} cannot become {purpose!r}. Choose from: {known}, {IGNORE}.")
+            others = f"weight, train, kto_tag, {IGNORE}"
+            raise InputError(f"columns: {column!r} cannot become {purpose!r}. Choose from: {known}, {others}.")

@@ -12,6 +12,12 @@ import numpy as np
 
 # The reason for rejecting a row that does not fit max_length. Like every reason, it is a key in stored files.
 TOO_LONG = "too long"
+# Rows that the data itself asks to leave out. They are listed with the rejects, and never stop a run.
+MARKED_BAD = "marked as bad"
+MARKED_NO_LOSS = "marked not to learn"
+LEFT_OUT = (MARKED_BAD, MARKED_NO_LOSS)
+# The label of a token that is not learned, as in transformers.
+IGNORE_INDEX = -100
 _LONGEST_DETAIL = 300
 
 
@@ -21,6 +27,8 @@ class Origin(NamedTuple):
     source: str
     line: int
     offset: int = 0
+    # Which entry of `dataset`, or of `val_dataset`, the row came from.
+    entry: int = 0
 
 
 class BadRow(Exception):
@@ -39,7 +47,10 @@ class Reject(NamedTuple):
 
 
 class Sequence(NamedTuple):
-    """Token ids, and for each whether it is a label. The first never is, since nothing predicts it."""
+    """Token ids, and for each whether it is a label. The first never is, since nothing predicts it.
+
+    If some label has another weight than 1, `loss_mask` is float32 and holds the weights. Otherwise it is bool.
+    """
 
     input_ids: np.ndarray
     loss_mask: np.ndarray
@@ -93,6 +104,8 @@ class Row:
     # The format and its columns, for display only.
     format: str = ""
     truncated: bool = False
+    # Equal for rows that say the same. It is 0 if the row could not be read.
+    content_hash: int = 0
 
 
 @dataclass
@@ -146,6 +159,11 @@ class MicroBatch:
             example_sizes=[len(example.sequences) for example in examples],
         )
 
+    @property
+    def label_weights(self) -> np.ndarray | None:
+        """For each label. None if all are 1."""
+        return None if self.loss_mask.dtype == bool else self.loss_mask[self.loss_mask != 0]
+
     def unpack(self) -> list[Example]:
         bounds = pairwise(accumulate(self.lengths, initial=0))
         sequences = (Sequence(self.input_ids[start:end], self.loss_mask[start:end]) for start, end in bounds)
@@ -186,6 +204,16 @@ class Cursor:
     ever_evaluated: bool = False
 
 
+@dataclass
+class SourceCounts:
+    """What one source adds to a step. The names of its fields are keys in metrics.jsonl."""
+
+    rows: int = 0
+    examples: int = 0
+    tokens: int = 0
+    label_tokens: int = 0
+
+
 @dataclass(frozen=True)
 class StepInfo:
     """A step's totals over all ranks, or those of a part of a validation pass. `after` is where it leaves the run."""
@@ -197,6 +225,8 @@ class StepInfo:
     validation: bool
     # How many examples are up to each power of two long.
     lengths: dict[int, int] = field(default_factory=dict)
+    # By name, if there are several. A part of a validation pass then has only one.
+    sources: dict[str, SourceCounts] = field(default_factory=dict)
 
 
 class Step(NamedTuple):

@@ -128,3 +128,38 @@ def as_text(value: Any, field: str) -> str:
     if isinstance(value, _SpelledFloat):
         return value.text
     return str(value)
+
+
+def parse_if_text(value: Any, column: str) -> Any:
+    """Tables, and many JSON files, keep nested values as JSON text."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        return parse_json(value)
+    except BadRow as error:
+        raise BadRow(error.reason, f"in {column}: {error.detail}") from None
+
+
+def as_list(value: Any, column: str) -> list[Any]:
+    value = parse_if_text(value, column)
+    if is_missing(value):
+        return []
+    if not isinstance(value, list):
+        raise BadRow("malformed messages", f"{column} is not a list")
+    return value
+
+
+def is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def lower_keys(value: dict[Any, Any]) -> dict[str, Any]:
+    """Also without the keys whose value is null."""
+    return {str(key).strip().lower(): item for key, item in value.items() if item is not None}
+
+
+def valid_unicode(text: str) -> str:
+    """JSON can hold lone surrogates, which UTF-8 and so Arrow cannot. They are written as escapes."""
+    return text.encode(errors="backslashreplace").decode()

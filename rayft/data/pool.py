@@ -83,7 +83,7 @@ class Tokenize:
     def __call__(self, table: pa.Table) -> pa.Table:
         window = blocks.table_to_window(table)
         try:
-            rows = list(self.encoder.encode(window.read()))
+            rows = list(self.encoder.encode(window.read(), window.split))
         except InputError as error:
             # Raising would end the Dataset, and lose the windows before this one that are still being tokenized.
             return blocks.error_to_table(f"{error}\nThat was on the node {socket.gethostname()}.")

@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayft import storage
-from rayft.data.examples import Example, Sequence
-from rayft.data.readers import IGNORE_INDEX
+from rayft.data.examples import IGNORE_INDEX, Example, Sequence
 from rayft.errors import InputError
 
 FORMAT_VERSION = 2
@@ -26,7 +25,14 @@ _PROBE = " It's 12,345.6 °C in 東京!\n\n\tdef f(x):  return x**2  # naïve É
 _GROUP_TOKENS = 32 << 10
 _FILE_TOKENS = 64 << 20
 _SCHEMA = pa.schema(
-    {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "source": pa.string(), "line": pa.int64()}
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
+        "token_weights": pa.list_(pa.float32()),
+        "source": pa.string(),
+        "line": pa.int64(),
+        "content_hash": pa.int64(),
+    }
 )
 
 
@@ -101,6 +107,7 @@ class PreparedExample(NamedTuple):
 
     source: str
     line: int
+    content_hash: int
     example: Example
 
 
@@ -139,8 +146,10 @@ def _to_table(group: list[PreparedExample], schema: pa.Schema) -> pa.Table:
     columns = {
         "input_ids": [sequence.input_ids for sequence in sequences],
         "labels": [labels_of(sequence) for sequence in sequences],
+        "token_weights": [None if mask.dtype == bool else mask for _, mask in sequences],
         "source": [prepared.source for prepared in group],
         "line": [prepared.line for prepared in group],
+        "content_hash": [prepared.content_hash for prepared in group],
     }
     return pa.table(columns, schema=schema)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from rayft.data.examples import TOO_LONG, Reject, RowOutcomes
+from rayft.data.examples import LEFT_OUT, TOO_LONG, Reject, RowOutcomes
 from rayft.data.lines import LineNumbers
 from rayft.errors import InputError
 
@@ -50,28 +50,40 @@ class RowStats:
     def by_reason(self) -> str:
         return ", ".join(f"{count:,} {reason}" for reason, count in self.reasons.most_common())
 
-    def check_so_far(self, what: str, max_ratio: float, strict: bool) -> None:
-        """As `check`, while more rows are still to come."""
-        # If nothing has been kept yet, `check` would stop even with a max_ratio of 1.
-        ratio_applies = self.rows >= _ROWS_TO_JUDGE and max_ratio < 1
-        if ratio_applies or (strict and self.first):
-            self.check(what, max_ratio, strict)
+    @property
+    def unusable(self) -> Counter[str]:
+        """The rejects without those that the data itself asks to leave out."""
+        return Counter({reason: count for reason, count in self.reasons.items() if reason not in LEFT_OUT})
 
-    def check(self, what: str, max_ratio: float, strict: bool) -> None:
-        """Raises `InputError` if all rows were rejected, or more than `max_ratio` of them, or with `strict` any."""
+    def check_so_far(self, what: str, max_ratio: float, strict: bool, line_of: LineNumbers | None = None) -> None:
+        """As `check`, while more rows are still to come."""
+        if not self.reasons or not self.unusable:
+            return
+        # If nothing has been kept yet, `check` would stop even with a max_ratio of 1.
+        ratio_applies = self.kept + self.unusable.total() >= _ROWS_TO_JUDGE and max_ratio < 1
+        if ratio_applies or (strict and self._first_unusable):
+            self.check(what, max_ratio, strict, line_of)
+
+    def check(self, what: str, max_ratio: float, strict: bool, line_of: LineNumbers | None = None) -> None:
+        """Raises `InputError` if all rows were rejected, or over `max_ratio` are unusable, or with `strict` any."""
         if not self.rejected:
             return
-        if strict and self.first:
-            earliest = next(iter(self.first.values()))
-            raise InputError(f"{LineNumbers().describe(earliest)}\nStopped, as --strict asks.")
-        if self.kept and self.rejected <= max_ratio * self.rows:
+        line_of = line_of or LineNumbers()
+        if strict and self._first_unusable:
+            raise InputError(f"{line_of.describe(self._first_unusable)}\nStopped, as --strict asks.")
+        unusable = self.unusable
+        if self.kept and unusable.total() <= max_ratio * self.rows:
             return
-        reason, _ = self.reasons.most_common(1)[0]
+        reason, _ = (unusable or self.reasons).most_common(1)[0]
         lines = [f"{self.rejected:,} of {self.rows:,} rows read from {what} cannot be used: {self.by_reason()}."]
         if reason in self.first:
-            lines.append(f"For example, {LineNumbers().describe(self.first[reason])}")
+            lines.append(f"For example, {line_of.describe(self.first[reason])}")
         if reason in _FIXES:
             lines.append(_FIXES[reason])
         if self.kept:
             lines.append(f"To continue without them, raise --max_rejected_ratio (now {max_ratio:g}).")
         raise InputError("\n".join(lines))
+
+    @property
+    def _first_unusable(self) -> Reject | None:
+        return next((reject for reason, reject in self.first.items() if reason not in LEFT_OUT), None)

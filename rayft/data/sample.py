@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from rayft.data.examples import BadRow, Example, Row
 from rayft.data.formats import interpret
+from rayft.data.formats.chat import add_system_prompt
 from rayft.data.messages import Conversation
 from rayft.data.shuffle import order
 from rayft.data.sources.base import Record, Source
@@ -48,12 +51,26 @@ class Sample:
         chats = []
         for record in self.records[:_CHAT_ROWS]:
             try:
-                _, content = interpret(parse_record(record), rules.renames, rules.system)
+                content = interpret(parse_record(record), rules.renames).content
             except BadRow:
                 continue
             if isinstance(content, Conversation):
+                add_system_prompt(content, rules.system)
                 chats.append(content)
         return chats
+
+    def objects(self) -> Iterator[dict[str, Any]]:
+        """The rows that have columns, parsed."""
+        for record in self.records:
+            with suppress(BadRow):
+                value = parse_record(record)
+                if isinstance(value, dict):
+                    yield value
+
+    @property
+    def usable_rows(self) -> float:
+        """Estimated for the whole source."""
+        return sum(bool(row.examples) for row in self.rows) / (self.fraction or 1)
 
     @property
     def is_whole_source(self) -> bool:

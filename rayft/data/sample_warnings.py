@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rayft.config import Config
-from rayft.data.columns import IGNORE, plain_name
+from rayft.data.column_warnings import column_warnings
 from rayft.data.examples import Example, RowKind
-from rayft.data.formats import interpret
 from rayft.data.sample import Sample
-from rayft.data.tokenization import Encoder, RowRules, parse_record
+from rayft.data.tokenization import Encoder
 
 
 def sample_warnings(config: Config, encoder: Encoder, samples: list[Sample]) -> Iterator[str]:
@@ -21,7 +20,7 @@ def sample_warnings(config: Config, encoder: Encoder, samples: list[Sample]) -> 
         yield "--system has no effect on raw text or on prepared data."
     yield from _template_warnings(encoder, samples)
     yield from _special_token_warnings(encoder, chats)
-    yield from _column_warnings(encoder.rules, samples)
+    yield from column_warnings(encoder.rules, samples)
 
 
 def _template_warnings(encoder: Encoder, samples: list[Sample]) -> Iterator[str]:
@@ -60,28 +59,8 @@ def _special_token_warnings(encoder: Encoder, chats: list[Example]) -> Iterator[
     label_ids = set()
     for example in chats:
         for sequence in example.sequences:
-            label_ids.update(sequence.input_ids[sequence.loss_mask].tolist())
+            label_ids.update(sequence.input_ids[sequence.loss_mask != 0].tolist())
     for token_id, added in encoder.tokenizer.get_added_tokens_decoder().items():
         token = added.content
         if token_id in label_ids and added.special and token not in template_text:
             yield f"Some answers hold the special token {token}, which is learned. Remove it if that is not meant."
-
-
-def _column_warnings(rules: RowRules, samples: list[Sample]) -> Iterator[str]:
-    """For unused columns that seem to matter, and for names in --columns that no row uses."""
-    used: set[str] = set()
-    overlooked: list[str] = []
-    for sample in samples:
-        for record, row in zip(sample.records, sample.rows, strict=True):
-            if row.examples:
-                value = parse_record(record)
-                layout, _ = interpret(value, rules.renames, rules.system)
-                used.update(layout.columns.values())
-                overlooked += layout.overlooked(value)
-    for column in dict.fromkeys(overlooked):
-        fix = f"""Give it a purpose with --columns, or '{{"{column}": "ignore"}}' if that is meant."""
-        yield f"The column {column} is not used. {fix}"
-    used_names = {plain_name(column) for column in used}
-    for column, purpose in rules.renames:
-        if used and purpose != IGNORE and plain_name(column) not in used_names:
-            yield f"columns: no sampled row uses a column named {column!r}."

@@ -8,12 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 from rayft.config import Config
-from rayft.data.columns import check_renames
-from rayft.data.corpora import open_corpora
-from rayft.data.examples import BadRow, RowKind, RowOutcomes
+from rayft.data.column_warnings import class_columns, unused_column
+from rayft.data.columns import IGNORE, check_renames
+from rayft.data.corpora import held_out_side, open_corpora, passes_for, with_both_sides_filled
+from rayft.data.examples import LEFT_OUT, BadRow, RowKind, RowOutcomes
 from rayft.data.max_length import SHORTEST_DEFAULT, default_max_length, longest_allowed
 from rayft.data.messages import Conversation
 from rayft.data.prefixes import sort_by_prefix
@@ -21,7 +23,8 @@ from rayft.data.prepared import Stamp
 from rayft.data.rejects import RowStats
 from rayft.data.sample import Sample, estimate_tokens
 from rayft.data.sample_warnings import sample_warnings
-from rayft.data.sources.base import Source
+from rayft.data.sources.base import Source, Use
+from rayft.data.sources.hub import Hub
 from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec
 from rayft.data.tokenizer_checks import check_parity, fast_tokenizer_agrees
 from rayft.data.tokenizer_loading import load_model_config, load_stop_ids, load_tokenizer, make_tokenizer_spec
@@ -62,6 +65,13 @@ class Data:
     system: str | None
     # The chat_template_kwargs with which most of them are rendered, wherever those come from.
     template_kwargs: dict[str, Any]
+    # Of the data sets on the hub, by "owner/name@revision".
+    commits: dict[str, str]
+
+    @property
+    def pinned_revisions(self) -> list[str]:
+        """dataset_revision, for a recipe that reads the same bytes again."""
+        return list(dict.fromkeys(f"{key.partition('@')[0]}={commit}" for key, commit in self.commits.items()))
 
     @property
     def _training_samples(self) -> list[Sample]:
@@ -73,25 +83,32 @@ class Data:
             if not sample.rows and sample.is_whole_source:
                 raise InputError(f"{sample.source.name} has no rows.")
             row_stats = RowStats()
-            row_stats.add(RowOutcomes.of(sample.rows))
+            # A part of a source may hold only rows that are marked to be left out.
+            is_judged = [
+                sample.is_whole_source or not row.reject or row.reject.reason not in LEFT_OUT for row in sample.rows
+            ]
+            row_stats.add(RowOutcomes.of(compress(sample.rows, is_judged)))
             row_stats.check(sample.source.name, config.max_rejected_ratio, config.strict)
         split = self.train.split
         if self.validation and split and all(sample.is_whole_source for sample in self.samples):
             # The data is small, so a side of the split may be empty.
-            for side, corpus in (("training", self.train), ("validation", self.validation)):
-                if not any(window.read() for window in corpus.windows(0)):
-                    ratio = f"split_dataset_ratio {split.ratio:g}"
+            records = [record for sample in self.samples for record in sample.records]
+            hashes = [row.content_hash for sample in self.samples for row in sample.rows if row.examples]
+            for side, held_out in (("training", False), ("validation", True)):
+                own = replace(split, held_out=held_out)
+                if not any(map(own.holds_place, records) if split.by_place else map(own.holds_content, hashes)):
+                    ratio = f"split_dataset_ratio {config.split_dataset_ratio:g}"
                     raise InputError(f"{ratio} leaves no row for {side}. Change it, or give more data.")
 
     def estimate(self) -> tuple[float, float]:
-        """The examples and tokens in an epoch: those of each sample x trained fraction / sampled fraction."""
+        """The examples and tokens in an epoch: those of each sample x trained fraction x passes / sampled fraction."""
         trained_fraction = 1 - self.train.split.ratio if self.train.split else 1
         weights = []
         weighted_lengths = []
-        for sample in self._training_samples:
+        for entry, sample in enumerate(self._training_samples):
             if not sample.fraction:
                 continue
-            weight = trained_fraction / sample.fraction
+            weight = trained_fraction * self.train.passes_over(entry) / sample.fraction
             for example in sample.examples:
                 weights.append(weight)
                 weighted_lengths.append(example.tokens * weight)
@@ -116,6 +133,19 @@ class Data:
                     seen.update(sequence.input_ids.tolist())
         return sorted(seen & self.tokenizer.added_tokens_decoder.keys())
 
+    def describe_mix(self) -> list[str]:
+        """A line for each source, if there are several."""
+        samples = self._training_samples
+        rows = [sample.usable_rows * self.train.passes_over(entry) for entry, sample in enumerate(samples)]
+        if len(rows) < 2 or not sum(rows):
+            return []
+        lines = []
+        for entry, name in enumerate(self.train.names):
+            size = f"{'' if samples[entry].is_whole_source else 'about '}{samples[entry].usable_rows:,.0f} rows"
+            seen = f"each seen {self.train.passes_over(entry):.3g} times in an epoch"
+            lines.append(f"{name}: {size}, {seen}, {100 * rows[entry] / sum(rows):.3g}% of the mix.")
+        return lines
+
     def formats(self) -> list[str]:
         """For display, the most common first."""
         counts = Counter(row.format for sample in self.samples for row in sample.rows if row.examples)
@@ -128,11 +158,15 @@ def open_data(
     dataset: Any = None,
     chat_template: Any = None,
     tokenizer_folder: str | None = None,
+    commits: dict[str, str] | None = None,
+    use: Use = Use.TRAINING,
 ) -> Data:
-    """A resumed run passes the `date` and `chat_template` of its first launch."""
+    """A resumed run passes the `date`, `chat_template` and `commits` of its first launch."""
     renames = tuple(config.columns.items())
     check_renames(renames)
-    train, validation = open_corpora(config, dataset)
+    hub = Hub(config.dataset_revision, commits)
+    train, validation = open_corpora(config, dataset, hub, use)
+    hub.check_revisions_were_used()
     sources = list(train.sources)
     if validation and config.val_dataset:
         sources += validation.sources
@@ -153,6 +187,17 @@ def open_data(
     encoder = _make_encoder(config, tokenizer_spec, rules)
 
     samples = [Sample.draw(source, config.seed, encoder) for source in sources]
+    for column in class_columns(samples, renames):
+        rules = replace(rules, renames=(*rules.renames, (column, IGNORE)))
+        encoder.rules = rules
+        samples = [sample.encoded_again(encoder) for sample in samples]
+        warnings.append(unused_column(column))
+    if config.dataset_weights:
+        train = replace(train, passes=passes_for(config.dataset_weights, samples[: len(train.sources)]))
+    if train.split:
+        split = with_both_sides_filled(train.split, samples)
+        train = replace(train, split=split)
+        validation = held_out_side(train, split)
     if estimate_tokens(samples) > _FAST_TOKENIZER_TOKENS:
         tokenizer_spec = replace(tokenizer_spec, use_fast_tokenizer=fast_tokenizer_agrees(encoder, samples))
     if config.max_length is None:
@@ -172,6 +217,7 @@ def open_data(
         validation=validation,
         samples=samples,
         warnings=warnings,
+        commits=hub.commits,
         system=_usual_system_prompt(training_chats),
         template_kwargs=_prepared_template_kwargs(train) | _usual_template_kwargs(training_chats, encoder),
     )

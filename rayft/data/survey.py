@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from rayft.data.examples import Row, RowOutcomes, count_labels, next_power_of_two
+from rayft.data.examples import Row, RowOutcomes, SourceCounts, count_labels, next_power_of_two
 from rayft.data.rejects import RowStats
 from rayft.data.tokenization import Encode
 from rayft.data.windows import Corpus
@@ -24,18 +25,33 @@ class Survey:
     formats: Counter[str] = field(default_factory=Counter)
     # Examples by the power of two that covers their longest sequence.
     lengths: Counter[int] = field(default_factory=Counter)
+    # By entry of the corpus. `rows` counts those that are kept.
+    sources: defaultdict[int, SourceCounts] = field(default_factory=lambda: defaultdict(SourceCounts))
+    rejected_by_source: Counter[int] = field(default_factory=Counter)
+    # Of each kept row. They take eight bytes a row, so they are collected only on request.
+    hashes: array[int] | None = None
 
     def rows(self, corpus: Corpus, encode: Encode) -> Iterator[Row]:
-        for window in encode(replace(corpus, shuffle=False).windows(0)):
+        for window in encode(replace(corpus, shuffle=False, passes=None).windows(0)):
             for row in window.rows:
                 self._count(row)
                 yield row
 
     def _count(self, row: Row) -> None:
         self.row_stats.add(RowOutcomes.of([row]))
-        if row.examples:
-            self.formats[row.format] += 1
-        self.label_tokens += count_labels(row.examples)
+        if not row.examples:
+            self.rejected_by_source[row.origin.entry] += 1
+            return
+        self.formats[row.format] += 1
+        if self.hashes is not None:
+            self.hashes.append(row.content_hash)
+        labels = count_labels(row.examples)
+        self.label_tokens += labels
+        counts = self.sources[row.origin.entry]
+        counts.rows += 1
+        counts.examples += len(row.examples)
+        counts.tokens += sum(example.tokens for example in row.examples)
+        counts.label_tokens += labels
         for example in row.examples:
             length = example.longest_sequence
             self.examples += 1

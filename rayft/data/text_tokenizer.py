@@ -60,13 +60,30 @@ class TextTokenizer:
         for marked, result in zip(texts, results, strict=True):
             if result is None:
                 result = self._label(marked, next(encodings))
-            sequences.append(result)
+            sequences.append(self._weighted(marked, result) if marked.weights else result)
         return sequences
 
-    def _label(self, marked: Marked, encoding: Encoding) -> Sequence:
-        """At inference a prompt is tokenized alone, so no token may reach from a prompt into its answer."""
-        whole = _label_by_offsets(encoding, marked.spans)
+    def _weighted(self, marked: Marked, sequence: Sequence) -> Sequence:
+        """A part's weight replaces its turn's. A token that reaches into two parts gets the lower."""
+        encoding = self.backend.encode(marked.text, add_special_tokens=False)
+        turns = [weighted for weighted in marked.weights if not weighted.is_part]
+        parts = [weighted for weighted in marked.weights if weighted.is_part]
+        weights = np.ones(len(sequence.input_ids), np.float32)
+        for ranges in (turns, parts):
+            for weight in sorted({weighted.weight for weighted in ranges}, reverse=True):
+                spans = [(weighted.start, weighted.end) for weighted in ranges if weighted.weight == weight]
+                weights[self._label(marked, encoding, spans).loss_mask] = weight
+        return Sequence(input_ids=sequence.input_ids, loss_mask=weights * sequence.loss_mask)
+
+    def _label(self, marked: Marked, encoding: Encoding, spans: list[tuple[int, int]] | None = None) -> Sequence:
+        """At inference a prompt is tokenized alone, so no token may reach from a prompt into its answer.
+
+        Other `spans` than the text's own change only the mask.
+        """
         cuts = [start for start, _ in marked.spans if _is_inside_a_token(encoding, start)]
+        if spans is not None:
+            marked = marked._replace(spans=spans)
+        whole = _label_by_offsets(encoding, marked.spans)
         if not cuts:
             return whole
         parts = [self._label_part(marked, start, end) for start, end in pairwise([0, *cuts, len(marked.text)])]

@@ -13,9 +13,11 @@ import numpy as np
 from rayft.data.chat import ChatTemplate, LengthLimit, Marked
 from rayft.data.columns import Renames
 from rayft.data.examples import TOO_LONG, BadRow, Example, Reject, Row, Sequence
-from rayft.data.formats import Document, interpret, valid_unicode
-from rayft.data.parsing import parse_json
+from rayft.data.formats import Document, Reading, interpret
+from rayft.data.formats.chat import add_system_prompt
+from rayft.data.parsing import parse_json, valid_unicode
 from rayft.data.sources.base import Record
+from rayft.data.split import Split, content_hash
 from rayft.data.text_tokenizer import BATCH_CHARACTERS, TextTokenizer
 from rayft.data.windows import Span, Window
 
@@ -67,6 +69,12 @@ class EncodedWindow(NamedTuple):
     rows: list[Row]
 
 
+class _Rendered(NamedTuple):
+    row: Row
+    texts: list[Marked]
+    weight: float
+
+
 # Encodes windows in their order: `Encoder.map` in this process, or `TokenizerPool.map` on Ray.
 Encode = Callable[[Iterable[Window]], Iterator[EncodedWindow]]
 
@@ -79,23 +87,27 @@ class Encoder:
         self.tokenizer = self.text_tokenizer.backend
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
         self.template = tokenizer_spec.chat_template(added, rules.template_kwargs)
+        self._stops = (*self.template.endings.stops, *tokenizer_spec.declared_stops)
 
     def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
         for window in windows:
-            yield EncodedWindow(span=window.span, rows=list(self.encode(window.read())))
+            yield EncodedWindow(span=window.span, rows=list(self.encode(window.read(), window.split)))
 
-    def encode(self, records: Iterable[Record]) -> Iterator[Row]:
-        """One row for each record. Chats are rendered one by one, and tokenized in batches."""
-        pending: list[tuple[Row, list[Marked]]] = []
+    def encode(self, records: Iterable[Record], split: Split | None = None) -> Iterator[Row]:
+        """One row for each record on the side of `split`. Chats are rendered one by one, and tokenized in batches."""
+        pending: list[_Rendered] = []
         characters = 0
         for record in records:
             row = Row(origin=record.origin)
+            reading = self._read(record, row)
+            if split and not split.by_place and not split.holds_content(row.content_hash):
+                continue
             try:
-                texts = self._render(record, row)
+                texts = self._render(reading, row) if reading else []
             except BadRow as error:
                 _reject(row, error)
                 texts = []
-            pending.append((row, texts))
+            pending.append(_Rendered(row, texts, reading.weight if reading else 1))
             characters += sum(len(marked.text) for marked in texts)
             if characters > BATCH_CHARACTERS:
                 yield from self._tokenize(pending)
@@ -103,17 +115,28 @@ class Encoder:
                 characters = 0
         yield from self._tokenize(pending)
 
-    def _render(self, record: Record, row: Row) -> list[Marked]:
+    def _read(self, record: Record, row: Row) -> Reading | None:
+        try:
+            value = parse_record(record)
+            reading = interpret(value, self.rules.renames)
+        except BadRow as error:
+            _reject(row, error)
+            return None
+        row.kind = reading.layout.format.kind
+        row.format = reading.layout.description
+        row.content_hash = content_hash(reading.content, value)
+        return reading
+
+    def _render(self, reading: Reading, row: Row) -> list[Marked]:
         """The texts of a chat. Other kinds of row have none, and get their examples at once."""
-        layout, content = interpret(parse_record(record), self.rules.renames, self.rules.system)
-        row.kind = layout.format.kind
-        row.format = layout.description
+        content = reading.content
         if isinstance(content, Sequence):
-            self._set_examples(row, [content])
+            self._set_examples(row, [content], reading.weight)
             return []
         if isinstance(content, Document):
-            self._set_examples(row, self._split_document(content))
+            self._set_examples(row, self._split_document(content), reading.weight)
             return []
+        add_system_prompt(content, self.rules.system)
         for token in self.tokenizer_spec.sanitized:
             if any(token in message["content"] for message in content.messages):
                 raise BadRow("control token in the text", token)
@@ -131,17 +154,16 @@ class Encoder:
             if self.rules.truncation == "delete":
                 raise BadRow(TOO_LONG, f"{len(marked.text):,} characters; max_length is {max_length}")
             dropped = excess if self.rules.truncation == "left" else 0
-            spans = [(start - dropped, end - dropped) for start, end in marked.spans]
-            marked = Marked(marked.text[dropped : dropped + limit], spans)
+            marked = marked.cut(dropped, dropped + limit)
         _check_unicode(marked.text)
         return marked
 
-    def _tokenize(self, pending: list[tuple[Row, list[Marked]]]) -> Iterator[Row]:
-        sequences = self.text_tokenizer.label([marked for _, texts in pending for marked in texts])
-        for row, texts in pending:
+    def _tokenize(self, pending: list[_Rendered]) -> Iterator[Row]:
+        sequences = self.text_tokenizer.label([marked for rendered in pending for marked in rendered.texts])
+        for row, texts, weight in pending:
             if texts:
                 try:
-                    self._set_examples(row, list(islice(sequences, len(texts))))
+                    self._set_examples(row, list(islice(sequences, len(texts))), weight)
                 except BadRow as error:
                     _reject(row, error)
             yield row
@@ -163,11 +185,12 @@ class Encoder:
         end = self.tokenizer_spec.end_ids
         if not document.begins or input_ids[: len(begin)].tolist() == begin:
             begin = []
-        if not document.ends or input_ids[-1:].tolist() == end:
+        # A chat that was rendered beforehand ends with a stop token, and often with a line break after that.
+        if not document.ends or input_ids[-1:].tolist() == end or document.text.rstrip().endswith(self._stops):
             end = []
         return np.concatenate([np.array(begin, np.int32), input_ids, np.array(end, np.int32)])
 
-    def _set_examples(self, row: Row, sequences: list[Sequence]) -> None:
+    def _set_examples(self, row: Row, sequences: list[Sequence], weight: float) -> None:
         """Each sequence is fitted to max_length, and becomes an example if it still has a label."""
         max_length = self.rules.max_length
         embedding_rows = self.tokenizer_spec.embedding_rows
@@ -181,6 +204,8 @@ class Encoder:
                 continue
             if sequence.input_ids.min() < 0 or sequence.input_ids.max() >= embedding_rows:
                 raise BadRow("unknown token id", f"the model has ids 0 to {embedding_rows - 1}")
+            if weight != 1 or sequence.loss_mask.dtype != bool:
+                sequence = _scaled(sequence, weight)
             examples.append(Example(sequence))
         if not examples and row.truncated:
             raise BadRow(TOO_LONG, f"no label is left within max_length, {max_length}")
@@ -195,6 +220,12 @@ class Encoder:
         kept = slice(-max_length, None) if self.rules.truncation == "left" else slice(max_length)
         # Copies, so that the long arrays are freed.
         return Sequence(input_ids=sequence.input_ids[kept].copy(), loss_mask=sequence.loss_mask[kept].copy())
+
+
+def _scaled(sequence: Sequence, weight: float) -> Sequence:
+    weights = sequence.loss_mask.astype(np.float32) * np.float32(weight)
+    is_label = weights != 0
+    return sequence._replace(loss_mask=is_label if (weights[is_label] == 1).all() else weights)
 
 
 def parse_record(record: Record) -> Any:

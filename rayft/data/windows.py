@@ -5,25 +5,25 @@ Nothing here depends on the hardware, so neither does the order of the rows.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from itertools import chain
-from posixpath import basename
 from typing import NamedTuple
 
-from rayft import storage
-from rayft.data.examples import Origin
+from rayft.data.mixing import pieces_of_epoch, spread
 from rayft.data.shuffle import derive_seed, order
 from rayft.data.sources.base import Chunk, Piece, Record, Source, interleave
+from rayft.data.split import Split
 
 WINDOW_CHUNKS = 64
 WINDOW_BYTES = 16 << 20
 # Reads from an object store mostly wait.
 _READER_THREADS = 16
-# 2^64 / the golden ratio.
-_GOLDEN_STEP = 0x9E3779B97F4A7C15
+# A small source is cut so that it has about this many parts in each window.
+_PARTS_IN_A_WINDOW = 2
 
 
 class Span(NamedTuple):
@@ -36,44 +36,6 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
-    """The training side or the held-out side of `split_dataset_ratio`.
-
-    A row's side follows from its origin alone, so copies of a row are on the same side.
-    """
-
-    ratio: float
-    seed: int
-    held_out: bool
-
-    def holds(self, record: Record) -> bool:
-        """A row is held out if (chunk's phase + line / golden ratio) mod 1 < ratio.
-
-        Steps of the golden ratio spread evenly, so even a small file's split is close to exact.
-        """
-        origin = _raw_origin(record)
-        phase = _chunk_phase(self.seed, origin.source, origin.offset)
-        point = (phase + origin.line * _GOLDEN_STEP) % 2**64
-        is_held_out = point < self.ratio * 2**64
-        return is_held_out == self.held_out
-
-
-def _raw_origin(record: Record) -> Origin:
-    """A prepared example names the row that it was made from, so the examples of one conversation stay together."""
-    value = record.value
-    if isinstance(value, dict) and "input_ids" in value and type(value.get("line")) is int:
-        return Origin(source=str(value.get("source")), line=value["line"])
-    return record.origin
-
-
-@lru_cache(maxsize=256)
-def _chunk_phase(seed: int, source: str, offset: int) -> int:
-    """Only the file's base name counts, so the split stays the same if the data moves."""
-    path, _ = storage.split_query(source)
-    return derive_seed(seed, "split", basename(path), offset)
-
-
-@dataclass(frozen=True)
 class Window:
     """A tokenizer actor's unit of work."""
 
@@ -83,14 +45,33 @@ class Window:
     split: Split | None
 
     def read(self) -> list[Record]:
+        """A split by content is left to the `Encoder`, which parses the rows."""
         with ThreadPoolExecutor(_READER_THREADS) as threads:
             records_by_chunk = threads.map(lambda chunk: chunk.read(), self.chunks)
             records = list(chain.from_iterable(records_by_chunk))
-        if self.split:
-            records = [record for record in records if self.split.holds(record)]
+        if self.split and self.split.by_place:
+            records = [record for record in records if self.split.holds_place(record)]
         if self.shuffle_seed is None:
             return records
         return [records[index] for index in order(len(records), self.shuffle_seed)]
+
+
+@dataclass(frozen=True)
+class _ChunkOfEntry:
+    """A chunk of any source but the first."""
+
+    chunk: Chunk
+    entry: int
+
+    @property
+    def size(self) -> int:
+        return self.chunk.size
+
+    def read(self) -> list[Record]:
+        return [Record(origin._replace(entry=self.entry), value) for origin, value in self.chunk.read()]
+
+    def __str__(self) -> str:
+        return str(self.chunk)
 
 
 @dataclass(frozen=True)
@@ -102,37 +83,69 @@ class Corpus:
     shuffle: bool
     split: Split | None = None
     window_chunks: int = WINDOW_CHUNKS
+    # How often an epoch goes through each source. None is once.
+    passes: Sequence[float] | None = None
+    # False in data_version 1.
+    spreads: bool = True
+
+    @property
+    def names(self) -> list[str]:
+        """Of the sources. One that is given twice gets a number."""
+        names = [source.name for source in self.sources]
+        return [f"{name} ({index + 1})" if names.count(name) > 1 else name for index, name in enumerate(names)]
+
+    def passes_over(self, entry: int) -> float:
+        return self.passes[entry] if self.passes else 1
 
     def windows(self, epoch: int) -> Iterator[Window]:
-        total_size = sum(source.size for source in self.sources)
+        total_size = sum(self._size(entry) for entry in range(len(self.sources)))
         size_so_far = 0.0
         number = 0
         start = 0.0
         chunks: list[Chunk] = []
+        whole_chunks = 0.0
         window_bytes = 0
         for piece in self._pieces(epoch):
             # A full window waits for the next piece, because the last window must end at exactly 1.
-            if len(chunks) == self.window_chunks or window_bytes >= WINDOW_BYTES:
+            if whole_chunks >= self.window_chunks or window_bytes >= WINDOW_BYTES:
                 end = min(1.0, size_so_far / total_size)
                 yield self._window(Span(epoch=epoch, number=number, start=start, end=end), chunks)
                 number += 1
                 start = end
                 chunks = []
+                whole_chunks = 0.0
                 window_bytes = 0
             chunks.append(piece.chunk)
+            whole_chunks += piece.chunks
             window_bytes += piece.chunk.size
             size_so_far += piece.size
         yield self._window(Span(epoch=epoch, number=number, start=start, end=1.0), chunks)
+
+    def _size(self, entry: int) -> float:
+        return self.sources[entry].size * self.passes_over(entry)
 
     def _window(self, span: Span, chunks: list[Chunk]) -> Window:
         shuffle_seed = derive_seed(self.seed, "rows", span.epoch, span.number) if self.shuffle else None
         return Window(span=span, chunks=chunks, shuffle_seed=shuffle_seed, split=self.split)
 
     def _pieces(self, epoch: int) -> Iterator[Piece]:
-        if not self.shuffle:
-            return chain.from_iterable(source.pieces(None) for source in self.sources)
-        streams = []
-        for index, source in enumerate(self.sources):
-            seed = derive_seed(self.seed, "chunks", epoch, index)
-            streams.append((source.pieces(seed), source.size))
-        return interleave(streams)
+        streams = [(self._pieces_of(entry, epoch), self._size(entry)) for entry in range(len(self.sources))]
+        if self.shuffle or self.passes:
+            return interleave(streams)
+        return chain.from_iterable(pieces for pieces, _ in streams)
+
+    def _pieces_of(self, entry: int, epoch: int) -> Iterator[Piece]:
+        pieces = pieces_of_epoch(self.sources[entry], epoch, self.passes_over(entry), partial(self._pass_seed, entry))
+        if self.shuffle and self.spreads and len(self.sources) > 1:
+            pieces = spread(pieces, self._parts_of_a_chunk(entry), derive_seed(self.seed, epoch, entry))
+        if not entry:
+            return pieces
+        return (piece._replace(chunk=_ChunkOfEntry(piece.chunk, entry)) for piece in pieces)
+
+    def _pass_seed(self, entry: int, number: int) -> int | None:
+        return derive_seed(self.seed, "chunks", number, entry) if self.shuffle else None
+
+    def _parts_of_a_chunk(self, entry: int) -> int:
+        chunks = [source.num_chunks * self.passes_over(index) for index, source in enumerate(self.sources)]
+        windows = sum(chunks) / self.window_chunks
+        return math.ceil(_PARTS_IN_A_WINDOW * windows / max(1, chunks[entry])) if windows > 1 else 1

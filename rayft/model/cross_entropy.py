@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ from rayft.plan.memory import FUSED_LOSS_CHUNK, LOSS_CHUNK
 CrossEntropy = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
 
 
-def cross_entropy_in_place(logits_CV: Tensor, targets_C: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+def cross_entropy_in_place(
+    logits_CV: Tensor, targets_C: Tensor, softcap: float | None, label_weights_C: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The gradient is softmax(logits) - one_hot(targets). This form is for eager mode, and overwrites the logits."""
     targets_C1 = targets_C[:, None]
     fp32_logits_CV = logits_CV.float()
@@ -29,15 +32,18 @@ def cross_entropy_in_place(logits_CV: Tensor, targets_C: Tensor, softcap: float 
         tanh_CV = fp32_logits_CV.div_(softcap).tanh_()
         fp32_logits_CV = tanh_CV * softcap
     log_probs_CV = torch.log_softmax(fp32_logits_CV, dim=1, out=fp32_logits_CV)
-    loss = -log_probs_CV.gather(1, targets_C1).sum()
+    losses_C1 = -log_probs_CV.gather(1, targets_C1)
     grad_CV = log_probs_CV.exp_()
     grad_CV.scatter_add_(1, targets_C1, grad_CV.new_full(targets_C1.shape, -1))
     if softcap:
         # The derivative of softcap x tanh(x / softcap) is 1 - tanh^2.
         grad_CV *= tanh_CV.square_().neg_().add_(1)
+    if label_weights_C is not None:
+        losses_C1 *= label_weights_C[:, None]
+        grad_CV *= label_weights_C[:, None]
     if grad_CV.dtype != logits_CV.dtype:
         grad_CV = logits_CV.copy_(grad_CV)
-    return loss, grad_CV
+    return losses_C1.sum(), grad_CV
 
 
 def cross_entropy_to_fuse(logits_CV: Tensor, targets_C: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
@@ -63,6 +69,7 @@ class _Options:
     count_correct: bool
     fused: CrossEntropy | None
     onednn: bool
+    label_weights_L: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,8 @@ def _add_chunk(
         sums.correct.add_((logits_CV.argmax(1) == targets_C).sum())
     # A single row would be compiled again.
     cross_entropy = options.fused if options.fused and len(targets_C) > 1 else cross_entropy_in_place
+    if options.label_weights_L is not None:
+        cross_entropy = partial(cross_entropy_in_place, label_weights_C=options.label_weights_L[chunk])
     chunk_loss, grad_CV = cross_entropy(logits_CV, targets_C, options.softcap)
     del logits_CV
     sums.loss.add_(chunk_loss)
@@ -136,7 +145,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if bias_V is not None:
             bias_V = bias_V.to(options.dtype)
 
-        chunk_size = FUSED_LOSS_CHUNK if options.fused else LOSS_CHUNK
+        chunk_size = FUSED_LOSS_CHUNK if options.fused and options.label_weights_L is None else LOSS_CHUNK
         # Every dtype is explicit here, and a compiled kernel must not depend on the caller's autocast.
         with torch.autocast(hidden_LE.device.type, enabled=False):
             for start in range(0, len(targets_L), chunk_size):
@@ -169,7 +178,12 @@ class LossHead(nn.Module):
         self.onednn = False
 
     def forward(
-        self, hidden_LE: Tensor, targets_L: Tensor, count_correct: bool = False, per_token: bool = False
+        self,
+        hidden_LE: Tensor,
+        targets_L: Tensor,
+        count_correct: bool = False,
+        per_token: bool = False,
+        label_weights_L: Tensor | None = None,
     ) -> Tensor:
         """The summed cross-entropy, or with `per_token` each label's log-probability.
 
@@ -187,6 +201,7 @@ class LossHead(nn.Module):
             count_correct=count_correct,
             fused=self.fused,
             onednn=self.onednn,
+            label_weights_L=label_weights_L,
         )
         return _ChunkedCrossEntropy.apply(hidden_LE, self.weight, self.bias, targets_L, options)
 

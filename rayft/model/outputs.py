@@ -29,7 +29,7 @@ class Outputs(Protocol):
     """
 
     def nll_sum(self) -> Tensor:
-        """-sum of log p(label) over all labels. This is the fastest: its gradient is taken while the logits exist."""
+        """-sum of weight x log p(label) over all labels. It is the fastest: it takes its gradient with the logits."""
 
     def correct_tokens(self) -> Tensor:
         """How many labels are the likeliest token. Only for evaluation, where gradients are off."""
@@ -79,14 +79,14 @@ class PackedOutputs:
     def sequence_logprobs(self) -> Tensor:
         logprobs = self.token_logprobs()
         sequence_of_token = np.repeat(np.arange(len(self.batch.lengths)), self.batch.lengths)
-        sequence_of_label = to_device(torch.from_numpy(sequence_of_token[self.batch.loss_mask]), logprobs.device)
+        sequence_of_label = to_device(torch.from_numpy(sequence_of_token[self.batch.loss_mask != 0]), logprobs.device)
         return logprobs.new_zeros(sum(self.batch.example_sizes)).index_add(0, sequence_of_label, logprobs)
 
     def router_aux_sum(self) -> Tensor:
         assert self.routing
         lengths = self.batch.lengths
         usage = self._sum_over_sp_group(self.routing.usage(len(lengths)))
-        labels = np.add.reduceat(self.batch.loss_mask, np.cumsum([0, *lengths[:-1]]), dtype=np.float32)
+        labels = np.add.reduceat(self.batch.loss_mask != 0, np.cumsum([0, *lengths[:-1]]), dtype=np.float32)
         return (load_balancing_loss(usage) * to_device(torch.from_numpy(labels), usage.device)).sum()
 
     @cached_property
@@ -94,12 +94,21 @@ class PackedOutputs:
         return self._sum_over_sp_group(self._cross_entropy(count_correct=True))
 
     def _cross_entropy(self, count_correct: bool) -> Tensor:
+        weights_L = self._own_label_weights()
         if self.head:
-            return self.head(self.at_labels, self.targets_L, count_correct=count_correct)
-        nll = F.cross_entropy(self.at_labels.float(), self.targets_L, reduction="sum")
+            return self.head(self.at_labels, self.targets_L, count_correct=count_correct, label_weights_L=weights_L)
+        losses_L = F.cross_entropy(self.at_labels.float(), self.targets_L, reduction="none")
+        nll = losses_L.sum() if weights_L is None else (losses_L * weights_L).sum()
         if not count_correct:
             return nll
         return torch.stack([nll, (self.at_labels.argmax(1) == self.targets_L).sum()])
+
+    def _own_label_weights(self) -> Tensor | None:
+        weights = self.batch.label_weights
+        if weights is None:
+            return None
+        own = weights[self.labels_before : self.labels_before + len(self.targets_L)]
+        return to_device(torch.from_numpy(own), self.targets_L.device)
 
     def _sum_over_sp_group(self, values: Tensor) -> Tensor:
         return self.sp_group.sum(values) if self.sp_group else values

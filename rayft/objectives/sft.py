@@ -18,7 +18,7 @@ class Supervised:
         self.router_aux_loss_coef = router_aux_loss_coef
 
     def loss(self, outputs: Outputs, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        """-sum of log p(token | the tokens before it), over the tokens in `loss_mask`."""
+        """-sum of weight x log p(token | the tokens before it), over the tokens in `loss_mask`."""
         nll = outputs.nll_sum()
         if not torch.is_grad_enabled():
             # Accuracy takes one more pass over the logits, which training does not spend.

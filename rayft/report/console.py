@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import IO
@@ -85,6 +86,8 @@ class Console:
         num_steps = f"{steps:,}" if config.max_steps else f"about {steps:,}"
         self.say(f"Model    {config.model}, {_describe_method(config)}, {trainable_params:,} trainable parameters")
         self.say(f"Data     {sources}: {formats}, up to {config.max_length:,} tokens")
+        for line in data.describe_mix():
+            self.say(f"         {line}")
         self.say(f"Steps    {num_steps} of {_describe_batch(config)}, learning rate {config.learning_rate:g}")
         self.say(f"Workers  {config.num_workers} x {plan.accelerator} on {cluster}, {_describe_strategy(plan)}")
         self.say(f"Output   {config.output_dir}")
@@ -123,6 +126,8 @@ class Console:
             self.say(f"Resuming from {event.checkpoint}")
         elif isinstance(event, Metrics) and "eval_loss" in event.values:
             self.say(f"step {event.values['step']}  validation loss {event.values['eval_loss']:.4f}")
+            for name, values in event.values.get("eval_sources", {}).items():
+                self.say(f"  {values['loss']:.4f} on {name}")
         elif isinstance(event, Metrics):
             self._show_step(event)
 
@@ -132,6 +137,10 @@ class Console:
             self.say(f"Training rows: {_describe_rows(training)}.")
         if validation.rows:
             self.say(f"Validation rows: {_describe_rows(validation)}.")
+
+    def show_sources(self, totals: Mapping[str, Mapping[str, int]]) -> None:
+        for name, counts in totals.items():
+            self.say(f"Trained on {counts['rows']:,} rows and {counts['tokens']:,} tokens of {name}")
 
     def show_result(
         self,

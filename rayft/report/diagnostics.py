@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rayft.data.examples import LEFT_OUT, TOO_LONG
 from rayft.plan.fitting import USABLE, gibibytes
 from rayft.report.history import History
 
@@ -77,7 +78,7 @@ def _long_rows(run: History) -> Iterator[str]:
 
 def _unusable_rows(run: History) -> Iterator[str]:
     rows = _rows_read(run)
-    unusable = run.rejected.total() - run.rejected["too long"]
+    unusable = run.rejected.total() - sum(run.rejected[reason] for reason in (TOO_LONG, *LEFT_OUT))
     if unusable > _MAX_BAD_ROW_FRACTION * rows:
         yield (
             f"{unusable:,} of {rows:,.0f} rows could not be used. `rayft inspect` tells why, and --strict stops at one."

@@ -55,12 +55,24 @@ def _row_counts(title: str, counts: dict[str, Any]) -> list[str]:
     parts = [f"{counts['rows']:,} read", f"{counts['kept']:,} kept", f"{rejected:,} rejected"]
     if counts.get("held_out"):
         parts.append(f"{counts['held_out']:,} of the kept held out")
+    if counts["duplicates"]:
+        parts.append(f"{counts['duplicates']:,} of the kept duplicates")
+    if counts.get("shared_with_dataset"):
+        parts.append(f"{counts['shared_with_dataset']:,} also in dataset")
     if counts["truncated"]:
         parts.append(f"{counts['truncated']:,} of the kept truncated")
     lines = [f"{title:<11} {', '.join(parts)}"]
     for reason, count in counts["rejected"].items():
         lines.append(f"{count:>11,} like {counts['first_rejected'][reason]}")
+    if len(counts["sources"]) > 1:
+        lines += [_source_line(name, own) for name, own in counts["sources"].items()]
     return lines
+
+
+def _source_line(name: str, counts: dict[str, Any]) -> str:
+    line = f"{counts['kept']:>11,} kept of {counts['rows']:,} in {name}, {counts['tokens']:,} tokens"
+    passes = counts["passes_per_epoch"]
+    return line if passes == 1 else f"{line}, seen {passes:.3g} times in an epoch"
 
 
 def _length_histogram(report: dict[str, Any]) -> list[str]:
@@ -77,7 +89,7 @@ def _length_histogram(report: dict[str, Any]) -> list[str]:
 
 def _with_labels_marked(sequence: Sequence, tokenizer: Any, coloured: bool) -> Text:
     text = Text()
-    tokens = zip(sequence.input_ids.tolist(), sequence.loss_mask.tolist(), strict=True)
+    tokens = zip(sequence.input_ids.tolist(), (sequence.loss_mask != 0).tolist(), strict=True)
     for number, (is_learned, run) in enumerate(groupby(tokens, key=lambda token: token[1])):
         if number == _SHOWN_RUNS:
             text.append(" ... (the rest is not shown)", style="italic")

@@ -108,6 +108,9 @@ def _scalars(line: dict[str, Any], is_evaluation: bool) -> dict[str, float]:
     for name, value in line.items():
         if isinstance(value, int | float) and name not in ("step", "time"):
             numbers[name] = value
+    # By number, since a tracker may not take the characters of a path.
+    for number, values in enumerate(line.get("eval_sources", {}).values(), start=1):
+        numbers[f"loss_of_source_{number}"] = values["loss"]
     if is_evaluation:
         return {f"eval/{name.removeprefix('eval_')}": value for name, value in numbers.items()}
     numbers["tokens_per_second"] = line["tokens"] / line["step_seconds"]

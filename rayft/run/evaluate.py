@@ -16,6 +16,7 @@ from rayft.config.settings import settings_with
 from rayft.data.examples import RowOutcomes
 from rayft.data.lines import LineNumbers
 from rayft.data.rejects import RowStats
+from rayft.data.sources.base import Use
 from rayft.data.startup import open_data
 from rayft.data.tokenizer_loading import hub_commit
 from rayft.errors import InputError
@@ -44,7 +45,8 @@ def evaluate(
     config = _inherit_settings(given, model)
     model = replace(model, config=model.config.replace(model_revision=config.model_revision))
     local_config = config.replace(model=model.base.model)
-    data = open_data(local_config, chat_template=model.chat_template, tokenizer_folder=model.tokenizer_folder)
+    use = Use.VALIDATION if config.val_dataset else Use.EVALUATION
+    data = open_data(local_config, chat_template=model.chat_template, tokenizer_folder=model.tokenizer_folder, use=use)
     data.check(config)
     # Without a validation part, all of the data is evaluated.
     data = replace(data, validation=data.validation or replace(data.train, shuffle=False))
@@ -82,10 +84,17 @@ def _inherit_settings(given: Config, model: TrainedModel) -> Config:
             raise InputError(f"Give --dataset: {given.model} is not a run with validation data of its own.")
         inherited |= settings_with(OnEval.INHERITED_WITH_DATA)
     settings = trained_with.model_dump(include=inherited) | given.model_dump(exclude_unset=True)
+    if given.dataset_weights:
+        settings["dataset_weights"] = []  # Every row counts once.
     config = with_absolute_paths(Config(**settings | {"model": trained_with.model}))
     if config.val_dataset:
         # Prepared folders and hub data sets have a validation part, so this also stays `val_dataset`.
-        return config.replace(dataset=config.val_dataset)
+        used = [
+            text
+            for text in config.dataset_revision
+            if any(text.rpartition("=")[0] in entry for entry in config.val_dataset)
+        ]
+        return config.replace(dataset=config.val_dataset, dataset_revision=used)
     return config
 
 
@@ -115,6 +124,7 @@ def _scores(values: dict[str, Any], all_outcomes: list[RowOutcomes]) -> dict[str
         "loss": values["eval_loss"],
         "perplexity": math.exp(min(values["eval_loss"], _LARGEST_LOSS)),
         "token_accuracy": values["eval_token_accuracy"],
+        **({"sources": values["eval_sources"]} if "eval_sources" in values else {}),
         "examples": values["eval_examples"],
         "label_tokens": values["eval_label_tokens"],
         "rows": stats.rows,

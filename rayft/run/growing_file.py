@@ -10,7 +10,7 @@ from typing import Any
 
 from rayft import storage
 from rayft.data.examples import Reject
-from rayft.data.lines import LineNumbers
+from rayft.data.lines import LineNumbers, place_by_byte
 
 _UPLOAD_SECONDS = 15
 
@@ -22,9 +22,9 @@ def json_line(values: dict[str, Any]) -> bytes:
 def reject_line(reject: Reject, line_of: LineNumbers) -> bytes:
     """A line of rejected.jsonl."""
     origin = reject.origin
-    return json_line(
-        {"source": origin.source, "line": line_of(origin), "reason": reject.reason, "detail": reject.detail}
-    )
+    line = line_of(origin)
+    detail = reject.detail if line else f"{place_by_byte(origin)}: {reject.detail}"
+    return json_line({"source": origin.source, "line": line, "reason": reject.reason, "detail": detail})
 
 
 class GrowingFile:

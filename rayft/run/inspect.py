@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+from array import array
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import IO, Any
+
+import numpy as np
 
 from rayft import storage
 from rayft.config import Config
@@ -16,6 +19,7 @@ from rayft.data.prepared import labels_of
 from rayft.data.rejects import RowStats
 from rayft.data.startup import Data, open_data
 from rayft.data.survey import Survey
+from rayft.data.windows import Corpus
 from rayft.errors import InputError
 from rayft.paths import moved_output_notice, with_absolute_paths, write_path
 from rayft.report.console import Console
@@ -44,8 +48,8 @@ def inspect_data(config: Config, console: Console, dump: str | None) -> Inspecti
     """With `dump`, it also writes each training sequence to that file, as a line of JSON."""
     config = with_absolute_paths(config)
     data = open_data(config)
-    training = Survey()
-    validation = Survey()
+    training = Survey(hashes=array("q"))
+    validation = Survey(hashes=array("q"))
     line_of = LineNumbers()
     first_rows: list[Row] = []
     with ExitStack() as stack:
@@ -96,6 +100,8 @@ def _dump_row(file: IO[str], row: Row, line: int) -> None:
                 "input_ids": sequence.input_ids.tolist(),
                 "labels": labels_of(sequence).tolist(),
             }
+            if sequence.loss_mask.dtype != bool:
+                values["token_weights"] = sequence.loss_mask.tolist()
             file.write(json.dumps(values) + "\n")
 
 
@@ -112,7 +118,14 @@ def _report(config: Config, data: Data, training: Survey, validation: Survey) ->
         # With no row kept, the command ends with an error that says the same.
         if row_stats.kept:
             warnings.append(f"Training would stop. {error}")
+    training_hashes = np.array(training.hashes, np.int64)
+    validation_hashes = np.array(validation.hashes, np.int64)
+    all_hashes = np.concatenate([training_hashes, validation_hashes]) if data.train.split else training_hashes
+    shared = int(np.isin(validation_hashes, training_hashes).sum())
+    if shared:
+        warnings.append(f"{shared:,} validation rows are also trained on, so their loss says little. Remove them.")
     report = _row_counts(row_stats) | {
+        "duplicates": _count_duplicates(all_hashes),
         "held_out": row_stats.kept - training.row_stats.kept,
         "formats": dict(training.formats.most_common()),
         "examples": training.examples,
@@ -121,11 +134,35 @@ def _report(config: Config, data: Data, training: Survey, validation: Survey) ->
         "max_length": data.rules.max_length,
         "longest": training.longest,
         "lengths": dict(sorted(training.lengths.items())),
+        "sources": _by_source(data.train, training, validation if data.train.split else Survey()),
         "warnings": warnings,
     }
-    if config.val_dataset:
-        report["val_dataset"] = _row_counts(validation.row_stats)
+    if data.validation and config.val_dataset:
+        report["val_dataset"] = _row_counts(validation.row_stats) | {
+            "duplicates": _count_duplicates(validation_hashes),
+            "shared_with_dataset": shared,
+            "sources": _by_source(data.validation, validation, Survey()),
+        }
     return report
+
+
+def _count_duplicates(hashes: np.ndarray) -> int:
+    """The rows that repeat an earlier one."""
+    return len(hashes) - len(np.unique(hashes))
+
+
+def _by_source(corpus: Corpus, survey: Survey, held_out: Survey) -> dict[str, dict[str, Any]]:
+    by_name = {}
+    for entry, name in enumerate(corpus.names):
+        counts = survey.sources[entry]
+        kept = counts.rows + held_out.sources[entry].rows
+        by_name[name] = asdict(counts) | {
+            "rows": kept + survey.rejected_by_source[entry] + held_out.rejected_by_source[entry],
+            "kept": kept,
+            "held_out": kept - counts.rows,
+            "passes_per_epoch": corpus.passes_over(entry),
+        }
+    return by_name
 
 
 def _row_counts(row_stats: RowStats) -> dict[str, Any]:

@@ -35,6 +35,7 @@ def make_plan(config: Config) -> Plan:
             max_length = data.rules.max_length
             special_ids = data.special_ids
             data_size = data.size()
+            remarks += data.describe_mix()
         except InputError as error:
             text = f"The plan is for a max_length of {max_length:,}, without the data: {first_line(error)}"
             if config.max_length is None or config.train_special_tokens:

@@ -27,6 +27,8 @@ _OUTPUTS = ("train", "validation", _REJECTED_FILE, MANIFEST)
 
 def prepare_data(config: Config, console: Console) -> None:
     config = with_absolute_paths(config)
+    if config.dataset_weights:
+        raise InputError("Prepared data is one source. Prepare each on its own, and give dataset_weights to train.")
     folder = config.output_dir
     with writing(folder):
         data = open_data(config)
@@ -74,7 +76,10 @@ class _SplitWriter:
                 self.rejected.append(reject_line(row.reject, self.line_of))
                 survey.row_stats.check_so_far("dataset", self.config.max_rejected_ratio, self.config.strict)
             for example in row.examples:
-                yield PreparedExample(source=row.origin.source, line=self.line_of(row.origin), example=example)
+                line = self.line_of(row.origin)
+                yield PreparedExample(
+                    source=row.origin.source, line=line, content_hash=row.content_hash, example=example
+                )
 
 
 def _clear_outputs(config: Config, data: Data) -> None:

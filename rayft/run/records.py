@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -57,6 +58,7 @@ class Records:
         self.validation_rows = RowStats()
         # If the saved model is not the last step's.
         self.best_step: int | None = None
+        self.sources: dict[str, Counter[str]] = {}
 
         if config.overwrite_output_dir:
             self._checkpoints.roll_back_to(own_step(config.output_dir, config.resume_from_checkpoint))
@@ -101,6 +103,7 @@ class Records:
         record = describe_training(self._config, self._run, rows, metrics, self.best_step or last_step)
         write_card(model_dir, record)
         write_record(model_dir, record)
+        self.sources = self._sum_by_source()
         self._metrics.publish()
         self._rejected.publish()
         result = {"steps": last_step, "loss": last_loss, "eval_loss": record["result"].get("eval_loss")}
@@ -116,6 +119,14 @@ class Records:
         self._copy_log()
         for file in (self._metrics, self._rejected, self._log_file):
             file.close()
+
+    def _sum_by_source(self) -> dict[str, Counter[str]]:
+        """What each of several sources has added to all steps."""
+        totals: dict[str, Counter[str]] = {}
+        for line in map(json.loads, self._metrics.content().splitlines()):
+            for name, counts in line.get("sources", {}).items():
+                totals.setdefault(name, Counter()).update(counts)
+        return totals
 
     def _path(self, name: str) -> str:
         return storage.join(self._config.output_dir, name)

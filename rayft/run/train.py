@@ -49,7 +49,9 @@ class Result:
 
 
 def train(config: Config, dataset: Any = None) -> Result:
-    """Fine-tunes a model, on `config.dataset` and on `dataset`, a `ray.data.Dataset`, if there is one.
+    """Fine-tunes a model, on `config.dataset` and on `dataset` if there is one.
+
+    That is a `ray.data.Dataset`, or a `Dataset` or `IterableDataset` of Hugging Face.
 
     Raises `InputError` for a mistake in the input, and `TrainingError` if the run fails.
     """
@@ -58,6 +60,7 @@ def train(config: Config, dataset: Any = None) -> Result:
         result = driver.run(dataset, open_ray_backend)
         if driver.records:
             report = _write_report(result.output_dir, console)
+            console.show_sources(driver.records.sources)
             console.show_result(
                 training=driver.records.training_rows,
                 validation=driver.records.validation_rows,
@@ -117,7 +120,7 @@ class TrainingDriver:
         num_steps = estimate_steps(inputs.config, step_settings, inputs.data.size())
         warnings = [*inputs.data.warnings, *job.plan.warnings, *backend.check(spec)]
         warnings += [*_probable_mistakes(config, num_steps), *self._path_warnings]
-        plan = replace(job.plan, warnings=warnings)
+        plan = replace(job.plan, reasons=job.plan.reasons + inputs.data.describe_mix(), warnings=warnings)
         run = inputs.earlier or describe_run(inputs.config, step_settings, inputs.data)
 
         with ExitStack() as stack:
@@ -158,9 +161,10 @@ def _check_inputs(config: Config, dataset: Any) -> _Inputs:
         config = keep_first_choices(config, earlier)
 
     # Some chat templates insert the date, which stays that of the first launch.
-    data = open_data(config, date=earlier.date if earlier else None, dataset=dataset)
+    date = earlier.date if earlier else None
+    data = open_data(config, date=date, dataset=dataset, commits=earlier.dataset_commits if earlier else None)
     data.check(config)
-    config = config.replace(model_revision=hub_commit(config))
+    config = config.replace(model_revision=hub_commit(config), dataset_revision=data.pinned_revisions)
 
     if earlier:
         # `keep_first_choices` has fixed the batch size, so the number of workers does not matter here.

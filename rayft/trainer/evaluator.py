@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -28,7 +29,10 @@ class Evaluator:
         # Of this rank.
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._outcomes: list[RowOutcomes] = []
+        self._loss_by_source: defaultdict[str, float] = defaultdict(float)
         # Of all ranks.
+        self._sources: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._count_by_source: Counter[str] = Counter()
         self._count = 0
         self._examples = 0
         self._label_tokens = 0
@@ -42,6 +46,10 @@ class Evaluator:
         for row in table.tolist():
             for name, value in zip(parts[0], row, strict=True):
                 self._sums[name] += value
+        for source, counts in batch.info.sources.items():
+            self._loss_by_source[source] += table[:, list(parts[0]).index("loss")].sum().item()
+            self._sources[source].update(asdict(counts))
+            self._count_by_source[source] += normalizer(self._job.objective, batch.info)
         self._outcomes.append(batch.outcomes)
         self._count += normalizer(self._job.objective, batch.info)
         self._examples += batch.info.examples
@@ -68,5 +76,15 @@ class Evaluator:
             "eval_seconds": time.perf_counter() - self._started,
             "time": time.time(),
         }
+        if self._sources:
+            values["eval_sources"] = self._by_source()
         self._emit(Metrics(values, progress))
         return means["loss"]
+
+    def _by_source(self) -> dict[str, dict[str, float]]:
+        by_rank = from_all_ranks(dict(self._loss_by_source))
+        results = {}
+        for source, counts in self._sources.items():
+            divisor = self._count_by_source[source] * self._job.config.sequence_parallel_size
+            results[source] = {"loss": sum(losses[source] for losses in by_rank) / divisor, **counts}
+        return results

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -64,6 +65,8 @@ class StepMeter:
             "peak_memory_bytes": int(peak_memory),
             "time": time.time(),
         }
+        if info.sources:
+            values["sources"] = {name: asdict(counts) for name, counts in info.sources.items()}
         self._save_seconds = 0.0
         if self._flops:
             device_seconds = step_seconds * dist.get_world_size()

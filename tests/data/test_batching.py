@@ -122,7 +122,7 @@ def test_every_cursor_leads_to_exactly_the_remaining_steps(steps_over, settings)
 
 
 def test_a_split_that_leaves_no_validation_rows_is_refused_at_once(model_dir, tmp_path):
-    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.numbered(5))
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.numbered(1) * 5)
     config, data = ranks.prepare(model=model_dir(), dataset=dataset, split_dataset_ratio=0.0001)
     with pytest.raises(InputError, match="split_dataset_ratio"):
         data.check(config)

@@ -22,7 +22,7 @@ PAIRS = [{"question": f"q{n}", "answer": f"a{n}"} for n in range(3)]
         ({"text": "article", "summary": "short"}, "summary"),
         ({"instruction": "Translate", "text": "bonjour", "output": "hello"}, "text"),
         ({"question": "q", "choices": ["a", "b"], "answer": 1}, "choices"),
-        ({"prompt": "2+2", "completion": "5", "label": False}, "label"),
+        ({"prompt": "q", "completion": "a", "notice": "High water is at six. " * 5}, "notice"),
         ({"messages": [ASK, SAY], "context": "c"}, "context"),
     ],
 )
@@ -47,7 +47,7 @@ def test_a_name_in_columns_that_no_row_has_gets_a_warning(model_dir, tmp_path):
         ({"prompt": "q", "completion": [SAY], "reasoning": "r"}, "ambiguous columns"),
         ({"prompt": "q", "response": "a", "image_url": "a.png"}, "has image"),
         ({"messages": [ASK | {"images": ["a.png"]}, SAY]}, "has image"),
-        ({"messages": [ASK, SAY | {"train": False}]}, "no answer"),
+        ({"messages": [ASK, SAY | {"train": False}]}, "marked not to learn"),
         ({"messages": [ASK, SAY, CALL | {"weight": 0}]}, "unsupported weight"),
         *(({"input_ids": [1, 2], "labels": labels}, "malformed token ids") for labels in ([], None, 1)),
     ],
@@ -122,4 +122,4 @@ def test_the_split_does_not_leak(model_dir, tmp_path):
         side.update(example.sequences[0].input_ids[1] for example in step.examples)
     assert (len(trained & held), len(trained | held)) == (0, 50)
     with pytest.raises(InputError, match="given twice"):
-        ranks.prepare(**settings, dataset=[path, f"{path}#20"])
+        ranks.prepare(**settings, dataset=[path, f"{path}#20"], data_version=1)

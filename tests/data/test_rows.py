@@ -102,7 +102,7 @@ def test_a_new_format_needs_column_names_a_reader_and_an_entry(monkeypatch):
     )
     monkeypatch.setitem(columns._PURPOSES, "src_text", "original")
     monkeypatch.setitem(columns._PURPOSES, "tgt_text", "translation")
-    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, translation])
+    monkeypatch.setattr(formats.layouts, "FORMATS", [*formats.FORMATS, translation])
     row = {"src_text": "oui", "tgt_text": "yes"}
     assert shown(row) == "u:translate oui;a:YES!"
     assert shown(row, system="s") == "s:s;u:translate oui;a:YES!"
@@ -142,8 +142,8 @@ def test_sharegpt_calls_equal_openai_calls():
         ({"question": "", "answer": "a"}, "no prompt", "question"),
         ({"messages": QA[:1]}, "no answer", ""),
         ({"messages": []}, "no answer", ""),
-        ({"messages": [QA[0], QA[1] | {"weight": 0}]}, "no answer", ""),
-        ({"messages": [QA[0], QA[1] | {"weight": 0.5}]}, "unsupported weight", "0.5"),
+        ({"messages": [QA[0], QA[1] | {"weight": 0}]}, "marked not to learn", ""),
+        ({"messages": [QA[0], QA[1] | {"weight": -0.5}]}, "unknown mark", "-0.5"),
         ({"messages": turns(("narrator", "q"), ("gpt", "a"))}, "unknown role", "narrator"),
         ({"messages": ["q", "a"]}, "malformed messages", ""),
         ({"messages": turns(("user", [{"type": "image_url"}]), ("assistant", "a"))}, "has image", "image_url"),

@@ -170,13 +170,6 @@ def test_a_file_of_many_gigabytes_starts_at_once(tmp_path):
     assert [json.loads(record.value) for records in tail for record in records] == rows
 
 
-def test_a_file_that_changes_during_the_run_is_noticed(tmp_path):
-    source = open_source(files.write(tmp_path / "rows.jsonl", files.jsonl(random_rows(9))), 0)
-    files.write(tmp_path / "rows.jsonl", files.jsonl(random_rows(8)))
-    with pytest.raises(InputError, match="size has changed"):
-        next(source.pieces(None)).chunk.read()
-
-
 def test_folders_and_patterns(tmp_path):
     rows = random_rows(40)
     for index, name in enumerate(["a/rows.jsonl", "a/b/rows.csv", "c/rows.parquet", "d [1]/rows.jsonl.gz"]):
@@ -184,7 +177,7 @@ def test_folders_and_patterns(tmp_path):
     for name in ("README.txt", "dataset_info.json", ".cache/x.jsonl", "notes.md"):
         files.write(tmp_path / name, b"no data")
     assert sorted(numbers(files.rows(tmp_path, shuffle=True))) == list(range(40))
-    assert "notes.md" in open_source(str(tmp_path), 0).notes[0]
+    assert "notes.md" in " ".join(open_source(str(tmp_path), 0).notes)
     assert numbers(files.rows(tmp_path / "*/rows.[jp]*[lt]")) == [*range(10), *range(20, 30)]
     assert numbers(files.rows(tmp_path / "**/*.csv")) == list(range(10, 20))
     assert numbers(files.rows(tmp_path / "d [1]")) == list(range(30, 40))

@@ -12,6 +12,7 @@ from rayft.data.examples import BadRow
 from rayft.data.lines import LineNumbers
 from rayft.data.parsing import parse_json
 from rayft.data.sources import open_source
+from rayft.data.sources.base import Use
 from rayft.data.windows import Corpus
 
 ARROW_BATCH_ROWS = 9
@@ -77,9 +78,10 @@ def write(path, content):
     return str(path)
 
 
-def read(*entries, shuffle=False, seed=0, epoch=0, window_chunks=64, **options):
+def read(*entries, shuffle=False, seed=0, epoch=0, window_chunks=64, validation=False, **options):
     """Each row's line, and its fields or the reason why it has none."""
-    sources = [open_source(str(entry), seed, **options) for entry in entries]
+    use = Use.VALIDATION if validation else Use.TRAINING
+    sources = [open_source(str(entry), seed, use, **options) for entry in entries]
     corpus = Corpus(sources=sources, seed=seed, shuffle=shuffle, window_chunks=window_chunks)
     line_number = LineNumbers()
     found = []

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import multiprocessing
+import re
 import sys
 import time
 import urllib.request
@@ -58,7 +59,11 @@ def _serving(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        # A window's chunks are all asked for at once.
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         # Not a thread, because Arrow holds the GIL while it waits for some of its requests.
         process = multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True)
         process.start()
@@ -72,20 +77,60 @@ def _hub_file(content):
     return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}, content
 
 
-def hub(repos):
-    """`repos` has, for each id, its card's data and its files."""
+def hub(repos, log=None, state=None):
+    """`repos` has, for each id, its card's data and its files. An id such as org/set@v1 is another revision.
+
+    As on the real hub, a large file is behind a redirect, and a gated set lists its files to anybody. Each download's
+    bytes are noted in the file `log`. While the file `state` exists, it names the revision that is main.
+    """
+    commits = {name: hashlib.sha1(name.encode()).hexdigest() for name in repos}
+
+    def find(repo, revision):
+        if revision == "main" and state and state.exists():
+            revision = state.read_text()
+        by_commit = [name for name in repos if commits[name] == revision]
+        name = repo if revision == "main" else next(iter(by_commit), f"{repo}@{revision}")
+        return name if name in repos else None
 
     def answer(path, query, headers):
-        for name, (card, files) in repos.items():
-            if path == f"/api/datasets/{name}":
-                siblings = [{"rfilename": file, "size": len(content)} for file, content in files.items()]
-                return 200, {}, {"id": name, "sha": COMMIT, "siblings": siblings, "cardData": card}
-            file_name = path.removeprefix(f"/datasets/{name}/resolve/{COMMIT}/")
-            if file_name in files:
-                return _hub_file(files[file_name])
-        return 404, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
+        match = re.fullmatch(r"/(api/datasets|datasets|storage)/(\w+/\w+)(?:/\w+/([^/]+))?(?:/(.+))?", path)
+        if not match or match[2] not in repos:
+            return 404, {"X-Error-Code": "RepoNotFound"}, {"error": "Repository not found"}
+        service, repo, revision, file = match.groups()
+        name = find(repo, revision or "main")
+        if name is None:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, {"error": "Invalid rev id"}
+        card, files = repos[name]
+        if service == "api/datasets":
+            siblings = [{"rfilename": file, "size": len(content)} for file, content in files.items()]
+            return 200, {}, {"id": repo, "sha": commits[name], "siblings": siblings, "cardData": card}
+        if "gated" in repo:
+            return 401, {"X-Error-Code": "GatedRepo"}, {"error": "Access is restricted"}
+        if file not in files:
+            return 404, {"X-Error-Code": "EntryNotFound"}, {"error": "Entry not found"}
+        content = files[file]
+        about = {"X-Repo-Commit": commits[name], "ETag": hashlib.sha1(f"{name}/{file}".encode()).hexdigest()}
+        if service == "datasets" and len(content) > 1 << 20:
+            # The same server under another name, so that it counts as another host.
+            host = headers["Host"].replace("127.0.0.1", "localhost")
+            location = f"http://{host}/storage/{repo}/at/{commits[name]}/{file}"
+            return 302, about | {"Location": location, "X-Linked-Size": len(content)}, b""
+        if service == "storage" and "Authorization" in headers:
+            return 400, {}, {"error": "The token must not be sent here"}
+        status, content = _ranged(content, headers)
+        if log and headers["Method"] == "GET":
+            with log.open("a") as notes:
+                print(len(content), file=notes)
+        return status, about, content
 
     return _serving(answer)
+
+
+def _ranged(content, headers):
+    if "Range" not in headers:
+        return 200, content
+    first, _, last = headers["Range"].removeprefix("bytes=").partition("-")
+    return 206, content[int(first) : int(last) + 1 if last else None]
 
 
 def model_hub(name, folder, log):
@@ -122,10 +167,7 @@ def gcs(objects):
             return 404, {}, {"error": {"code": 404, "message": "Not Found"}}
         if query.get("alt") != ["media"]:
             return 200, {}, metadata(name)
-        if "Range" not in headers:
-            return 200, {}, objects[name]
-        first, _, last = headers["Range"].removeprefix("bytes=").partition("-")
-        stop = int(last) + 1 if last else None
-        return 206, {}, objects[name][int(first) : stop]
+        status, content = _ranged(objects[name], headers)
+        return status, {}, content
 
     return _serving(answer)

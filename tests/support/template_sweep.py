@@ -89,7 +89,7 @@ def judge_row(oracle, encoder, row):
     if templates.as_lists(inline.examples) != templates.as_lists(encoded.examples):
         return Outcome(Verdict.WRONG, "inline reasoning gives other ids")
     # What rayft keeps for generation. It may add to the row's variables, and must not change them.
-    kwargs = encoder.template.kwargs_for(interpret(row, (), None)[1]) | row.get("chat_template_kwargs", {})
+    kwargs = encoder.template.kwargs_for(interpret(row, ()).content) | row.get("chat_template_kwargs", {})
     try:
         oracle.judge(row, [(ids.tolist(), mask) for ids, mask in templates.sequences(encoded)], kwargs)
     except Wrong as error:

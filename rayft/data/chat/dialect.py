@@ -12,7 +12,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from rayft.data.examples import BadRow
-from rayft.data.messages import Message, WrittenArguments
+from rayft.data.messages import Message
+from rayft.data.tools import WrittenArguments
 
 OPEN_THINK = "<think>"
 CLOSE_THINK = "</think>"

@@ -17,6 +17,7 @@ FOLLOW_UP_TEXT = "RayftFollowUp"
 REASONING_TEXT = "RayftReasoning"
 RESULT_TEXT = "RayftResult"
 _RULE_TEXT = "RayftRule"
+_DOCUMENT_TEXT = "RayftDocument"
 VALUE_TEXT = "RayftValue"
 _TOOL_NAME = "rayft_tool"
 
@@ -46,6 +47,11 @@ def with_probe_tool(renderer: Renderer) -> Renderer:
 
 def shows_tools(renderer: Renderer) -> bool:
     return _TOOL_NAME in with_probe_tool(renderer).probe([QUESTION], prompt=True)
+
+
+def shows_documents(renderer: Renderer) -> bool:
+    documents = [{"title": "Title", "text": _DOCUMENT_TEXT}]
+    return _DOCUMENT_TEXT in renderer.with_variables({"documents": documents}).probe([QUESTION], prompt=True)
 
 
 def shows_calls(renderer: Renderer) -> bool:

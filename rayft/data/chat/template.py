@@ -10,12 +10,14 @@ from typing import Any
 
 from rayft.config.template_kwargs import ENABLE_THINKING
 from rayft.data.chat import probes
+from rayft.data.chat.context import TOOL_RESPONSE_TAG, unwrap_results, with_documents
 from rayft.data.chat.dialect import CLOSE_THINK, INLINE, REASONING, split_inline_reasoning
 from rayft.data.chat.endings import find_endings
 from rayft.data.chat.examples import ChatMarker, LengthLimit
 from rayft.data.chat.renderer import Renderer, pin_date
 from rayft.data.chat.thinking import find_thinking
 from rayft.data.chat.turns import THINKING_IS_OFF, Marked, TurnWriter
+from rayft.data.chat.weights import with_weights
 from rayft.data.examples import BadRow
 from rayft.data.messages import Conversation, Message
 
@@ -46,6 +48,8 @@ class ChatTemplate:
             answer_header=_answer_header(self.renderer),
         )
         self._knows_think_tags = CLOSE_THINK in self.renderer.source
+        self._wraps_results = any(TOOL_RESPONSE_TAG in source for source in pinned.values())
+        self._shows_documents = probes.shows_documents(self.renderer)
         self._reasoning_needs_switch = self._refuses_reasoning_by_default()
 
     @property
@@ -68,9 +72,11 @@ class ChatTemplate:
 
     def mark(self, chat: Conversation, limit: LengthLimit) -> list[Marked]:
         """The texts of the chat's examples."""
+        chat = self._with_context(chat)
         messages = self._normalized(chat.messages)
         writer = self._writer_for(chat, messages)
-        return ChatMarker(writer, messages, chat.learned, limit).mark()
+        texts = ChatMarker(writer, messages, chat.learned, limit).mark()
+        return with_weights(texts, chat.weights) if chat.weights else texts
 
     def prompt(self, chat: Conversation) -> str:
         """What the model gets at inference, to answer the chat."""
@@ -104,6 +110,18 @@ class ChatTemplate:
         )
         return own == none != high
 
+    def _with_context(self, chat: Conversation) -> Conversation:
+        if chat.documents and not self._shows_documents:
+            chat = replace(chat, messages=with_documents(chat.messages, chat.documents), documents=[])
+        if not self._wraps_results or all(message["role"] != "tool" for message in chat.messages):
+            return chat
+        messages: list[Message] = []
+        new_indices = []
+        for message in chat.messages:
+            new_indices.append(len(messages))
+            messages += unwrap_results(message) if message["role"] == "tool" else [message]
+        return replace(chat, messages=messages, learned=[new_indices[index] for index in chat.learned])
+
     def _kwargs_for(self, chat: Conversation, messages: list[Message]) -> dict[str, Any]:
         kwargs = self._with_switch(self._kwargs) | self._with_switch(chat.template_kwargs)
         is_undecided = self._reasoning_needs_switch and self._writer.thinking.switch not in kwargs
@@ -120,6 +138,8 @@ class ChatTemplate:
 
     def _writer_for(self, chat: Conversation, messages: list[Message]) -> TurnWriter:
         kwargs = self._kwargs_for(chat, messages)
+        if chat.documents:
+            kwargs = kwargs | {"documents": chat.documents}
         if not kwargs and not chat.tools:
             return self._writer
         renderer = replace(self.renderer.with_variables(kwargs), tools=chat.tools)

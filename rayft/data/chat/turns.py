@@ -24,11 +24,26 @@ _PIECE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|\S")
 _EMPTY_THINK_BLOCK = re.compile(rf"\A\s*({OPEN_THINK})?\s*{CLOSE_THINK}\n*")
 
 
+class WeightedRange(NamedTuple):
+    start: int
+    end: int
+    weight: float
+    # As opposed to a whole turn.
+    is_part: bool = False
+
+
 class Marked(NamedTuple):
     """A text, and the (start, end) ranges of its characters that are trained on."""
 
     text: str
     spans: list[tuple[int, int]]
+    # What no range covers has the weight 1.
+    weights: tuple[WeightedRange, ...] = ()
+
+    def cut(self, start: int, end: int) -> Marked:
+        spans = [(first - start, last - start) for first, last in self.spans]
+        weights = tuple(part._replace(start=part.start - start, end=part.end - start) for part in self.weights)
+        return Marked(self.text[start:end], spans, weights)
 
 
 class _Alignment(NamedTuple):

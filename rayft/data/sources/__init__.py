@@ -2,15 +2,19 @@
 
 An entry becomes a `Source`, which yields chunks that any node can read:
 
-    listing.py, hub.py     find the files
+    listing.py             finds the files of a path
+    hub.py, hub_splits.py  find those of a data set on the hub
     file_kinds.py          recognizes each file, and picks its reader
     streams.py             removes compression, and converts text to UTF-8
+    changes.py             notices that a file has changed
     splitters.py           cuts JSON and plain text into rows; delimited.py does the same for CSV and TSV
     csv_dialect.py         finds the delimiter and the header of CSV and TSV
+    wrapped_rows.py        finds a list of rows under a key
     texts.py, tables.py    group the rows of text files, and of Parquet and Arrow files, into chunks
+    spreadsheets.py        reads xlsx
     files.py               joins many files into one source
     sampled.py             picks the rows of `NAME#N`
-    caller.py              reads a `ray.data.Dataset` in place of files
+    caller.py              reads a data set of the calling program in place of files
 """
 
 from __future__ import annotations
@@ -19,11 +23,11 @@ import os
 import re
 
 from rayft import storage
-from rayft.data.sources.base import CHUNK_BYTES
+from rayft.data.sources.base import CHUNK_BYTES, DATA_VERSION, Use
 from rayft.data.sources.files import FileSource
-from rayft.data.sources.hub import could_be_on_hub, list_hub_files
+from rayft.data.sources.hub import Hub, could_be_on_hub
 from rayft.data.sources.listing import list_files
-from rayft.data.sources.sampled import SampledSource
+from rayft.data.sources.sampled import CountedChunks, SampledSource
 from rayft.data.sources.streams import reading
 from rayft.errors import InputError
 
@@ -45,22 +49,34 @@ def anchored(entry: str) -> str:
 
 
 def open_source(
-    entry: str, seed: int, validation: bool = False, chunk_bytes: int = CHUNK_BYTES
+    entry: str,
+    seed: int,
+    use: Use = Use.TRAINING,
+    chunk_bytes: int = CHUNK_BYTES,
+    version: int = DATA_VERSION,
+    hub: Hub | None = None,
 ) -> FileSource | SampledSource:
     name, num_rows = split_count(entry)
-    name = name.removeprefix("hf://datasets/")
+    is_on_hub = could_be_on_hub(name)
     with reading(name):
-        if could_be_on_hub(name):
-            files = list_hub_files(name, validation)
-            notes: list[str] = []
+        if is_on_hub:
+            files, notes = (hub or Hub()).list_files(name, use, version)
         else:
-            files, notes = list_files(name, validation)
+            files, notes = list_files(name, use, version)
     if not files:
         is_relative = storage.absolute(name) != name
         where = f" in {os.getcwd()}" if is_relative else ""
         raise InputError(f"There is no file or folder {name}{where}.")
 
-    source = FileSource(name, files, notes=notes, chunk_bytes=chunk_bytes, count_rows=num_rows is not None)
+    def open_files(count_rows: bool) -> FileSource:
+        return FileSource(name, files, notes=notes, chunk_bytes=chunk_bytes, count_rows=count_rows, version=version)
+
     if num_rows is None:
-        return source
-    return SampledSource(entry, source, num_rows=num_rows, seed=seed)
+        return open_files(count_rows=False)
+    if is_on_hub and version > 1:
+        # Counting the lines of a file would mean downloading it.
+        source = open_files(count_rows=False)
+        if not source.has_counted_rows:
+            return SampledSource(entry, CountedChunks(source, num_rows, seed), num_rows=num_rows, seed=seed)
+        return SampledSource(entry, source, num_rows=num_rows, seed=seed)
+    return SampledSource(entry, open_files(count_rows=True), num_rows=num_rows, seed=seed)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from enum import Enum, auto
+from itertools import count
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -15,8 +16,20 @@ from rayft.data.shuffle import derive_seed, order
 
 MIB = 1 << 20
 CHUNK_BYTES = 16 << 10
-# Data without random access is shuffled in a buffer of this many chunks.
-SHUFFLE_BUFFER_CHUNKS = 1024
+# The default of the setting data_version.
+DATA_VERSION = 2
+# Data without random access is shuffled in a buffer of this many chunks, and from version 2 on of at most these bytes.
+_SHUFFLE_BUFFER_CHUNKS = 1024
+_SHUFFLE_BUFFER_BYTES = _SHUFFLE_BUFFER_CHUNKS * CHUNK_BYTES
+
+
+class Use(Enum):
+    """What data is opened for. It chooses the split, where a source has several."""
+
+    TRAINING = auto()
+    VALIDATION = auto()
+    # `rayft eval --dataset`, which takes the training split if there is one.
+    EVALUATION = auto()
 
 
 class Record(NamedTuple):
@@ -44,6 +57,8 @@ class Piece(NamedTuple):
     size: float
     # The indices of the chunk's rows, if the rows were counted.
     rows: range | None = None
+    # Below 1 for a part of a chunk.
+    chunks: float = 1
 
 
 class Source(Protocol):
@@ -55,6 +70,10 @@ class Source(Protocol):
     @property
     def size(self) -> float:
         """The sum of its pieces' sizes. Each source picks its own unit: bytes or rows."""
+
+    @property
+    def num_chunks(self) -> float:
+        """About how many pieces it has."""
 
     @property
     def notes(self) -> list[str]:
@@ -78,6 +97,9 @@ class File:
     # An absolute path or a URI, by which any node finds it.
     location: str
     size: int
+    # What changes when the file is written, and who saw that.
+    revision: str = ""
+    viewer: str = ""
 
 
 @dataclass(frozen=True)
@@ -95,6 +117,21 @@ class InMemoryChunk:
         return f"{origin.source}, from row {origin.line}"
 
 
+def group_records(records: Iterable[Record], chunk_bytes: int) -> Iterator[InMemoryChunk]:
+    """For rows that are Python objects. Their size is that of their text."""
+    group = []
+    size = 0
+    for record in records:
+        group.append(record)
+        size += len(str(record.value))
+        if size >= chunk_bytes:
+            yield InMemoryChunk(records=group, size=size)
+            group = []
+            size = 0
+    if group:
+        yield InMemoryChunk(records=group, size=size)
+
+
 def interleave(streams: Iterable[tuple[Iterator[Piece], float]]) -> Iterator[Piece]:
     """Merges streams, each given with its total size, so that they advance together and end together."""
     by_progress = [_with_progress(pieces, total_size) for pieces, total_size in streams]
@@ -109,10 +146,20 @@ def _with_progress(pieces: Iterator[Piece], total_size: float) -> Iterator[tuple
         size_before += piece.size
 
 
-def shuffle_stream(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
+def fills_a_buffer(chunks: int, size: int, version: int) -> bool:
+    return chunks == _SHUFFLE_BUFFER_CHUNKS or (version > 1 and size >= _SHUFFLE_BUFFER_BYTES)
+
+
+def shuffle_stream(pieces: Iterator[Piece], seed: int, version: int) -> Iterator[Piece]:
     """Fills the shuffle buffer, yields it in a seeded order, and repeats."""
     for buffer_index in count():
-        buffer = list(islice(pieces, SHUFFLE_BUFFER_CHUNKS))
+        buffer = []
+        size = 0
+        for piece in pieces:
+            buffer.append(piece)
+            size += piece.chunk.size
+            if fills_a_buffer(len(buffer), size, version):
+                break
         if not buffer:
             return
         for index in order(len(buffer), derive_seed(seed, buffer_index)):
@@ -120,5 +167,5 @@ def shuffle_stream(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
 
 
 def stream_note(name: str) -> str:
-    buffer_mib = SHUFFLE_BUFFER_CHUNKS * CHUNK_BYTES // MIB
+    buffer_mib = _SHUFFLE_BUFFER_BYTES // MIB
     return f"{name} is read in order: rows are shuffled within {buffer_mib} MiB, and a resumed run skips to its place."

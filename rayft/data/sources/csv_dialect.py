@@ -6,12 +6,13 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from rayft.data.formats import plain_name, purpose_of
+from rayft.data.columns import plain_name, purpose_of
 from rayft.data.sources.delimited import Delimited, column_name
 from rayft.errors import InputError
 
@@ -38,13 +39,17 @@ def detect_dialect(file_name: str, head: bytes, prefer_tabs: bool) -> Delimited:
     _, best = max(scored, key=lambda pair: pair[0])
     if not best.header:
         raise InputError(f"{file_name} has no header. Its first row must name the columns.")
-    name_counts = Counter(plain_name(column) for column in best.header if column.strip())
+    check_header(file_name, best.header)
+    return best
+
+
+def check_header(file_name: str, header: Iterable[str]) -> None:
+    name_counts = Counter(plain_name(column) for column in header if column.strip())
     for name, count in name_counts.items():
         if count > 1:
             raise InputError(
                 f"{file_name} has two columns named {name[:50]!r}. Its first row must give each its own name."
             )
-    return best
 
 
 def _candidates(file_name: str, head: bytes, prefer_tabs: bool) -> list[Delimited]:
@@ -66,7 +71,7 @@ def _try_dialect(candidate: Delimited, head: bytes) -> tuple[_Fit, Delimited]:
     rows = _sample_rows(candidate, head)
     if not rows:
         return _NO_FIT, candidate
-    header_index = _find_header(rows)
+    header_index = find_header(rows)
     header = rows[header_index]
     if not header:
         return _NO_FIT, candidate
@@ -76,7 +81,7 @@ def _try_dialect(candidate: Delimited, head: bytes) -> tuple[_Fit, Delimited]:
     if len(header) > 1:
         table = rows[header_index:]
         regular_fraction = sum(len(row) == len(header) for row in table) / len(table)
-    fit = _Fit(known_columns=_count_known_columns(header), regular_fraction=regular_fraction)
+    fit = _Fit(known_columns=count_known_columns(header), regular_fraction=regular_fraction)
     return fit, replace(candidate, header=tuple(header), num_title_rows=header_index)
 
 
@@ -90,7 +95,7 @@ def _sample_rows(candidate: Delimited, head: bytes) -> list[list[str]]:
     return rows
 
 
-def _find_header(rows: list[list[str]]) -> int:
+def find_header(rows: list[list[str]]) -> int:
     """The index of the first row that looks like a header, unless another has clearly more known column names."""
     width = Counter(len(row) for row in rows).most_common(1)[0][0]
     used_columns: set[int] = set()
@@ -102,7 +107,7 @@ def _find_header(rows: list[list[str]]) -> int:
     plausible = (index for index, row in enumerate(top_rows) if _looks_like_header(row, width, len(used_columns)))
     first_plausible = next(plausible, 0)
 
-    known_counts = [_count_known_columns(row) for row in top_rows]
+    known_counts = [count_known_columns(row) for row in top_rows]
     most_known = max(known_counts)
     if most_known > max(1, known_counts[first_plausible]):
         return known_counts.index(most_known)
@@ -116,11 +121,11 @@ def _looks_like_header(row: list[str], width: int, num_used_columns: int) -> boo
     num_filled = sum(bool(cell.strip()) for cell in row)
     if num_filled == 0:
         return False
-    if _count_known_columns(row) == num_filled:
+    if count_known_columns(row) == num_filled:
         return True
     # A title fills few of the table's columns.
     return len(row) >= width and num_filled > num_used_columns / 2
 
 
-def _count_known_columns(row: list[str]) -> int:
+def count_known_columns(row: list[str]) -> int:
     return sum(purpose_of(column_name(cell)) is not None for cell in row)

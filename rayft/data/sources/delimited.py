@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -100,12 +101,23 @@ class Delimited:
         if len(cells) < num_columns or any(cell.strip() for cell in extra_cells):
             detail = f"{len(cells)} cells under {num_columns} columns; quote text that holds a separator"
             return BadRow("broken CSV", detail)
-        if self.delimiter == "\t" and num_columns > 1 and any(_looks_like_tsv_rows(cell) for cell in cells):
+        if num_columns > 1 and self._encloses_rows(cells):
             detail = "a quote seems to enclose further rows; if it is text, double it and quote the cell"
             return BadRow("broken CSV", detail)
         if self._repeats_header(cells):
             return BadRow("repeated header")
         return {column_name(name): cell for name, cell in zip(self.header, cells, strict=False) if name.strip()}
+
+    def _encloses_rows(self, cells: list[str]) -> bool:
+        """Two stray quotes make one cell of the rows between them."""
+        if self.delimiter == "\t":
+            return any(_looks_like_tsv_rows(cell) for cell in cells)
+        text = self.delimiter.join(cells)
+        if "\n" not in text.strip():
+            return False
+        # In prose, a space follows the sign.
+        separator = re.compile(re.escape(self.delimiter) + ("" if self._has_space_after_delimiter() else "(?! )"))
+        return all(len(separator.findall(line)) == len(cells) - 1 for line in text.split("\n"))
 
     def _repeats_header(self, cells: list[str]) -> bool:
         # The first cell settles it for almost every row, which is faster.

@@ -12,6 +12,7 @@ from rayft.data.shuffle import derive_seed, lazy_order, order
 from rayft.data.sources.base import MIB, File, Piece, interleave, shuffle_stream, stream_note
 from rayft.data.sources.delimited import Delimited
 from rayft.data.sources.file_kinds import FileReader, open_reader
+from rayft.data.sources.spreadsheets import SpreadsheetFile
 from rayft.data.sources.tables import LARGE_GROUP_BYTES, TableFile
 from rayft.data.sources.texts import ScannedFile, StreamedFile
 from rayft.errors import InputError
@@ -23,8 +24,10 @@ _MAX_OPEN_STREAMS = 8
 class FileSource:
     """A source whose sizes are bytes. With `count_rows`, every piece knows its rows, which costs a scan."""
 
-    def __init__(self, name: str, files: list[File], notes: list[str], chunk_bytes: int, count_rows: bool) -> None:
-        open_file = partial(open_reader, chunk_bytes=chunk_bytes, count_rows=count_rows)
+    def __init__(
+        self, name: str, files: list[File], notes: list[str], chunk_bytes: int, count_rows: bool, version: int
+    ) -> None:
+        open_file = partial(open_reader, chunk_bytes=chunk_bytes, count_rows=count_rows, version=version)
         with ThreadPoolExecutor(_OPENING_THREADS) as threads:
             readers = threads.map(open_file, [file for file in files if file.size])
             self.readers = [reader for reader in readers if reader.size]
@@ -32,10 +35,17 @@ class FileSource:
             raise InputError(f"{name} has no rows.")
 
         self.name = name
+        self._version = version
+        self.num_chunks = sum(reader.num_chunks for reader in self.readers)
+        self.has_counted_rows = all(reader.num_rows for reader in self.readers)
         self.size = sum(reader.size for reader in self.readers)
         self.files = [reader.file for reader in self.readers]
         self.stamps = {reader.stamp for reader in self.readers if isinstance(reader, TableFile) and reader.stamp}
         self.notes = notes + _notes_on(self.readers)
+        read = {file.location for file in self.files}
+        empty = [file.name for file in files if file.location not in read]
+        if empty:
+            self.notes.append(f"Files with no rows are left out: {empty[0]}, {len(empty)} in all.")
         self._rows_before = list(accumulate((reader.num_rows for reader in self.readers), initial=0))
         self.num_rows = self._rows_before[-1]
 
@@ -45,7 +55,7 @@ class FileSource:
             return chain.from_iterable(self._file_in_order(index) for index in range(len(self.readers)))
         streamed = [index for index, reader in enumerate(self.readers) if isinstance(reader, StreamedFile)]
         streamed_size = sum(self.readers[index].size for index in streamed)
-        streamed_pieces = shuffle_stream(self._mix_streams(streamed, seed), derive_seed(seed, "stream"))
+        streamed_pieces = shuffle_stream(self._mix_streams(streamed, seed), derive_seed(seed, "stream"), self._version)
         seekable_pieces = self._shuffle_seekable(seed)
         return interleave([(seekable_pieces, self.size - streamed_size), (streamed_pieces, streamed_size)])
 
@@ -97,6 +107,8 @@ def _notes_on(readers: list[FileReader]) -> list[str]:
             if isinstance(splitter, Delimited) and splitter.num_title_rows:
                 columns = ", ".join(splitter.header)[:80]
                 by_topic["titles"] = f"{name}: the rows above the header ({columns}) are skipped."
+        elif isinstance(reader, SpreadsheetFile):
+            by_topic |= {note: note for note in reader.notes}
         elif isinstance(reader, TableFile):
             largest = max(group.size for group in reader.groups)
             if largest > LARGE_GROUP_BYTES:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import re
-from posixpath import basename
+from posixpath import basename, dirname, join
 
 import pyarrow.fs as pafs
 from fsspec.utils import glob_translate
 
 from rayft import storage
 from rayft.data.prepared import prepared_folder
-from rayft.data.sources.base import File
+from rayft.data.sources.base import File, Use
+from rayft.data.sources.own_output import own_output
 from rayft.errors import InputError
 
+SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx, .txt, .md, .parquet and .arrow"
+MARKDOWN = ("md", "markdown")
 _DATA_SUFFIX = re.compile(
-    r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|feather)(\.(gz|gzip|zst|zstd|bz2))?$", re.IGNORECASE
+    r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|feather|xlsx|md|markdown)(\.(gz|gzip|zst|zstd|bz2))?$",
+    re.IGNORECASE,
 )
 _IGNORED_PATH = re.compile(
     r"""
@@ -27,7 +32,11 @@ _IGNORED_PATH = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_STARTS_WITH_UNDERSCORE = re.compile(r"(^|/)_")
+_METADATA = re.compile(r"(dataset_infos?|dataset_dict|state)\.json")
+_ABOUT_THE_DATA = re.compile(r"(^|/)(readme|licen[sc]e|notice)(\.(txt|md|rst))?$", re.IGNORECASE)
+# Two reasons for leaving a file out. The first is for what lies beside most data, and gets no note.
+_USUAL = "usual"
+_OWN_OUTPUT = "Files that rayft wrote"
 # From the start of the first path component that has a wildcard.
 _WILDCARD_COMPONENT = re.compile(r"[^/]*[*?[]")
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
@@ -41,7 +50,8 @@ def data_suffix(location: str) -> str | None:
 
 
 def is_data_file(path: str) -> bool:
-    return bool(data_suffix(path)) and not _IGNORED_PATH.search(path)
+    """As data_version 1 has it."""
+    return data_suffix(path) not in (None, "xlsx", *MARKDOWN) and not _IGNORED_PATH.search(path)
 
 
 def in_split(path: str, split: str) -> bool:
@@ -56,59 +66,91 @@ def matches_glob(path: str, pattern: str) -> bool:
     return bool(re.match(glob_translate(pattern), path))
 
 
-def list_files(name: str, validation: bool) -> tuple[list[File], list[str]]:
+def list_files(name: str, use: Use, version: int) -> tuple[list[File], list[str]]:
     """The files, sorted by name, and notes for the user. There are no files if `name` does not exist."""
     location = storage.absolute(name)
     info = storage.info(location)
     if info.is_file:
         return [File(name=name, location=location, size=info.size)], []
     if info.type == pafs.FileType.Directory:
-        folder = prepared_folder(name, validation) or name
-        return _list_folder(folder, validation)
+        folder = prepared_folder(name, validation=use == Use.VALIDATION) or name
+        return _list_folder(folder, use, version)
     if info.type == pafs.FileType.NotFound:
-        return _list_glob(name), []
+        return _list_glob(name)
     raise InputError(f"{name} is a pipe or a device, and rayft reads its data more than once. Save it to a file.")
 
 
-def _list_glob(name: str) -> list[File]:
+def _list_glob(name: str) -> tuple[list[File], list[str]]:
     path, query = storage.split_query(name)
     wildcard = _WILDCARD_COMPONENT.search(path)
     if not wildcard:
-        return []
+        return [], []
     folder = path[: wildcard.start()]
     pattern = path[wildcard.start() :]
-    recursive = "/" in pattern or "**" in pattern
-
-    files = []
-    for relative_path, size in _file_sizes((folder or ".") + query, recursive).items():
-        is_hidden = basename(relative_path).startswith(".")
-        if matches_glob(relative_path, pattern) and not is_hidden:
-            files.append(_make_file(folder + relative_path + query, size))
+    sizes = _file_sizes((folder or ".") + query, recursive="/" in pattern or "**" in pattern)
+    matches = [path for path in sizes if matches_glob(path, pattern)]
+    outputs = own_output(sizes)
+    left_out = {
+        "Hidden files": [path for path in matches if basename(path).startswith(".")],
+        _OWN_OUTPUT: [path for path in matches if path in outputs],
+    }
+    skipped = {path for paths in left_out.values() for path in paths}
+    files = [_make_file(folder + path + query, sizes[path]) for path in matches if path not in skipped]
     if not files:
         raise InputError(f"No file matches {name}.")
-    return files
+    return files, _notes(name, left_out)
 
 
-def _list_folder(folder: str, validation: bool) -> tuple[list[File], list[str]]:
+def _list_folder(folder: str, use: Use, version: int) -> tuple[list[File], list[str]]:
     sizes = _file_sizes(folder, recursive=True)
-    data_paths = [path for path in sizes if is_data_file(path)]
+    outputs = own_output(sizes)
+    left_out: dict[str, list[str]] = {}
+    for path in sizes:
+        reason = _OWN_OUTPUT if path in outputs else _why_not_data(path, sizes, version)
+        left_out.setdefault(reason, []).append(path)
+    data_paths = left_out.pop("", [])
+    if any(data_suffix(path) not in ("txt", *MARKDOWN) for path in data_paths):
+        # Beside tables of rows, Markdown is about them.
+        left_out["Markdown files beside other data"] = [path for path in data_paths if data_suffix(path) in MARKDOWN]
+        data_paths = [path for path in data_paths if data_suffix(path) not in MARKDOWN]
+    else:
+        # In a folder of documents, a README may be one of them.
+        left_out["READMEs and licences"] = [path for path in left_out.get(_USUAL, []) if _ABOUT_THE_DATA.search(path)]
+    left_out.pop(_USUAL, None)
     if not data_paths:
-        raise InputError(f"{folder} holds no .jsonl, .json, .csv, .tsv, .txt, .parquet or .arrow file.")
+        raise InputError(f"{folder} holds no data files. rayft reads {SUFFIXES}.")
 
-    notes = []
-    underscored = [path for path in sizes if data_suffix(path) and _STARTS_WITH_UNDERSCORE.search(path)]
-    if underscored:
-        notes.append(f"Names that start with _ are left out of {folder}: {underscored[0]}, {len(underscored)} in all.")
-    not_data = [path for path in sizes if not data_suffix(path) and not _IGNORED_PATH.search(path)]
-    if not_data:
-        notes.append(f"Files in {folder} that are not data are left out: {not_data[0]}, {len(not_data)} in all.")
+    notes = _notes(folder, left_out)
     eval_paths = [path for path in data_paths if in_split(path, "test") or in_split(path, "validation")]
-    if eval_paths and not validation:
+    if eval_paths and use == Use.TRAINING:
         notes.append(
             f"All of {folder} is trained on, {eval_paths[0]} too. To leave it out, name the files or use a pattern."
         )
     files = [_make_file(storage.join(folder, path), sizes[path]) for path in data_paths]
     return files, notes
+
+
+def _why_not_data(path: str, sizes: dict[str, int], version: int) -> str:
+    """Empty for data."""
+    name = basename(path)
+    is_saved_dataset = any(
+        join(dirname(path), marker) in sizes for marker in ("dataset_info.json", "dataset_dict.json")
+    )
+    is_metadata = _METADATA.fullmatch(name) and (name != "state.json" or is_saved_dataset)
+    if is_metadata or _ABOUT_THE_DATA.search(path):
+        return _USUAL
+    # Excel keeps a file of the last kind beside one that is open.
+    if any(part.startswith((".", "_", "~$")) for part in path.split("/")):
+        return "Names that start with . or _" if data_suffix(path) else _USUAL
+    if not data_suffix(path) or (version == 1 and not is_data_file(path)):
+        return "Files that are not data"
+    return ""
+
+
+def _notes(name: str, left_out: dict[str, list[str]]) -> list[str]:
+    return [
+        f"{kind} are left out of {name}: {paths[0]}, {len(paths)} in all." for kind, paths in left_out.items() if paths
+    ]
 
 
 def _make_file(name: str, size: int) -> File:
@@ -119,5 +161,17 @@ def _file_sizes(folder: str, recursive: bool) -> dict[str, int]:
     """The size of each file, by its path relative to the folder, sorted by that path."""
     filesystem, root = storage.resolve(storage.absolute(folder))
     entries = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True, recursive=recursive))
+    if not storage.is_uri(folder):
+        _refuse_broken_links(root, recursive)
     sizes = {entry.path[len(root) :].lstrip("/"): entry.size for entry in entries if entry.is_file}
     return dict(sorted(sizes.items()))
+
+
+def _refuse_broken_links(root: str, recursive: bool) -> None:
+    """Arrow's listing leaves them out. A cache or git-annex leaves such a link where a file was not fetched."""
+    for folder, _, names in os.walk(root, followlinks=True):
+        for path in (os.path.join(folder, name) for name in names if data_suffix(name) and not name.startswith(".")):
+            if not os.path.exists(path):
+                raise InputError(f"{path} is a link to {os.readlink(path)}, which does not exist. Mend or remove it.")
+        if not recursive:
+            return

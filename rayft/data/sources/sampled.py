@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from rayft.data.shuffle import derive_seed, lazy_order
+from rayft.data.shuffle import derive_seed, lazy_order, order
 from rayft.data.sources.base import Chunk, Piece, Record
 from rayft.data.sources.files import FileSource
 from rayft.errors import InputError
+
+_COUNTED_AT_ONCE = 32
+# For each row that is wanted. Neighbours in a file are often alike.
+_ROWS_TO_CHOOSE_FROM = 4
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,39 @@ class ChunkSubset:
         return str(self.chunk)
 
 
+class CountedChunks:
+    """Enough random chunks of a source to sample from, with their rows counted. The rest is never read."""
+
+    def __init__(self, source: FileSource, wanted_rows: int, seed: int) -> None:
+        self.notes = source.notes
+        self.stamps = source.stamps
+        self.files = source.files
+        self.num_rows = 0
+        self._pieces: list[Piece] = []
+        pieces = source.pieces(derive_seed(seed, "counted"))
+        with ThreadPoolExecutor(_COUNTED_AT_ONCE) as threads:
+            while self.num_rows < _ROWS_TO_CHOOSE_FROM * wanted_rows:
+                group = list(islice(pieces, _COUNTED_AT_ONCE))
+                if not group:
+                    break
+                for piece, rows in zip(group, threads.map(_count_rows, group), strict=True):
+                    self._pieces.append(piece._replace(rows=range(self.num_rows, self.num_rows + rows)))
+                    self.num_rows += rows
+        self.num_chunks = len(self._pieces)
+
+    def pieces(self, seed: int | None) -> Iterator[Piece]:
+        indices = range(self.num_chunks) if seed is None else order(self.num_chunks, seed)
+        return (self._pieces[index] for index in indices)
+
+
+def _count_rows(piece: Piece) -> int:
+    return len(piece.chunk.read())
+
+
 class SampledSource:
     """A source whose sizes are numbers of rows: N = full passes x rows of the files + sampled rows."""
 
-    def __init__(self, name: str, source: FileSource, num_rows: int, seed: int) -> None:
+    def __init__(self, name: str, source: FileSource | CountedChunks, num_rows: int, seed: int) -> None:
         if not num_rows or not source.num_rows:
             raise InputError(f"{name} has no rows.")
         self.name = name
@@ -47,6 +81,7 @@ class SampledSource:
         self.files = source.files
         self._source = source
         self._full_passes, num_sampled = divmod(num_rows, source.num_rows)
+        self.num_chunks = self._full_passes * source.num_chunks + min(num_sampled, source.num_chunks)
         permutation = lazy_order(source.num_rows, derive_seed(seed, "sample"))
         self._sampled_rows = np.sort(np.fromiter(islice(permutation, num_sampled), np.int64))
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, Protocol
 
 from rayft.data.examples import BadRow
-from rayft.data.formats import Document
+from rayft.data.formats import Document, looks_like_a_row
 from rayft.data.parsing import JsonScanner
 from rayft.data.sources.base import MIB
 from rayft.errors import InputError
@@ -17,6 +19,9 @@ from rayft.errors import InputError
 MAX_ROW_BYTES = 64 * MIB
 PASSAGE_BYTES = 64 << 10
 _BLOCK_BYTES = 64 << 10
+# Of the JSON after an array of rows.
+_LARGEST_REST = MIB
+_LIST_OF_OBJECTS = re.compile(rb'("[^"\\]*")\s*:\s*\[\s*(?=\{)')
 
 
 class Position(NamedTuple):
@@ -144,8 +149,14 @@ class JsonItems:
 
     file_name: str
     depth: int
+    # If the array is inside an object: the byte after its opening bracket.
+    list_start: int = 0
 
     def items(self, stream: IO[bytes], start: Position) -> Iterator[Item]:
+        if self.list_start and not start.offset:
+            self._refuse_other_rows(stream.read(self.list_start - 1))
+            stream.read(1)
+            start = Position(offset=self.list_start)
         scanner = JsonScanner(depth=self.depth if start.offset else 0)
         buffer = _ItemBuffer()
         block_offset = start.offset
@@ -168,12 +179,35 @@ class JsonItems:
                     next_position = Position(offset=next_offset, number=number + 1)
                     yield Item(number=number, value=value, next_position=next_position)
                     number += 1
+                if self.list_start and depth < self.depth:
+                    self._check_the_rest(block[consumed:] + stream.read(_LARGEST_REST))
+                    return
             if scanner.newline_in_string < len(block):
                 raise self._broken_from(number)
             buffer.add(block[consumed:])
             block_offset += len(block)
         if scanner.depth or not buffer.is_blank():
             raise self._broken_from(number)
+
+    def _check_the_rest(self, rest: bytes) -> None:
+        """Of the object that holds the array."""
+        self._refuse_other_rows(rest)
+        try:
+            json.loads(b'{"": 0' + rest)
+        except (ValueError, RecursionError):
+            cure = "Save the rows as a JSON array or as JSONL."
+            raise InputError(f"{self.file_name} has more, or broken, JSON after its list of rows. {cure}") from None
+
+    def _refuse_other_rows(self, text: bytes) -> None:
+        for found in _LIST_OF_OBJECTS.finditer(text):
+            try:
+                first, _ = json.JSONDecoder().raw_decode(text[found.end() :].decode("latin-1"))
+            except (ValueError, RecursionError):
+                continue
+            key = found[1].decode(errors="replace")
+            if looks_like_a_row(first) or key.strip('"').lower() in ("test", "validation", "valid", "dev"):
+                cure = "Save each as a file of its own."
+                raise InputError(f"{self.file_name} has several lists of rows, one of them under {key}. {cure}")
 
     def _separators(self, scanner: JsonScanner, block: bytes) -> Iterator[tuple[int, bool, int]]:
         """For each bracket or comma that can end an item: its index, whether it closes, and the depth after it."""

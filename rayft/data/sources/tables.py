@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayft import storage
 from rayft.data.examples import Origin
 from rayft.data.prepared import Stamp
 from rayft.data.sources.base import MIB, File, Piece, Record
+from rayft.data.sources.changes import open_unchanged
 from rayft.data.sources.streams import reading
 
 # Each chunk of a group decodes the whole group. So a group gives few chunks, unless they would be too large to hold.
@@ -24,6 +25,7 @@ _MAX_CHUNKS_PER_GROUP = 16
 _MAX_CHUNK_BYTES = 4 * MIB
 LARGE_GROUP_BYTES = _MAX_CHUNKS_PER_GROUP * _MAX_CHUNK_BYTES
 _MAX_BATCH_ROWS = 4096
+_KEPT_FOOTERS = 64
 # How many rows of a Parquet file are decoded to estimate the size of a row.
 _SIZE_SAMPLE_ROWS = 16
 
@@ -43,7 +45,7 @@ def table_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
     columns = [_column_values(column) for column in batch.columns]
     rows = []
     for cells in zip(*columns, strict=True):
-        rows.append({name: _without_null_fields(cell) for name, cell in zip(names, cells, strict=True)})
+        rows.append({name: without_null_fields(cell) for name, cell in zip(names, cells, strict=True)})
     return rows
 
 
@@ -59,21 +61,28 @@ def _column_values(column: Any) -> list[Any]:
         return [_column_values(column.slice(row, 1))[0] for row in range(len(column))]
 
 
-def _without_null_fields(value: Any) -> Any:
+def without_null_fields(value: Any) -> Any:
     """Arrow gives a nested object the keys of all others in its column, with nulls. Those must not be learned."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
+        return {key: without_null_fields(item) for key, item in value.items() if item is not None}
     # Lists of token ids are long and hold no objects, so they are not searched.
     if isinstance(value, list) and value and type(value[0]) is not int:
-        return [_without_null_fields(item) for item in value]
+        return [without_null_fields(item) for item in value]
     return value
 
 
 def _open_parquet(file: File) -> pq.ParquetFile:
     # With a buffer, a column is read page by page and not whole.
-    return pq.ParquetFile(storage.open_file(file.location), buffer_size=MIB, pre_buffer=False)
+    return pq.ParquetFile(open_unchanged(file), metadata=_footer(file), buffer_size=MIB, pre_buffer=False)
+
+
+@lru_cache(maxsize=_KEPT_FOOTERS)
+def _footer(file: File) -> pq.FileMetaData:
+    """It may be larger than a chunk, and costs two requests on a remote store."""
+    with open_unchanged(file) as raw:
+        return pq.read_metadata(raw)
 
 
 def _read_group(file: File, kind: str, group: RowGroup) -> Iterator[pa.RecordBatch]:
@@ -84,7 +93,7 @@ def _read_group(file: File, kind: str, group: RowGroup) -> Iterator[pa.RecordBat
             yield from reader.iter_batches(batch_size=batch_size, row_groups=[group.address], use_threads=False)
         return
 
-    raw = storage.open_file(file.location, mapped=True)
+    raw = open_unchanged(file, mapped=True)
     if kind == "arrow file":
         yield pa.ipc.open_file(raw).get_batch(group.address)
         return
@@ -210,7 +219,7 @@ def _list_parquet_groups(file: File) -> tuple[pa.Schema, list[RowGroup]]:
 def _list_arrow_batches(file: File, kind: str) -> tuple[pa.Schema, list[RowGroup]]:
     """In a local, uncompressed file this touches only the headers of the batches."""
     groups: list[RowGroup] = []
-    raw = storage.open_file(file.location, mapped=True)
+    raw = open_unchanged(file, mapped=True)
     if kind == "arrow file":
         reader = pa.ipc.open_file(raw)
         for index in range(reader.num_record_batches):

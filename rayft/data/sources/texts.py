@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import io
+import math
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from rayft import storage
 from rayft.data.examples import Origin
-from rayft.data.sources.base import MIB, SHUFFLE_BUFFER_CHUNKS, File, InMemoryChunk, Piece, Record
+from rayft.data.sources.base import MIB, File, InMemoryChunk, Piece, Record, fills_a_buffer
+from rayft.data.sources.changes import check_unchanged, open_unchanged
 from rayft.data.sources.splitters import Item, JsonLines, PlainText, Position, Splitter
 from rayft.data.sources.streams import Packaging, reading
 
@@ -20,11 +21,8 @@ _CHUNK_BUFFER_BYTES = 32 << 10
 _MIN_BUFFER_BYTES = 4 << 10
 
 
-def _open_unchanged(file: File, buffer_bytes: int) -> io.BufferedReader:
-    raw = storage.open_file(file.location)
-    if raw.size() != file.size:
-        raise OSError("its size has changed since the run began")
-    return io.BufferedReader(raw, buffer_bytes)
+def _open_buffered(file: File, buffer_bytes: int) -> io.BufferedReader:
+    return io.BufferedReader(open_unchanged(file), buffer_bytes)
 
 
 def _to_records(file: File, items: Iterable[Item], offset: int = 0) -> list[Record]:
@@ -60,7 +58,7 @@ class ByteRangeChunk:
     def read(self) -> list[Record]:
         # The last line runs past the range. With room for it, an object store mostly needs only one request.
         buffer_bytes = 2 * self.size + _MIN_BUFFER_BYTES
-        with reading(self.file.name), _open_unchanged(self.file, buffer_bytes) as stream:
+        with reading(self.file.name), _open_buffered(self.file, buffer_bytes) as stream:
             if self.start:
                 # Skip the rest of the line that started in an earlier range.
                 stream.seek(self.start - 1)
@@ -109,7 +107,7 @@ class RowRangeChunk:
     size: int
 
     def read(self) -> list[Record]:
-        with reading(self.file.name), _open_unchanged(self.file, _CHUNK_BUFFER_BYTES) as stream:
+        with reading(self.file.name), _open_buffered(self.file, _CHUNK_BUFFER_BYTES) as stream:
             stream.seek(self.start.offset)
             items = self.splitter.items(stream, self.start)
             return _to_records(self.file, islice(items, self.num_rows))
@@ -128,7 +126,7 @@ class ScannedFile:
         self._offsets = array("q", [0])
         self._numbers = array("q", [1])
         self._rows_before = array("q", [0])
-        with io.BufferedReader(storage.open_file(file.location), _SCAN_BUFFER_BYTES) as stream:
+        with _open_buffered(file, _SCAN_BUFFER_BYTES) as stream:
             for items, _ in _group_items(splitter.items(stream, Position()), chunk_bytes):
                 end = items[-1].next_position
                 self._offsets.append(end.offset)
@@ -157,13 +155,16 @@ class StreamedFile:
     """A file that is decompressed or converted to UTF-8, and so can only be read from its beginning."""
 
     def __init__(
-        self, file: File, splitter: Splitter, packaging: Packaging, chunk_bytes: int, count_rows: bool
+        self, file: File, splitter: Splitter, packaging: Packaging, chunk_bytes: int, count_rows: bool, version: int
     ) -> None:
         self.file = file
         self.splitter = splitter
         self.packaging = packaging
         self.chunk_bytes = chunk_bytes
+        self.version = version
         self.size = float(file.size)
+        # A guess: text is compressed to about a quarter.
+        self.num_chunks = math.ceil(file.size * (4 if packaging.compression else 1) / chunk_bytes)
         self.num_rows = sum(len(streamed.rows) for streamed in self._chunks()) if count_rows else 0
 
     def pieces(self) -> Iterator[Piece]:
@@ -172,26 +173,30 @@ class StreamedFile:
         The file is read in blocks. Chunks wait until their block is used up, and then divide its size between them.
         """
         waiting: list[_StreamedChunk] = []
+        waiting_size = 0
         assigned_bytes = 0.0
         for streamed in self._chunks():
             if waiting:
                 block_end = waiting[-1].stored_bytes_read
                 block_is_used_up = streamed.stored_bytes_read != block_end
-                if block_is_used_up or len(waiting) == SHUFFLE_BUFFER_CHUNKS:
+                if block_is_used_up or fills_a_buffer(len(waiting), waiting_size, self.version):
                     # If too many wait, they take half of what is left of the block, so that memory stays bounded.
                     end = block_end if block_is_used_up else (assigned_bytes + block_end) / 2
                     yield from _divide_size(waiting, end - assigned_bytes)
                     assigned_bytes = end
                     waiting = []
+                    waiting_size = 0
             waiting.append(streamed)
+            waiting_size += streamed.chunk.size
         yield from _divide_size(waiting, self.size - assigned_bytes)
 
     def _chunks(self) -> Iterator[_StreamedChunk]:
         first_row = 0
-        with reading(self.file.name), storage.open_file(self.file.location) as raw:
+        with reading(self.file.name), open_unchanged(self.file) as raw:
             stream = self.packaging.unwrap(raw)
             for items, size in _group_items(self.splitter.items(stream, Position()), self.chunk_bytes):
                 chunk = InMemoryChunk(records=_to_records(self.file, items), size=size)
+                check_unchanged(self.file, raw)
                 rows = range(first_row, first_row + len(items))
                 yield _StreamedChunk(chunk=chunk, rows=rows, stored_bytes_read=raw.tell())
                 first_row = rows.stop

@@ -1,0 +1,122 @@
+"""Warns about what the sampled rows have and the model would not see, and about marks that may not be meant as such."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from rayft.data.columns import IGNORE, Renames, plain_name, seems_to_matter
+from rayft.data.examples import LEFT_OUT, MARKED_BAD, Sequence
+from rayft.data.formats import Content, Reading, interpret
+from rayft.data.marks import Mark, as_number, mark_named
+from rayft.data.messages import Conversation
+from rayft.data.parsing import is_missing
+from rayft.data.sample import Sample
+from rayft.data.tokenization import RowRules, parse_record
+
+# A text with this many characters is unlikely to be a name or a tag. In some scripts, a word is one or two.
+_LONG_TEXT = 80
+_LONG_TEXT_WITHOUT_SPACES = 40
+
+
+def class_columns(samples: list[Sample], renames: Renames) -> list[str]:
+    """The columns named `label` that hold more than true and false, and so say nothing about the answer's quality."""
+    renamed = {plain_name(column) for column, _ in renames}
+    found = (
+        column
+        for sample in samples
+        for row in sample.objects()
+        for column, value in row.items()
+        if mark_named(column) == Mark.LABEL and _is_filled(value) and as_number(value) not in (0, 1)
+    )
+    return [column for column in dict.fromkeys(found) if plain_name(column) not in renamed]
+
+
+def unused_column(column: str) -> str:
+    fix = f"""Give it a purpose with --columns, or '{{"{column}": "ignore"}}' if that is meant."""
+    return f"The column {column} is not used. {fix}"
+
+
+def column_warnings(rules: RowRules, samples: list[Sample]) -> Iterator[str]:
+    used: set[str] = set()
+    warnings: dict[str, None] = {}
+    for sample in samples:
+        for record, row in zip(sample.records, sample.rows, strict=True):
+            if row.reject and row.reject.reason in LEFT_OUT:
+                warnings.setdefault(_left_out(row.reject.reason, row.reject.detail))
+            if row.examples:
+                value = parse_record(record)
+                reading = interpret(value, rules.renames)
+                used.update(reading.layout.columns.values(), reading.layout.marks)
+                warnings.update(dict.fromkeys(_row_warnings(value, reading)))
+    yield from warnings
+    used_names = {plain_name(column) for column in used}
+    for column, purpose in rules.renames:
+        if used and purpose != IGNORE and plain_name(column) not in used_names:
+            yield f"columns: no sampled row uses a column named {column!r}."
+
+
+def _left_out(reason: str, detail: str) -> str:
+    text = f"Rows that are {reason} are left out ({detail})."
+    if reason != MARKED_BAD:
+        return text
+    column = detail.partition(" is ")[0]
+    return f"{text} If that column means something else, use {_ignoring(column)}."
+
+
+def _ignoring(column: str) -> str:
+    return f"""--columns '{{"{column}": "ignore"}}'"""
+
+
+def _row_warnings(row: Any, reading: Reading) -> Iterator[str]:
+    layout, content, weight = reading
+    if weight != 1:
+        column = next(column for column, mark in layout.marks.items() if mark == Mark.WEIGHT)
+        yield f"The column {column} scales the loss of its row. If it should not, use {_ignoring(column)}."
+    for column in layout.unused:
+        if _is_lost(row[column], content, any_length=seems_to_matter(column)):
+            yield unused_column(column)
+    for name, value in content.unused.items() if isinstance(content, Conversation) else ():
+        is_column = name in layout.columns.values()
+        if is_column and _is_lost(value, content, any_length=True):
+            yield f"The column {name} is not used in some rows, whose messages have their own. Put it in the messages."
+        elif _is_lost(value, content, any_length=False):
+            yield f"Some messages have text under {name}, which is not used. Put it in their content."
+
+
+def _is_filled(value: Any) -> bool:
+    return not is_missing(value) and value not in ("", [])
+
+
+def _is_lost(value: Any, content: Content, any_length: bool) -> bool:
+    """A text that the row also has where it is used, such as a copy of the first question, is not lost."""
+    if not _is_filled(value) or not (any_length or any(map(_is_long, _texts_in(value)))):
+        return False
+    if any_length and not isinstance(value, str):
+        return True
+    if isinstance(content, Sequence):
+        # Its texts were tokenized before.
+        return any_length
+    shown = list(
+        _texts_in([content.messages, content.documents] if isinstance(content, Conversation) else content.text)
+    )
+    for text in map(str.strip, _texts_in(value)):
+        if _is_long(text) and not any(text in other for other in shown):
+            return True
+        if any_length and not _is_long(text) and not any(text == other.strip() for other in shown):
+            return True
+    return False
+
+
+def _is_long(text: str) -> bool:
+    if text.isascii():
+        return len(text) >= _LONG_TEXT and " " in text
+    return len(text) >= (_LONG_TEXT if " " in text else _LONG_TEXT_WITHOUT_SPACES)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

@@ -1,0 +1,170 @@
+"""Finds a row's format, and the column for each of its purposes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from rayft.data.columns import Columns, Renames, find_marks, find_purposes, plain_name
+from rayft.data.examples import MARKED_NO_LOSS, BadRow, RowKind
+from rayft.data.formats import anthropic, bedrock, gemini, messages, pairs, text, token_ids, turn_pairs
+from rayft.data.formats.base import Content, Document, Fields, Format
+from rayft.data.formats.chat import finish_chat
+from rayft.data.marks import Mark, row_weight
+from rayft.data.messages import Conversation
+from rayft.data.parsing import as_list, is_list_of_objects, is_missing, valid_unicode
+
+# By their columns. A format that has `recognizes` is also tried on the rows of the plain messages.
+FORMATS = [
+    token_ids.FORMAT,
+    text.FORMAT,
+    bedrock.FORMAT,
+    messages.FORMAT,
+    anthropic.FORMAT,
+    turn_pairs.FORMAT,
+    pairs.FORMAT,
+    gemini.FORMAT,
+]
+# Lists of column names are cut to these many characters in messages.
+_SHOWN_UNUSED = 80
+_SHOWN_UNKNOWN = 180
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A format, and which columns of a row it reads."""
+
+    format: Format
+    # The column for each purpose.
+    columns: dict[str, str]
+    marks: dict[str, Mark] = field(default_factory=dict)
+    media: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+
+    @cached_property
+    def description(self) -> str:
+        columns = ", ".join([*self.columns.values(), *self.marks])
+        if self.unused:
+            columns += "; not " + ", ".join(self.unused)[:_SHOWN_UNUSED]
+        return valid_unicode(f"{self.format.name} ({columns})")
+
+    @cached_property
+    def relatives(self) -> list[Layout]:
+        """The same columns under the formats that only the messages tell apart."""
+        return [replace(self, format=other) for other in FORMATS if other.recognizes]
+
+
+class Reading(NamedTuple):
+    layout: Layout
+    content: Content
+    # The factor for the whole row's loss.
+    weight: float = 1.0
+
+
+_PLAIN_FILE = Layout(format=text.FORMAT, columns={"text": "plain file"})
+
+
+def interpret(row: Any, renames: Renames) -> Reading:
+    """Reads a parsed row. Raises `BadRow` if it has nothing to learn."""
+    if isinstance(row, Document):
+        return Reading(_PLAIN_FILE, row)
+    if is_list_of_objects(row):
+        row = {"messages": row}
+    if not isinstance(row, dict):
+        raise BadRow("not an object", "each row must be a JSON object")
+    layout = _layout_of(row, renames)
+    weight = row_weight(row, layout.marks)
+    if not weight:
+        raise BadRow(MARKED_NO_LOSS, f"by {', '.join(layout.marks)}")
+    for column in layout.media:
+        if row[column] and not is_missing(row[column]):
+            # Every name of a media column starts with image, audio or video.
+            medium = plain_name(column)[: len("image")]
+            raise BadRow(f"has {medium}", f"in the column {column}")
+    values = {purpose: row[column] for purpose, column in layout.columns.items()}
+    if layout.format is messages.FORMAT:
+        values["messages"] = as_list(values["messages"], layout.columns["messages"])
+        layout = _by_messages(layout, values["messages"])
+    fields = Fields(values=values, columns=layout.columns)
+    content = layout.format.read(fields)
+    if isinstance(content, Conversation):
+        finish_chat(content, fields)
+    return Reading(layout, content, weight)
+
+
+def _by_messages(layout: Layout, turns: list[Any]) -> Layout:
+    if turns:
+        for other in layout.relatives:
+            if other.format.recognizes and other.format.recognizes(turns):
+                return other
+    return layout
+
+
+def looks_like_a_row(value: Any) -> bool:
+    """Whether it has the columns of a format, and is no message."""
+    if not isinstance(value, dict) or "role" in value or "from" in value:
+        return False
+    return _detect_without_nulls(value, renames=()) is not None
+
+
+def _layout_of(row: dict[str, Any], renames: Renames) -> Layout:
+    """A table that joins several formats has all their columns, and nulls in those that a row does not use."""
+    try:
+        layout = _detect(tuple(row), renames)
+    except BadRow:
+        without_nulls = _detect_without_nulls(row, renames)
+        if without_nulls is None:
+            _refuse_wrapped_rows(row)
+            raise
+        return without_nulls
+    main_column = next(iter(layout.columns.values()))
+    if is_missing(row[main_column]):
+        return _detect_without_nulls(row, renames) or layout
+    return layout
+
+
+def _detect_without_nulls(row: dict[str, Any], renames: Renames) -> Layout | None:
+    filled = tuple(column for column, value in row.items() if not is_missing(value))
+    try:
+        return _detect(filled, renames)
+    except BadRow:
+        return None
+
+
+def _refuse_wrapped_rows(row: dict[str, Any]) -> None:
+    """Names the mistake in a line like {"data": [ROW, ROW, ...]}. A whole file of that form is read."""
+    for key, value in row.items():
+        if is_list_of_objects(value) and looks_like_a_row(value[0]):
+            raise BadRow("rows inside an object", f"save the list under {key!r} as a JSON array or JSONL of its own")
+
+
+@lru_cache(maxsize=1024)
+def _detect(names: tuple[str, ...], renames: Renames) -> Layout:
+    columns = find_purposes(names, renames)
+    matching = next((candidate for candidate in FORMATS if candidate.matches(columns)), None)
+    if matching is None:
+        raise _no_format(names, columns)
+    used = {}
+    for purpose in matching.purposes:
+        candidates = columns.found.get(purpose, [])
+        if len(candidates) > 1 and purpose not in matching.may_repeat:
+            fix = f"""--columns '{{"{candidates[0]}": "{purpose}"}}'"""
+            raise BadRow("ambiguous columns", f"{' or '.join(candidates)} could be the {purpose}; choose with {fix}")
+        if candidates:
+            used[purpose] = candidates[0]
+    renamed = {plain_name(column) for column, _ in renames}
+    others = [name for name in names if name not in used.values()]
+    marks = find_marks(others, renames, has_answer=matching.kind == RowKind.CHAT)
+    unused = [name for name in others if name not in marks and plain_name(name) not in renamed]
+    media = tuple(columns.found.get("media", ()))
+    return Layout(format=matching, columns=used, marks=marks, media=media, unused=tuple(unused))
+
+
+def _no_format(names: tuple[str, ...], columns: Columns) -> BadRow:
+    listed = ", ".join(names)
+    recognized = sum(len(candidates) for candidates in columns.found.values())
+    if columns.has("prompt") and not columns.has("text") and recognized == len(names):
+        return BadRow("no answer", f"the row has only: {listed}")
+    fix = """--columns '{"COLUMN": "prompt", "COLUMN": "response"}'"""
+    return BadRow("unknown columns", f"{listed[:_SHOWN_UNKNOWN] or 'none'}; name them with {fix}")

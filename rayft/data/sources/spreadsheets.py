@@ -1,0 +1,146 @@
+"""Excel's xlsx files. One is read whole at start-up, since its cells can only be reached in order."""
+
+from __future__ import annotations
+
+import datetime
+import io
+import warnings
+import zipfile
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from rayft import storage
+from rayft.data.examples import BadRow, Origin
+from rayft.data.sources.base import MIB, File, InMemoryChunk, Piece, Record, group_records
+from rayft.data.sources.csv_dialect import check_header, count_known_columns, find_header
+from rayft.errors import InputError, first_line
+
+MAX_UNPACKED_BYTES = 128 * MIB
+_HEADER_SAMPLE_ROWS = 100
+# Excel keeps this many digits of a number.
+_DIGITS = 15
+
+
+class _Sheet(NamedTuple):
+    title: str
+    header: list[str]
+    has_title_rows: bool
+    # Those below the header that are not blank, each with its number.
+    rows: list[tuple[int, list[str | BadRow]]]
+
+    @property
+    def columns(self) -> set[str]:
+        return {name.strip().lower() for name in self.header if name.strip()}
+
+
+def is_spreadsheet(file: File) -> bool:
+    try:
+        with storage.open_file(file.location) as raw, zipfile.ZipFile(raw) as archive:
+            return "xl/workbook.xml" in archive.namelist()
+    except (zipfile.BadZipFile, OSError, ValueError):
+        return False
+
+
+class SpreadsheetFile:
+    """The first sheet with the most known columns, and all others that have the same columns."""
+
+    def __init__(self, file: File, chunk_bytes: int) -> None:
+        self.file = file
+        sheets = _read_sheets(file)
+        main = max(sheets, key=lambda sheet: count_known_columns(sheet.header), default=None)
+        used = [sheet for sheet in sheets if main and sheet.columns == main.columns]
+        self.notes = _notes(file, used, others=[sheet for sheet in sheets if sheet not in used])
+        records: list[Record] = []
+        for sheet in used:
+            check_header(file.name, sheet.header)
+            records += _records(sheet, file.name if len(used) == 1 else f"{file.name}, sheet {sheet.title}")
+        self._chunks: list[InMemoryChunk] = list(group_records(records, chunk_bytes))
+        self._rows_before = list(accumulate((len(chunk.records) for chunk in self._chunks), initial=0))
+        self.size = float(sum(chunk.size for chunk in self._chunks))
+        self.num_chunks = len(self._chunks)
+        self.num_rows = len(records)
+
+    def piece(self, index: int, shuffled: bool) -> Piece:
+        rows = range(self._rows_before[index], self._rows_before[index + 1])
+        return Piece(chunk=self._chunks[index], size=self._chunks[index].size, rows=rows)
+
+
+def _notes(file: File, used: list[_Sheet], others: list[_Sheet]) -> list[str]:
+    notes = []
+    if others:
+        titles = ", ".join(sheet.title for sheet in others)
+        notes.append(f"{file.name}: sheets with other columns than {used[0].title} are left out: {titles}.")
+    if any(sheet.has_title_rows for sheet in used):
+        notes.append(f"{file.name}: the rows above the header ({', '.join(used[0].header)[:80]}) are skipped.")
+    return notes
+
+
+def _records(sheet: _Sheet, source: str) -> Iterator[Record]:
+    for number, cells in sheet.rows:
+        named = {name.strip(): cell for name, cell in zip(sheet.header, cells, strict=True) if name.strip()}
+        problem = next((cell for cell in named.values() if isinstance(cell, BadRow)), None)
+        if cells == sheet.header:
+            problem = BadRow("repeated header")
+        yield Record(origin=Origin(source=source, line=number), value=problem or named)
+
+
+def _read_sheets(file: File) -> list[_Sheet]:
+    import openpyxl  # It takes a quarter of a second.
+
+    try:
+        with storage.open_file(file.location) as raw, zipfile.ZipFile(raw) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError(f"{file.name} is over {MAX_UNPACKED_BYTES // MIB} MiB unpacked. Save it as CSV.")
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(io.BytesIO(storage.read(file.location)), read_only=True, data_only=True)
+            sheets = [_read_sheet(sheet) for sheet in book.worksheets]
+    except InputError:
+        raise
+    except Exception as error:  # A damaged workbook fails in the zip reader, the XML parser or openpyxl.
+        raise InputError(f"{file.name} is a damaged spreadsheet ({first_line(error)}). Save it again.") from error
+    return [sheet for sheet in sheets if sheet]
+
+
+def _read_sheet(sheet: Any) -> _Sheet | None:
+    # Some programs store a wrong size for the sheet.
+    sheet.reset_dimensions()
+    rows = []
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        texts = [_text_of(cell) for cell in cells]
+        while texts and isinstance(texts[-1], str) and not texts[-1].strip():
+            texts.pop()
+        if texts:
+            rows.append((number, texts))
+    if not rows:
+        return None
+    width = max(len(texts) for _, texts in rows)
+    for _, texts in rows:
+        texts += [""] * (width - len(texts))
+    top = [[str(text) for text in texts] for _, texts in rows[:_HEADER_SAMPLE_ROWS]]
+    index = find_header(top)
+    return _Sheet(title=sheet.title, header=top[index], has_title_rows=index > 0, rows=rows[index + 1 :])
+
+
+def _text_of(cell: Any) -> str | BadRow:
+    value = cell.value
+    if value is None:
+        return ""
+    if cell.data_type == "e":
+        return BadRow("broken cell", f"{cell.coordinate} is {value}")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number_text(value, cell.number_format)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    # So Excel stores a carriage return.
+    return str(value).replace("_x000D_", "\r").replace("\r\n", "\n")
+
+
+def _number_text(value: float, number_format: str) -> str:
+    """With all its digits. Of its format, only a percent sign and leading zeros change what it says."""
+    if number_format.endswith("%"):
+        return f"{100 * value:.{_DIGITS}g}%"
+    text = str(value) if isinstance(value, int) else f"{value:.{_DIGITS}g}"
+    return text.zfill(len(number_format)) if set(number_format) == {"0"} else text

@@ -1,0 +1,71 @@
+"""Converts tool calls and tool schemas to OpenAI's format, which chat templates expect."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rayft.data.examples import BadRow
+from rayft.data.parsing import as_list, parse_if_text
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+
+
+class WrittenArguments(dict[str, Any]):
+    """The arguments of a call that the row has as JSON text. A template that wants text gets that text."""
+
+    def __init__(self, arguments: dict[str, Any], text: str) -> None:
+        super().__init__(arguments)
+        self.text = text
+
+
+def tool_calls(calls: Any) -> list[dict[str, Any]]:
+    calls = parse_if_text(calls, "tool_calls")
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_tool_call(parse_if_text(call, "tool_calls")) for call in calls]
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """The call in OpenAI's format, but with its arguments as an object."""
+    function = None
+    if isinstance(call, dict):
+        function = call.get("function") or call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow("malformed tool call", "it has no name")
+    # Many templates would encode arguments that are JSON text a second time.
+    written = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
+    arguments = parse_if_text(written, "arguments")
+    if not isinstance(arguments, dict | None):
+        raise BadRow("malformed tool call", f"the arguments of {function['name']} are not an object")
+    if arguments and isinstance(written, str):
+        arguments = WrittenArguments(arguments, text=written)
+
+    # Some templates print the whole call, so the order of its keys matters.
+    converted = {}
+    if call.get("id"):
+        converted["id"] = call["id"]
+    converted["type"] = "function"
+    converted["function"] = {"name": function["name"], "arguments": arguments or {}}
+    return converted
+
+
+def tool_schemas(tools: Any) -> list[dict[str, Any]] | None:
+    """None if there are none."""
+    schemas = [parse_if_text(tool, "tools") for tool in as_list(tools, "tools")]
+    converted = []
+    for schema in schemas:
+        if not isinstance(schema, dict):
+            raise BadRow("malformed tools", "an item of tools is not an object")
+        if "input_schema" in schema:
+            schema = {"parameters" if key == "input_schema" else key: value for key, value in schema.items()}
+        is_bare_function = "name" in schema
+        converted.append({"type": "function", "function": schema} if is_bare_function else schema)
+    return converted or None
+
+
+def are_described_in(text: str, tools: list[dict[str, Any]]) -> bool:
+    """Whether the text holds each tool's schema, as JSON or as Python prints it."""
+    names = [tool["function"].get("name") if isinstance(tool.get("function"), dict) else None for tool in tools]
+    return all(
+        f'"name": "{name}"' in text or f'"name":"{name}"' in text or f"'name': '{name}'" in text for name in names
+    )
