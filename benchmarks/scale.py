@@ -1,6 +1,7 @@
 """Whether start-up time, memory and disk grow with the data or with max_length.
 
     python benchmarks/scale.py start    `rayft train` for 20 steps on 20k, 200k and 2M rows, and at two max_lengths
+    python benchmarks/scale.py hub      the same on 20k and 2M rows, from a local server that speaks the hub's protocol
     python benchmarks/scale.py pass     all 2M rows through the tokenizer pool and the coordinator, to one rank
     python benchmarks/scale.py resume   the first step of a new run on 1M rows, and of one that resumes 90% into them
     python benchmarks/scale.py wait     the fraction of 150 steps spent waiting for data, which come from four windows
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 
@@ -23,7 +25,7 @@ from workload import tree_memory, write_rows, write_small_model
 SIZES = (20_000, 200_000, 2_000_000)
 
 
-def train_command(model: Path, rows: Path, output_dir: str, **settings: int) -> list[str]:
+def train_command(model: Path, rows: Path | str, output_dir: str, **settings: int) -> list[str]:
     command = [sys.executable, "-m", "rayft", "train", "--address", "local"]
     for name, value in {"model": model, "dataset": rows, "output_dir": output_dir, **settings}.items():
         command += [f"--{name}", str(value)]
@@ -34,7 +36,7 @@ def read_metrics(output_dir: str) -> list[dict]:
     return [json.loads(line) for line in Path(output_dir, "metrics.jsonl").read_text().splitlines()]
 
 
-def train(model: Path, rows: Path, max_length: int) -> dict[str, float]:
+def train(model: Path, rows: Path | str, max_length: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         output_dir = f"{scratch}/out"
         command = train_command(model, rows, output_dir, max_steps=20, global_batch_size=16, max_length=max_length)
@@ -58,9 +60,25 @@ def train(model: Path, rows: Path, max_length: int) -> dict[str, float]:
 
 def start(model: Path, files: dict[int, Path], rounds: int) -> None:
     cases = [(count, 2048) for count in SIZES] + [(SIZES[0], 120_000)]
-    runs = [{case: train(model, files[case[0]], case[1]) for case in cases} for _ in range(rounds)]
+    compare_starts(model, files, cases, rounds)
+
+
+def start_from_hub(model: Path, files: dict[int, Path], rounds: int) -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support import servers
+
+    repos = {f"org/rows{count}": (None, {"train.jsonl": path.read_bytes()}) for count, path in files.items()}
+    with servers.hub(repos) as host:
+        os.environ |= {"HF_ENDPOINT": f"http://{host}", "HF_TOKEN": "dummy"}
+        names = {count: f"org/rows{count}" for count in files}
+        compare_starts(model, names, [(count, 2048) for count in files], rounds)
+
+
+def compare_starts(model: Path, data: Mapping[int, Path | str], cases: list[tuple[int, int]], rounds: int) -> None:
+    """Each case is a number of rows and a max_length."""
+    runs = [{case: train(model, data[case[0]], case[1]) for case in cases} for _ in range(rounds)]
     for case in cases:
-        print(f"{case[0]:,} rows ({files[case[0]].stat().st_size / 1e6:,.0f} MB), max_length {case[1]:,}")
+        print(f"{case[0]:,} rows, max_length {case[1]:,}")
         for name in runs[0][case]:
             value = median(run[case][name] for run in runs)
             base = median(run[cases[0]][name] for run in runs)
@@ -144,7 +162,7 @@ def full_pass(model: Path, rows: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["start", "pass", "resume", "wait"])
+    parser.add_argument("what", choices=["start", "hub", "pass", "resume", "wait"])
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -158,6 +176,8 @@ def main() -> None:
 
         if options.what == "start":
             start(model, {count: file(count) for count in SIZES}, options.rounds)
+        elif options.what == "hub":
+            start_from_hub(model, {count: file(count) for count in (SIZES[0], SIZES[-1])}, options.rounds)
         elif options.what == "resume":
             resume(model, file(1_000_000), options.rounds)
         elif options.what == "wait":

@@ -15,7 +15,7 @@ _SECRET_VARIABLES = (
     "AWS_SESSION_TOKEN",
 )
 # Not secret, but the keys work only with the store that these name.
-_STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+_STORE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "HF_ENDPOINT")
 _REDACTED_VARIABLES = (*_SECRET_VARIABLES, "RAY_AUTH_TOKEN")
 # Hiding a shorter value would garble ordinary words, and no real key is that short.
 _MIN_SECRET_LENGTH = 8
