@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from rayft.data.columns import IGNORE, Renames, plain_name, seems_to_matter
-from rayft.data.examples import LEFT_OUT, MARKED_BAD, Sequence
+from rayft.data.examples import LEFT_OUT, MARKED_BAD, RowKind, Sequence
 from rayft.data.formats import Content, Reading, interpret
-from rayft.data.marks import Mark, as_number, mark_named
+from rayft.data.marks import Mark, as_number, mark_named, says_bad
 from rayft.data.messages import Conversation
 from rayft.data.parsing import is_missing
 from rayft.data.sample import Sample
 from rayft.data.tokenization import RowRules, parse_record
+from rayft.errors import InputError
 
 # A text with this many characters is unlikely to be a name or a tag. In some scripts, a word is one or two.
 _LONG_TEXT = 80
 _LONG_TEXT_WITHOUT_SPACES = 40
 
 
-def class_columns(samples: list[Sample], renames: Renames) -> list[str]:
-    """The columns named `label` that hold more than true and false, and so say nothing about the answer's quality."""
+def meanings_of_labels(samples: list[Sample], renames: Renames) -> dict[str, str]:
+    """The purpose of each column named `label`, which says whether an answer is good, or else names a class."""
     renamed = {plain_name(column) for column, _ in renames}
-    found = (
-        column
-        for sample in samples
-        for row in sample.objects()
-        for column, value in row.items()
-        if mark_named(column) == Mark.LABEL and _is_filled(value) and as_number(value) not in (0, 1)
-    )
-    return [column for column in dict.fromkeys(found) if plain_name(column) not in renamed]
+    meanings: dict[str, str] = {}
+    for sample in samples:
+        values = defaultdict(list)
+        for row in sample.objects():
+            for column, value in row.items():
+                if mark_named(column) == Mark.LABEL and _is_filled(value) and plain_name(column) not in renamed:
+                    values[plain_name(column)].append(value)
+        is_chats = any(
+            row.kind == RowKind.CHAT or (row.reject and row.reject.reason == MARKED_BAD) for row in sample.rows
+        )
+        for column, labels in values.items() if is_chats else ():
+            meaning = _meaning(labels)
+            if meaning and meanings.setdefault(column, meaning) != meaning:
+                raise InputError(
+                    f"The column {column} marks bad answers in one source, and holds classes in another. "
+                    "Rename it to kto_tag in the first."
+                )
+    return meanings
+
+
+def _meaning(labels: list[Any]) -> str | None:
+    """None if all say that the answer is good."""
+    numbers = {as_number(label) for label in labels}
+    if any(map(says_bad, labels)) and numbers <= {0, 1, None}:
+        return "kto_tag"
+    return None if numbers == {1} else IGNORE
 
 
 def unused_column(column: str) -> str:
@@ -43,6 +63,7 @@ def column_warnings(rules: RowRules, samples: list[Sample]) -> Iterator[str]:
     for sample in samples:
         for record, row in zip(sample.records, sample.rows, strict=True):
             if row.reject and row.reject.reason in LEFT_OUT:
+                used.add(row.reject.detail.partition(" is ")[0])
                 warnings.setdefault(_left_out(row.reject.reason, row.reject.detail))
             if row.examples:
                 value = parse_record(record)
@@ -79,7 +100,7 @@ def _row_warnings(row: Any, reading: Reading) -> Iterator[str]:
     for name, value in content.unused.items() if isinstance(content, Conversation) else ():
         is_column = name in layout.columns.values()
         if is_column and _is_lost(value, content, any_length=True):
-            yield f"The column {name} is not used in some rows, whose messages have their own. Put it in the messages."
+            yield f"The column {name} is not used in some rows: it holds only a name, or the messages have their own."
         elif _is_lost(value, content, any_length=False):
             yield f"Some messages have text under {name}, which is not used. Put it in their content."
 

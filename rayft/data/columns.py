@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from rayft.data.marks import Mark, mark_named
+from rayft.data.marks import Mark, column_mark, mark_named
 from rayft.errors import InputError
 
 # Pairs of a column and the purpose that the user gave it.
@@ -47,7 +47,6 @@ _PURPOSES = {name: purpose for purpose, names in COLUMN_NAMES.items() for name i
 _MEANINGFUL = re.compile(
     r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation|thinking"
 )
-_ABOUT_THE_LOSS = re.compile(r"(^|_)(loss|weights?|mask|train|learn)($|_)")
 
 
 class Columns(NamedTuple):
@@ -74,13 +73,19 @@ def purpose_of(name: str) -> str | None:
 def seems_to_matter(column: str) -> bool:
     """Whether a column of this name probably holds something that the user wants the model to learn."""
     name = plain_name(column)
-    return bool(purpose_of(name) or _MEANINGFUL.search(name) or _ABOUT_THE_LOSS.search(name))
+    return bool(purpose_of(name) or _MEANINGFUL.search(name) or column_mark(name) == Mark.UNCLEAR)
 
 
 def find_marks(names: list[str], renames: Renames, has_answer: bool) -> dict[str, Mark]:
     """The columns that say how much of the row is learned. Beside raw text, `label` is a class."""
     renamed = {plain_name(column): purpose for column, purpose in renames}
-    marks = {name: mark_named(renamed.get(plain_name(name), name)) for name in names}
+    marks = {}
+    for name in names:
+        purpose = renamed.get(plain_name(name))
+        if purpose is None:
+            marks[name] = column_mark(name)
+        elif purpose != IGNORE:
+            marks[name] = mark_named(purpose)
     return {name: mark for name, mark in marks.items() if mark and (has_answer or mark != Mark.LABEL)}
 
 

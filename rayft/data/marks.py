@@ -14,12 +14,14 @@ from rayft.data.examples import MARKED_BAD, BadRow
 from rayft.data.parsing import as_list, is_missing
 
 UNKNOWN_MARK = "unknown mark"
-_TRUE = ("true", "yes", "y", "t", "on", "good", "desirable")
-_FALSE = ("false", "no", "n", "f", "off", "bad", "undesirable")
+_TRUE = ("true", "yes", "y", "t", "on", "good", "desirable", "chosen")
+_FALSE = ("false", "no", "n", "f", "off", "bad", "undesirable", "rejected")
 # More would overflow in 16 bits, and is more likely a column with another meaning.
 _LARGEST_WEIGHT = 1000
 # A key of a message or a part that probably says something about the loss.
-_LOOKS_LIKE_A_MARK = re.compile(r"loss|weight|mask|train|learn")
+_LOOKS_LIKE_A_MARK = re.compile(r"(?<!g)loss|weight|mask|(?<!s)train|learn")
+# In a column named `label`, these are more likely answers or classes.
+_NO_VERDICT = ("no", "n", "f", "off")
 
 
 class Mark(Enum):
@@ -31,12 +33,35 @@ class Mark(Enum):
     GOOD = auto()
     # Also the name of a class, so only false and 0 mean something.
     LABEL = auto()
+    # A column whose name is like a mark's. It rejects the rows in which it may ask for no loss.
+    UNCLEAR = auto()
 
 
 _NAMES = {
     Mark.WEIGHT: ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "sample_weight"),
-    Mark.LEARN: ("train", "training", "trainable", "train_on", "learn", "loss", "compute_loss", "calculate_loss"),
-    Mark.SKIP: ("masked", "is_masked", "no_loss", "ignore_loss", "skip_loss", "do_not_train"),
+    Mark.LEARN: (
+        "train",
+        "training",
+        "trainable",
+        "is_trainable",
+        "should_train",
+        "train_on",
+        "learn",
+        "loss",
+        "compute_loss",
+        "calculate_loss",
+    ),
+    Mark.SKIP: (
+        "masked",
+        "is_masked",
+        "no_loss",
+        "ignore_loss",
+        "skip_loss",
+        "do_not_train",
+        "skip",
+        "ignore",
+        "exclude",
+    ),
     Mark.GOOD: ("kto_tag", "desirable"),
     Mark.LABEL: ("label",),
 }
@@ -63,6 +88,22 @@ def mark_named(key: str) -> Mark | None:
     return _MARKS.get(compact_name(key))
 
 
+def column_mark(column: str) -> Mark | None:
+    return mark_named(column) or (Mark.UNCLEAR if _LOOKS_LIKE_A_MARK.search(compact_name(column)) else None)
+
+
+def says_bad(label: Any) -> bool:
+    return as_number(label) == 0 and str(label).strip().lower() not in _NO_VERDICT
+
+
+def refuse_marks(values: Any, place: str) -> None:
+    """Where rayft cannot obey one."""
+    if isinstance(values, dict) and any(mark_named(str(key)) for key in values):
+        marks = {key: value for key, value in values.items() if mark_named(str(key)) not in (None, Mark.LABEL)}
+        if weight_of(marks) != 1:
+            raise BadRow(UNKNOWN_MARK, f"a mark in {place}; move it to the message")
+
+
 def is_about_the_loss(key: str) -> bool:
     return bool(mark_named(key)) or compact_name(key) in _RANGE_KEYS
 
@@ -73,7 +114,9 @@ def weight_of(values: dict[str, Any]) -> float:
     for key, value in values.items():
         mark = mark_named(key)
         if mark:
-            weight *= _factor(mark, key, value)
+            weight *= _factor(Mark.GOOD if mark == Mark.LABEL else mark, key, value)
+        elif key in ("metadata", "meta"):
+            refuse_marks(value, key)
         elif _is_unknown_mark(key, value):
             raise BadRow(UNKNOWN_MARK, f"{key} in a message; use weight: 0 for no loss, or remove it")
     return weight
@@ -118,7 +161,12 @@ def _factor(mark: Mark, key: str, value: Any, cure: str = "") -> float:
         return 1.0
     number = as_number(value)
     if mark == Mark.LABEL:
-        return float(number != 0)
+        return float(not says_bad(value))
+    if mark == Mark.UNCLEAR:
+        # A mask may say what is hidden, or what is kept.
+        if number == 0 or (number == 1 and "mask" in key.lower()):
+            raise BadRow(UNKNOWN_MARK, f"{key} is {value!r:.50}; name it weight, train or masked{cure}")
+        return 1.0
     if mark == Mark.WEIGHT:
         if number is not None and 0 <= number <= _LARGEST_WEIGHT:
             return number

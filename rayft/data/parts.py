@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayft.data.examples import BadRow
-from rayft.data.marks import UNKNOWN_MARK, Piece, weight_of
+from rayft.data.marks import UNKNOWN_MARK, Piece, column_mark, weight_of
 from rayft.data.parsing import as_text, lower_keys
 
 MEDIA_KINDS = ("image", "audio", "video")
@@ -41,10 +41,18 @@ def only_text(content: Any) -> str:
     """The content of a message that is not the assistant's."""
     if isinstance(content, str):
         return content
+    if isinstance(content, list):
+        content = [_without_marks(part) for part in content]
     parts = read_parts(content)
     if parts.reasoning or parts.calls:
         raise BadRow("malformed messages", "only an assistant's message can have reasoning or calls")
     return joined(parts.text)
+
+
+def _without_marks(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    return {key: value for key, value in part.items() if not column_mark(str(key))}
 
 
 def part_type(part: dict[str, Any]) -> str:

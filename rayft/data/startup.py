@@ -12,7 +12,7 @@ from itertools import compress
 from typing import Any
 
 from rayft.config import Config
-from rayft.data.column_warnings import class_columns, unused_column
+from rayft.data.column_warnings import meanings_of_labels, unused_column
 from rayft.data.columns import IGNORE, check_renames
 from rayft.data.corpora import held_out_side, open_corpora, passes_for, with_both_sides_filled
 from rayft.data.examples import LEFT_OUT, BadRow, RowKind, RowOutcomes
@@ -187,11 +187,12 @@ def open_data(
     encoder = _make_encoder(config, tokenizer_spec, rules)
 
     samples = [Sample.draw(source, config.seed, encoder) for source in sources]
-    for column in class_columns(samples, renames):
-        rules = replace(rules, renames=(*rules.renames, (column, IGNORE)))
+    meanings = meanings_of_labels(samples, renames)
+    if meanings:
+        rules = replace(rules, renames=(*renames, *meanings.items()))
         encoder.rules = rules
         samples = [sample.encoded_again(encoder) for sample in samples]
-        warnings.append(unused_column(column))
+        warnings += [unused_column(column) for column, meaning in meanings.items() if meaning == IGNORE]
     if config.dataset_weights:
         train = replace(train, passes=passes_for(config.dataset_weights, samples[: len(train.sources)]))
     if train.split:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
+import re
 from typing import Any
 
 from rayft.data.examples import BadRow
+from rayft.data.marks import refuse_marks
 from rayft.data.parsing import as_list, parse_if_text
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
@@ -27,6 +30,7 @@ def tool_calls(calls: Any) -> list[dict[str, Any]]:
 
 def _tool_call(call: Any) -> dict[str, Any]:
     """The call in OpenAI's format, but with its arguments as an object."""
+    refuse_marks(call, "a tool call")
     function = None
     if isinstance(call, dict):
         function = call.get("function") or call
@@ -64,8 +68,16 @@ def tool_schemas(tools: Any) -> list[dict[str, Any]] | None:
 
 
 def are_described_in(text: str, tools: list[dict[str, Any]]) -> bool:
-    """Whether the text holds each tool's schema, as JSON or as Python prints it."""
-    names = [tool["function"].get("name") if isinstance(tool.get("function"), dict) else None for tool in tools]
-    return all(
-        f'"name": "{name}"' in text or f'"name":"{name}"' in text or f"'name': '{name}'" in text for name in names
-    )
+    """Whether the text holds each tool's schema, as JSON or as Python prints it. An example of a call is not enough."""
+    if "parameters" not in text:
+        return False
+    for tool in tools:
+        function = tool.get("function")
+        if not isinstance(function, dict):
+            return False
+        description = str(function.get("description") or "")
+        spellings = (description, json.dumps(description)[1:-1], repr(description)[1:-1])
+        name = rf"""["']name["']:\s*["']{re.escape(str(function.get("name")))}["']"""
+        if not re.search(name, text) or not any(spelling in text for spelling in spellings):
+            return False
+    return True

@@ -71,7 +71,7 @@ def test_a_value_that_is_not_understood_rejects_the_row(mark):
     assert reason({"messages": [ASK, say([{"text": "WRONG"} | mark])]}) == "unknown mark"
 
 
-@pytest.mark.parametrize("key", ["mask", "exclude_from_loss", "should_train"])
+@pytest.mark.parametrize("key", ["mask", "exclude_from_loss", "useForTraining"])
 def test_a_key_that_is_not_understood_rejects_the_row(key):
     assert reason({"messages": [ASK, say("WRONG", **{key: True})]}) == "unknown mark"
 
@@ -131,3 +131,28 @@ def test_data_that_is_all_left_out_is_refused(model_dir, tmp_path):
     config, data = ranks.prepare(model=model_dir(), dataset=rows)
     with pytest.raises(InputError, match="1 marked not to learn"):
         data.check(config)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [ASK, say("WRONG")], "useForTraining": False},
+        {"messages": [ASK, say("WRONG", label=-100)]},
+        {"messages": [ASK, say("WRONG", metadata={"weight": 0})]},
+        {"messages": [ASK, say("", tool_calls=[{"name": "wrong", "weight": 0}])]},
+    ],
+)
+def test_what_may_ask_for_no_loss_in_another_way_rejects_the_row(row):
+    assert reason(row) == "unknown mark"
+
+
+def test_other_labels_never_switch_off_those_that_mark_bad_answers(model_dir, tmp_path):
+    def write(name, labels):
+        rows = [{"prompt": "Which?", "completion": "This.", "label": label} for label in labels]
+        return tiny.write_jsonl(tmp_path / name, rows)
+
+    marked = write("marked.jsonl", [True, False, "n/a"])
+    _, data = ranks.prepare(model=model_dir(), dataset=marked)
+    assert [row.reject and row.reject.reason for row in data.samples[0].rows] == [None, "marked as bad", "unknown mark"]
+    with pytest.raises(InputError, match="holds classes in another"):
+        ranks.prepare(model=model_dir(), dataset=[marked, write("classes.jsonl", ["math"])])

@@ -182,6 +182,8 @@ def test_rows_under_a_key(tmp_path, key, indent):
     ("text", "message"),
     [
         (json.dumps({"train": PAIRS, "test": PAIRS}), 'several lists of rows, one of them under "test"'),
+        (json.dumps({"system": "Be brief.", "data": PAIRS}), '"system" beside its list'),
+        (json.dumps({"data": PAIRS, "weight": 0.5}), '"weight" beside its list'),
         (json.dumps({"data": PAIRS})[:-30], "broken JSON from item 40"),
     ],
 )
@@ -219,7 +221,7 @@ def test_a_workbook_as_people_fill_it(tmp_path, monkeypatch):
         (6, {"Question": "2026-01-02", "Answer": "007"}),
         (7, "broken cell"),
     ]
-    assert "are left out: Sheet." in open_source(str(tmp_path), 0).notes[0]
+    assert "are left out: Sheet." in " ".join(open_source(str(tmp_path), 0).notes)
     monkeypatch.setattr(spreadsheets, "MAX_UNPACKED_BYTES", 1000)
     with pytest.raises(InputError, match="Save it as CSV"):
         files.rows(tmp_path / "rows.xlsx")
@@ -250,3 +252,29 @@ def test_a_dataset_of_hugging_face_gives_the_examples_of_its_rows(model_dir):
     assert examples(data.select([7, 3])) == [expected[7], expected[3]]
     with pytest.raises(InputError, match=r"dataset\['train'\]"):
         examples(datasets.DatasetDict(train=data))
+
+
+def test_merged_cells_bare_formulas_and_hidden_sheets(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet in (book.active, book.create_sheet("Draft")):
+        for cells in (
+            ["system", "question", "answer"],
+            ["Be brief.", "q1", "a1"],
+            [None, "q2", "a2"],
+            ["=A2", "q", "a"],
+        ):
+            sheet.append(cells)
+        sheet.merge_cells("A2:A3")
+    sheet.sheet_state = "hidden"
+    book.save(tmp_path / "rows.xlsx")
+    rows = [{"system": "Be brief.", "question": f"q{number}", "answer": f"a{number}"} for number in (1, 2)]
+    assert files.rows(tmp_path / "rows.xlsx") == [*rows, "broken cell"]
+
+
+def test_an_example_of_a_call_in_the_system_prompt_does_not_replace_the_schemas():
+    system = {"role": "system", "content": 'Call like {"name": "tide", "parameters": {}}.'}
+    assert "High water." in text_of({"messages": [system, ASK, SAY], "tools": OPENAI["tools"]})
+
+
+def test_the_name_of_a_document_is_not_its_text():
+    assert "report" not in text_of({"question": "When?", "answer": "Six.", "document": "report_2021.pdf"})

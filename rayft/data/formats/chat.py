@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from rayft.config.template_kwargs import parse_template_kwargs
@@ -13,6 +14,8 @@ from rayft.data.parts import only_text
 from rayft.data.tools import are_described_in, tool_schemas
 
 CHAT_PURPOSES = ("system", "tools", "documents", "chat_template_kwargs")
+# A document's id or file name, in place of its text.
+_NAME = re.compile(r"[!-~]+")
 _DOCUMENT_TEXT_KEYS = ("text", "content", "page_content", "snippet", "body")
 
 
@@ -21,7 +24,11 @@ def empty_chat(fields: Fields) -> Conversation:
     if "tools" in fields.values:
         chat.tools = tool_schemas(fields.values["tools"])
     if "documents" in fields.values:
-        chat.documents = _documents(fields.values["documents"], fields.columns["documents"])
+        column = fields.columns["documents"]
+        chat.documents = _documents(fields.values["documents"], column)
+        if chat.documents and all(_NAME.fullmatch(document["text"]) for document in chat.documents):
+            chat.unused[column] = fields.values["documents"]
+            chat.documents = []
     if "chat_template_kwargs" in fields.values:
         chat.template_kwargs = _template_kwargs(fields.values["chat_template_kwargs"])
     return chat

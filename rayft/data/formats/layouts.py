@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from rayft.data.columns import Columns, Renames, find_marks, find_purposes, plain_name
+from rayft.data.columns import Columns, Renames, find_marks, find_purposes, plain_name, purpose_of
 from rayft.data.examples import MARKED_NO_LOSS, BadRow, RowKind
 from rayft.data.formats import anthropic, bedrock, gemini, messages, pairs, text, token_ids, turn_pairs
 from rayft.data.formats.base import Content, Document, Fields, Format
@@ -44,7 +44,8 @@ class Layout:
 
     @cached_property
     def description(self) -> str:
-        columns = ", ".join([*self.columns.values(), *self.marks])
+        marks = [column for column in self.marks if column not in self.unused]
+        columns = ", ".join([*self.columns.values(), *marks])
         if self.unused:
             columns += "; not " + ", ".join(self.unused)[:_SHOWN_UNUSED]
         return valid_unicode(f"{self.format.name} ({columns})")
@@ -134,6 +135,8 @@ def _detect_without_nulls(row: dict[str, Any], renames: Renames) -> Layout | Non
 
 def _refuse_wrapped_rows(row: dict[str, Any]) -> None:
     """Names the mistake in a line like {"data": [ROW, ROW, ...]}. A whole file of that form is read."""
+    if any(map(purpose_of, row)):
+        return  # The list is a part of this row.
     for key, value in row.items():
         if is_list_of_objects(value) and looks_like_a_row(value[0]):
             raise BadRow("rows inside an object", f"save the list under {key!r} as a JSON array or JSONL of its own")
@@ -156,7 +159,7 @@ def _detect(names: tuple[str, ...], renames: Renames) -> Layout:
     renamed = {plain_name(column) for column, _ in renames}
     others = [name for name in names if name not in used.values()]
     marks = find_marks(others, renames, has_answer=matching.kind == RowKind.CHAT)
-    unused = [name for name in others if name not in marks and plain_name(name) not in renamed]
+    unused = [name for name in others if marks.get(name) in (None, Mark.UNCLEAR) and plain_name(name) not in renamed]
     media = tuple(columns.found.get("media", ()))
     return Layout(format=matching, columns=used, marks=marks, media=media, unused=tuple(unused))
 

@@ -102,7 +102,9 @@ class Delimited:
             detail = f"{len(cells)} cells under {num_columns} columns; quote text that holds a separator"
             return BadRow("broken CSV", detail)
         if num_columns > 1 and self._encloses_rows(cells):
-            detail = "a quote seems to enclose further rows; if it is text, double it and quote the cell"
+            detail = (
+                "a quote seems to enclose further rows; if it is stray, double it and quote the cell, or else use JSONL"
+            )
             return BadRow("broken CSV", detail)
         if self._repeats_header(cells):
             return BadRow("repeated header")
@@ -117,7 +119,9 @@ class Delimited:
             return False
         # In prose, a space follows the sign.
         separator = re.compile(re.escape(self.delimiter) + ("" if self._has_space_after_delimiter() else "(?! )"))
-        return all(len(separator.findall(line)) == len(cells) - 1 for line in text.split("\n"))
+        lines = [line for line in text.split("\n") if line.strip()]
+        # Two lines are too often like that by chance.
+        return len(lines) > 2 and all(len(separator.findall(line)) == len(cells) - 1 for line in lines)
 
     def _repeats_header(self, cells: list[str]) -> bool:
         # The first cell settles it for almost every row, which is faster.

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from hashlib import sha256
 from pathlib import Path
+from posixpath import basename
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,7 +23,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, Revi
 from rayft import hub_files, storage
 from rayft.data.sources.base import MIB, File, Use
 from rayft.data.sources.hub_splits import choose_split, paths_by_split
-from rayft.data.sources.listing import data_suffix, matches_glob
+from rayft.data.sources.listing import choose_data, data_suffix, matches_glob
 from rayft.errors import InputError, first_line
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -80,14 +81,16 @@ class Hub:
         repo = match["repo"]
         asked = match.groupdict()
         listing = self._listing(repo, unquote(asked.get("revision") or ""))
-        notes = []
+        notes: list[str] = []
         if "path" in asked:
-            paths = _named_paths(name, asked["path"], listing.sizes)
+            paths, notes = _named_paths(name, asked["path"], listing.sizes, version)
         else:
             splits, left_out = paths_by_split(repo, asked["subset"], listing.subsets, list(listing.sizes), version)
             paths = splits[choose_split(entry, asked["split"], use, available=list(splits))]
             if left_out:
                 notes.append(f"{repo}: as in `datasets`, {left_out[0]} is in no split; {len(left_out)} in all.")
+        for path in set(paths) - listing.sizes.keys():
+            raise InputError(f"The card of {repo} names {path}, which it lacks. Give hf://datasets/{repo}/PATTERN.")
         if name == entry and os.path.isdir(repo.partition("/")[0]):
             notes.append(f"There is no path {name}, so it is read from the Hugging Face hub.")
         if listing.is_only_the_cache:
@@ -108,17 +111,20 @@ class Hub:
         return listing
 
 
-def _named_paths(name: str, pattern: str, sizes: dict[str, int]) -> list[str]:
+def _named_paths(name: str, pattern: str, sizes: dict[str, int], version: int) -> tuple[list[str], list[str]]:
+    """Those of a file, a folder or a pattern, and notes for the user."""
     if pattern in sizes:
-        return [pattern]
-    in_folder = f"{pattern.rstrip('/')}/"
-    paths = [
-        path for path in sizes if data_suffix(path) and (path.startswith(in_folder) or matches_glob(path, pattern))
-    ]
+        return [pattern], []
+    folder = f"{pattern.rstrip('/')}/"
+    in_folder = {path.removeprefix(folder): size for path, size in sizes.items() if path.startswith(folder)}
+    if in_folder:
+        relative, notes = choose_data(name, in_folder, version)
+        return [folder + path for path in relative], notes
+    paths = [path for path in sizes if matches_glob(path, pattern) and not basename(path).startswith(".")]
     if not paths:
         some = ", ".join([path for path in sizes if data_suffix(path)][:5])
         raise InputError(f"No file matches {name}. The data set has files such as: {some or 'none'}.")
-    return paths
+    return paths, []
 
 
 def _fetch_listing(repo: str, revision: str) -> _Listing:

@@ -9,7 +9,7 @@ from posixpath import basename, normpath
 from typing import Any
 
 from rayft.data.sources.base import Use
-from rayft.data.sources.listing import data_suffix, in_split, is_data_file, matches_glob
+from rayft.data.sources.listing import in_split, is_data_file, matches_glob
 from rayft.errors import InputError
 
 _NEVER_DATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
@@ -24,6 +24,7 @@ _KINDS = {
     "tsv": "csv",
     "ndjson": "json",
 }
+_COMPRESSIONS = ("gz", "gzip", "zst", "zstd", "bz2", "xz", "lz4", "zip")
 _SHARDED = re.compile(r"data/(?P<split>[^/]*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -53,7 +54,7 @@ def paths_by_split(
     if version == 1:
         relative = [path for path in relative if is_data_file(path)]
 
-    if settings.get("data_files") is not None:
+    if settings.get("data_files"):
         splits = _as_the_card_says(settings["data_files"], relative, in_name_order=version == 1)
     elif version == 1:
         splits = _as_version_1(relative)
@@ -61,12 +62,16 @@ def paths_by_split(
         splits = _by_their_names([path for path in relative if _is_visible(path, pattern="")])
         if not card_subsets:
             splits = _of_one_kind(splits)
-    splits = {name: [folder + path for path in own if _is_readable(path)] for name, own in splits.items()}
+    splits = {name: [folder + path for path in own if _suffix_of(path)] for name, own in splits.items()}
     splits = {name: own for name, own in splits.items() if own}
     if not splits:
-        raise InputError(f"{repo} holds no data files that rayft reads, and it runs no loading scripts.")
+        raise InputError(
+            f"{repo} has no split that rayft reads, and it runs no loading scripts. "
+            f"To read certain files, give hf://datasets/{repo}/PATTERN."
+        )
     used = {path for own in splits.values() for path in own}
-    left_out = [path for path in paths if _is_readable(path) and _is_visible(path, "") and path not in used]
+    candidates = [path for path in paths if _suffix_of(path) or path.endswith((".zip", ".tar"))]
+    left_out = [path for path in candidates if _is_visible(path, "") and path not in used]
     return splits, [] if card_subsets else left_out
 
 
@@ -81,8 +86,12 @@ def choose_split(name: str, requested: str | None, use: Use, available: list[str
     )
 
 
-def _is_readable(path: str) -> bool:
-    return data_suffix(path) in (*_KINDS, "feather")
+def _suffix_of(path: str) -> str:
+    """Also under a compression that rayft lacks, so that such a file is refused by name and not skipped."""
+    suffixes = basename(path).lower().split(".")[1:]
+    if suffixes[-1:] and suffixes[-1] in _COMPRESSIONS:
+        suffixes.pop()
+    return suffixes[-1] if suffixes and suffixes[-1] in (*_KINDS, "feather") else ""
 
 
 def _choose_subset(repo: str, subset: str | None, card_subsets: Any) -> dict[str, Any]:
@@ -119,8 +128,10 @@ def _as_the_card_says(data_files: Any, paths: list[str], in_name_order: bool) ->
     splits = {}
     for entry in data_files:
         patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
+        # A file that the card names must be there. `Hub` reports it if its split is the one that is used.
+        named = [normpath(name) for name in patterns if not re.search(r"[*?[]", name) and not in_name_order]
         found = [path for pattern in patterns for path in _matching(paths, pattern.removeprefix("./"))]
-        splits[str(entry["split"])] = sorted(set(found)) if in_name_order else list(dict.fromkeys(found))
+        splits[str(entry["split"])] = sorted(set(found)) if in_name_order else list(dict.fromkeys(found + named))
     return splits
 
 
@@ -146,9 +157,9 @@ def _of_one_kind(splits: Splits) -> Splits:
     """In each split, the files of the loader that reads its most common suffix."""
     chosen = {}
     for split, paths in splits.items():
-        counts = Counter(data_suffix(path) for path in paths)
+        counts = Counter(_suffix_of(path) for path in paths)
         kind = _KINDS[max(_KINDS, key=lambda suffix: counts[suffix])]
-        chosen[split] = [path for path in paths if _KINDS.get(data_suffix(path) or "") == kind]
+        chosen[split] = [path for path in paths if _KINDS.get(_suffix_of(path)) == kind]
     return chosen
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from posixpath import basename, dirname, join
 
 import pyarrow.fs as pafs
@@ -87,7 +88,9 @@ def _list_glob(name: str) -> tuple[list[File], list[str]]:
         return [], []
     folder = path[: wildcard.start()]
     pattern = path[wildcard.start() :]
-    sizes = _file_sizes((folder or ".") + query, recursive="/" in pattern or "**" in pattern)
+    recursive = "/" in pattern or "**" in pattern
+    sizes = _file_sizes((folder or ".") + query, recursive)
+    _refuse_broken_links(folder or ".", lambda path: matches_glob(path, pattern), recursive)
     matches = [path for path in sizes if matches_glob(path, pattern)]
     outputs = own_output(sizes)
     left_out = {
@@ -103,24 +106,8 @@ def _list_glob(name: str) -> tuple[list[File], list[str]]:
 
 def _list_folder(folder: str, use: Use, version: int) -> tuple[list[File], list[str]]:
     sizes = _file_sizes(folder, recursive=True)
-    outputs = own_output(sizes)
-    left_out: dict[str, list[str]] = {}
-    for path in sizes:
-        reason = _OWN_OUTPUT if path in outputs else _why_not_data(path, sizes, version)
-        left_out.setdefault(reason, []).append(path)
-    data_paths = left_out.pop("", [])
-    if any(data_suffix(path) not in ("txt", *MARKDOWN) for path in data_paths):
-        # Beside tables of rows, Markdown is about them.
-        left_out["Markdown files beside other data"] = [path for path in data_paths if data_suffix(path) in MARKDOWN]
-        data_paths = [path for path in data_paths if data_suffix(path) not in MARKDOWN]
-    else:
-        # In a folder of documents, a README may be one of them.
-        left_out["READMEs and licences"] = [path for path in left_out.get(_USUAL, []) if _ABOUT_THE_DATA.search(path)]
-    left_out.pop(_USUAL, None)
-    if not data_paths:
-        raise InputError(f"{folder} holds no data files. rayft reads {SUFFIXES}.")
-
-    notes = _notes(folder, left_out)
+    _refuse_broken_links(folder, lambda path: bool(data_suffix(path)) or "." not in basename(path))
+    data_paths, notes = choose_data(folder, sizes, version)
     eval_paths = [path for path in data_paths if in_split(path, "test") or in_split(path, "validation")]
     if eval_paths and use == Use.TRAINING:
         notes.append(
@@ -128,6 +115,35 @@ def _list_folder(folder: str, use: Use, version: int) -> tuple[list[File], list[
         )
     files = [_make_file(storage.join(folder, path), sizes[path]) for path in data_paths]
     return files, notes
+
+
+def choose_data(folder: str, sizes: dict[str, int], version: int) -> tuple[list[str], list[str]]:
+    """The paths of the data among a folder's files, and notes on the rest."""
+    outputs = own_output(sizes)
+    left_out: dict[str, list[str]] = {}
+    for path in sizes:
+        reason = _OWN_OUTPUT if path in outputs else _why_not_data(path, sizes, version)
+        left_out.setdefault(reason, []).append(path)
+    usual = left_out.pop(_USUAL, [])
+    paths = left_out.pop("", [])
+    suffixes = set(map(data_suffix, paths))
+    # Beside files of rows, these are mostly about the data.
+    if suffixes - {"txt", "xlsx", *MARKDOWN}:
+        left_out["Workbooks beside other data"] = [path for path in paths if data_suffix(path) == "xlsx"]
+    if suffixes - {"txt", *MARKDOWN}:
+        left_out["Markdown files beside other data"] = [path for path in paths if data_suffix(path) in MARKDOWN]
+    else:
+        # In a folder of documents, a README may be one of them.
+        left_out["READMEs and licences"] = [path for path in usual if _ABOUT_THE_DATA.search(path)]
+    skipped = {path for own in left_out.values() for path in own}
+    paths = [path for path in paths if path not in skipped]
+    if not paths:
+        raise InputError(f"{folder} holds no data files. rayft reads {SUFFIXES}.")
+    notes = _notes(folder, left_out)
+    markdown = [path for path in paths if data_suffix(path) in MARKDOWN]
+    if markdown and "txt" in suffixes:
+        notes.append(f"The Markdown files in {folder} are read too: {markdown[0]}, {len(markdown)} in all.")
+    return paths, notes
 
 
 def _why_not_data(path: str, sizes: dict[str, int], version: int) -> str:
@@ -161,17 +177,17 @@ def _file_sizes(folder: str, recursive: bool) -> dict[str, int]:
     """The size of each file, by its path relative to the folder, sorted by that path."""
     filesystem, root = storage.resolve(storage.absolute(folder))
     entries = filesystem.get_file_info(pafs.FileSelector(root, allow_not_found=True, recursive=recursive))
-    if not storage.is_uri(folder):
-        _refuse_broken_links(root, recursive)
     sizes = {entry.path[len(root) :].lstrip("/"): entry.size for entry in entries if entry.is_file}
     return dict(sorted(sizes.items()))
 
 
-def _refuse_broken_links(root: str, recursive: bool) -> None:
+def _refuse_broken_links(folder: str, is_wanted: Callable[[str], bool], recursive: bool = True) -> None:
     """Arrow's listing leaves them out. A cache or git-annex leaves such a link where a file was not fetched."""
-    for folder, _, names in os.walk(root, followlinks=True):
-        for path in (os.path.join(folder, name) for name in names if data_suffix(name) and not name.startswith(".")):
-            if not os.path.exists(path):
+    if storage.is_uri(folder):
+        return
+    _, root = storage.resolve(storage.absolute(folder))
+    for parent, folders, names in os.walk(root, followlinks=True):
+        folders[:] = [name for name in folders if recursive and not name.startswith(".")]
+        for path in (os.path.join(parent, name) for name in names if not name.startswith(".")):
+            if is_wanted(os.path.relpath(path, root)) and not os.path.exists(path):
                 raise InputError(f"{path} is a link to {os.readlink(path)}, which does not exist. Mend or remove it.")
-        if not recursive:
-            return

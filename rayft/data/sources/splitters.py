@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import codecs
-import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, Protocol
 
 from rayft.data.examples import BadRow
-from rayft.data.formats import Document, looks_like_a_row
+from rayft.data.formats import Document
 from rayft.data.parsing import JsonScanner
 from rayft.data.sources.base import MIB
+from rayft.data.sources.wrapped_rows import check_outer_object
 from rayft.errors import InputError
 
 MAX_ROW_BYTES = 64 * MIB
@@ -21,7 +20,6 @@ PASSAGE_BYTES = 64 << 10
 _BLOCK_BYTES = 64 << 10
 # Of the JSON after an array of rows.
 _LARGEST_REST = MIB
-_LIST_OF_OBJECTS = re.compile(rb'("[^"\\]*")\s*:\s*\[\s*(?=\{)')
 
 
 class Position(NamedTuple):
@@ -154,7 +152,7 @@ class JsonItems:
 
     def items(self, stream: IO[bytes], start: Position) -> Iterator[Item]:
         if self.list_start and not start.offset:
-            self._refuse_other_rows(stream.read(self.list_start - 1))
+            check_outer_object(self.file_name, stream.read(self.list_start - 1) + b"null}")
             stream.read(1)
             start = Position(offset=self.list_start)
         scanner = JsonScanner(depth=self.depth if start.offset else 0)
@@ -180,7 +178,7 @@ class JsonItems:
                     yield Item(number=number, value=value, next_position=next_position)
                     number += 1
                 if self.list_start and depth < self.depth:
-                    self._check_the_rest(block[consumed:] + stream.read(_LARGEST_REST))
+                    check_outer_object(self.file_name, b'{"": null' + block[consumed:] + stream.read(_LARGEST_REST))
                     return
             if scanner.newline_in_string < len(block):
                 raise self._broken_from(number)
@@ -188,26 +186,6 @@ class JsonItems:
             block_offset += len(block)
         if scanner.depth or not buffer.is_blank():
             raise self._broken_from(number)
-
-    def _check_the_rest(self, rest: bytes) -> None:
-        """Of the object that holds the array."""
-        self._refuse_other_rows(rest)
-        try:
-            json.loads(b'{"": 0' + rest)
-        except (ValueError, RecursionError):
-            cure = "Save the rows as a JSON array or as JSONL."
-            raise InputError(f"{self.file_name} has more, or broken, JSON after its list of rows. {cure}") from None
-
-    def _refuse_other_rows(self, text: bytes) -> None:
-        for found in _LIST_OF_OBJECTS.finditer(text):
-            try:
-                first, _ = json.JSONDecoder().raw_decode(text[found.end() :].decode("latin-1"))
-            except (ValueError, RecursionError):
-                continue
-            key = found[1].decode(errors="replace")
-            if looks_like_a_row(first) or key.strip('"').lower() in ("test", "validation", "valid", "dev"):
-                cure = "Save each as a file of its own."
-                raise InputError(f"{self.file_name} has several lists of rows, one of them under {key}. {cure}")
 
     def _separators(self, scanner: JsonScanner, block: bytes) -> Iterator[tuple[int, bool, int]]:
         """For each bracket or comma that can end an item: its index, whether it closes, and the depth after it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -18,6 +19,10 @@ from rayft.errors import InputError, first_line
 
 MAX_UNPACKED_BYTES = 128 * MIB
 _HEADER_SAMPLE_ROWS = 100
+_WORKBOOK = "xl/workbook.xml"
+# openpyxl tells neither of these when it streams a sheet. The second has no result, not even an empty text.
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
+_BARE_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 # Excel keeps this many digits of a number.
 _DIGITS = 15
 
@@ -26,6 +31,7 @@ class _Sheet(NamedTuple):
     title: str
     header: list[str]
     has_title_rows: bool
+    is_hidden: bool
     # Those below the header that are not blank, each with its number.
     rows: list[tuple[int, list[str | BadRow]]]
 
@@ -37,19 +43,20 @@ class _Sheet(NamedTuple):
 def is_spreadsheet(file: File) -> bool:
     try:
         with storage.open_file(file.location) as raw, zipfile.ZipFile(raw) as archive:
-            return "xl/workbook.xml" in archive.namelist()
+            return _WORKBOOK in archive.namelist()
     except (zipfile.BadZipFile, OSError, ValueError):
         return False
 
 
 class SpreadsheetFile:
-    """The first sheet with the most known columns, and all others that have the same columns."""
+    """The visible sheet with the most known columns, and all others that have the same columns."""
 
     def __init__(self, file: File, chunk_bytes: int) -> None:
         self.file = file
         sheets = _read_sheets(file)
-        main = max(sheets, key=lambda sheet: count_known_columns(sheet.header), default=None)
-        used = [sheet for sheet in sheets if main and sheet.columns == main.columns]
+        visible = [sheet for sheet in sheets if not sheet.is_hidden]
+        main = max(visible, key=lambda sheet: (count_known_columns(sheet.header), len(sheet.rows)), default=None)
+        used = [sheet for sheet in visible if main and sheet.columns == main.columns]
         self.notes = _notes(file, used, others=[sheet for sheet in sheets if sheet not in used])
         records: list[Record] = []
         for sheet in used:
@@ -70,7 +77,9 @@ def _notes(file: File, used: list[_Sheet], others: list[_Sheet]) -> list[str]:
     notes = []
     if others:
         titles = ", ".join(sheet.title for sheet in others)
-        notes.append(f"{file.name}: sheets with other columns than {used[0].title} are left out: {titles}.")
+        notes.append(f"{file.name}: sheets that are hidden or have other columns are left out: {titles}.")
+    if len(used) > 1:
+        notes.append(f"{file.name}: all of these sheets are read: {', '.join(sheet.title for sheet in used)}.")
     if any(sheet.has_title_rows for sheet in used):
         notes.append(f"{file.name}: the rows above the header ({', '.join(used[0].header)[:80]}) are skipped.")
     return notes
@@ -78,7 +87,10 @@ def _notes(file: File, used: list[_Sheet], others: list[_Sheet]) -> list[str]:
 
 def _records(sheet: _Sheet, source: str) -> Iterator[Record]:
     for number, cells in sheet.rows:
-        named = {name.strip(): cell for name, cell in zip(sheet.header, cells, strict=True) if name.strip()}
+        named = {}
+        for index, (name, cell) in enumerate(zip(sheet.header, cells, strict=True), start=1):
+            if name.strip() or cell:
+                named[name.strip() or f"number {index}, which has no name"] = cell
         problem = next((cell for cell in named.values() if isinstance(cell, BadRow)), None)
         if cells == sheet.header:
             problem = BadRow("repeated header")
@@ -86,15 +98,22 @@ def _records(sheet: _Sheet, source: str) -> Iterator[Record]:
 
 
 def _read_sheets(file: File) -> list[_Sheet]:
-    import openpyxl  # It takes a quarter of a second.
+    # They take a quarter of a second.
+    import openpyxl
+    from openpyxl.reader.workbook import WorkbookParser
 
     try:
         with storage.open_file(file.location) as raw, zipfile.ZipFile(raw) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{file.name} is over {MAX_UNPACKED_BYTES // MIB} MiB unpacked. Save it as CSV.")
         with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(io.BytesIO(storage.read(file.location)), read_only=True, data_only=True)
-            sheets = [_read_sheet(sheet) for sheet in book.worksheets]
+            content = storage.read(file.location)
+            book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+            archive = zipfile.ZipFile(io.BytesIO(content))
+            parser = WorkbookParser(archive, _WORKBOOK)
+            parser.parse()
+            paths = {sheet.name: relation.target for sheet, relation in parser.find_sheets()}
+            sheets = [_read_sheet(sheet, archive.read(paths[sheet.title])) for sheet in book.worksheets]
     except InputError:
         raise
     except Exception as error:  # A damaged workbook fails in the zip reader, the XML parser or openpyxl.
@@ -102,16 +121,18 @@ def _read_sheets(file: File) -> list[_Sheet]:
     return [sheet for sheet in sheets if sheet]
 
 
-def _read_sheet(sheet: Any) -> _Sheet | None:
+def _read_sheet(sheet: Any, xml: bytes) -> _Sheet | None:
     # Some programs store a wrong size for the sheet.
     sheet.reset_dimensions()
-    rows = []
-    for number, cells in enumerate(sheet.iter_rows(), start=1):
-        texts = [_text_of(cell) for cell in cells]
+    cells_by_row = {number: [_text_of(cell) for cell in cells] for number, cells in enumerate(sheet.iter_rows(), 1)}
+    for letters, number in _BARE_FORMULA.findall(xml):
+        detail = f"the formula in {(letters + number).decode()} has no result; open the file in Excel, and save it"
+        _put(cells_by_row[int(number)], _column_index(letters), BadRow("broken cell", detail))
+    for texts in cells_by_row.values():
         while texts and isinstance(texts[-1], str) and not texts[-1].strip():
             texts.pop()
-        if texts:
-            rows.append((number, texts))
+    _fill_merged_cells(cells_by_row, xml)
+    rows = [(number, texts) for number, texts in cells_by_row.items() if texts]
     if not rows:
         return None
     width = max(len(texts) for _, texts in rows)
@@ -119,7 +140,34 @@ def _read_sheet(sheet: Any) -> _Sheet | None:
         texts += [""] * (width - len(texts))
     top = [[str(text) for text in texts] for _, texts in rows[:_HEADER_SAMPLE_ROWS]]
     index = find_header(top)
-    return _Sheet(title=sheet.title, header=top[index], has_title_rows=index > 0, rows=rows[index + 1 :])
+    return _Sheet(
+        title=sheet.title,
+        header=top[index],
+        has_title_rows=index > 0,
+        is_hidden=sheet.sheet_state != "visible",
+        rows=rows[index + 1 :],
+    )
+
+
+def _fill_merged_cells(cells_by_row: dict[int, list[str | BadRow]], xml: bytes) -> None:
+    """A cell that spans rows is a part of each of them that has anything else."""
+    for letters, first, last in _MERGED.findall(xml):
+        column = _column_index(letters)
+        value = cells_by_row.get(int(first), [])[column : column + 1]
+        for number in range(int(first) + 1, min(int(last), len(cells_by_row)) + 1):
+            if value and cells_by_row[number]:
+                _put(cells_by_row[number], column, value[0])
+
+
+def _column_index(letters: bytes) -> int:
+    from openpyxl.utils import column_index_from_string
+
+    return column_index_from_string(letters.decode()) - 1
+
+
+def _put(texts: list[str | BadRow], index: int, value: str | BadRow) -> None:
+    texts += [""] * (index + 1 - len(texts))
+    texts[index] = value
 
 
 def _text_of(cell: Any) -> str | BadRow:
