@@ -49,7 +49,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@every(family=["llama", "gemma3_text"], settings=[{}, {"micro_batch_tokens": 260, "share_prefixes": False}])
+@every(family=["llama", "gemma3_text", "gemma2"], settings=[{}, {"micro_batch_tokens": 260, "share_prefixes": False}])
 def test_two_lanes_run_at_once_and_match_the_plain_loop(run, model_dir, tmp_path, family, settings):
     both_lanes = threading.Barrier(2, timeout=20)
     waited = set()
@@ -118,7 +118,7 @@ def test_two_lanes_hold_every_example_within_the_limit_of_one(seed):
         ("llama", {}, {"gradient_checkpointing": True}),
         ("llama", {}, {"trust_remote_code": True}),
         ("llama", {"attention_dropout": 0.1}, {}),
-        ("gemma2", {}, {}),
+        ("stablelm", {}, {}),
         ("mixtral", {}, {}),
     ],
 )

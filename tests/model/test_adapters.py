@@ -129,6 +129,6 @@ def test_a_mistyped_target_is_refused_although_another_matches(settings):
 
 
 def test_a_target_that_is_no_linear_layer_is_refused_with_those_that_are():
-    names = "down_proj, gate_proj, k_proj, lm_head, o_proj, q_proj, up_proj, v_proj"
+    names = "down_proj, gate_proj, k_proj, o_proj, q_proj, up_proj, v_proj"
     with pytest.raises(InputError, match=rf"(?s)cannot adapt.*some of: {names}\.$"):
         adapted_model(target_modules=["q_proj", "norm"])

@@ -79,15 +79,20 @@ def test_every_engine_that_can_compile(run, reference, model_dir, graphs_only, f
 
 
 @pytest.mark.parametrize("family", [slow("llama"), "mixtral"])
-def test_layers_share_their_graphs(run, reference, model_dir, monkeypatch, graphs_only, family):
+def test_layers_share_their_graphs(run, assert_as_plain_loop, model_dir, monkeypatch, graphs_only, family):
     """With graphs of their own, layers would run into the compiler's limit."""
     monkeypatch.setattr("rayft.model.cpu_products.onednn_is_faster", lambda: True)
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "initializer_range": 0.05}
     model = model_dir(family, num_hidden_layers=5, **sizes)
     with torch._dynamo.config.patch(recompile_limit=4, fail_on_recompile_limit_hit=True):
         metrics = run(model, num_workers=1)
-    steps, _ = reference(model)
-    plain.assert_same_steps(metrics, steps)
+    assert_as_plain_loop(model, metrics)
+
+
+@pytest.mark.chaos
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "qwen3_5_text"])
+def test_soft_caps_sinks_and_mixers(run, assert_as_plain_loop, model_dir, graphs_only, family):
+    assert_as_plain_loop(model_dir(family), run(model_dir(family), num_workers=1))
 
 
 @pytest.mark.chaos

@@ -83,7 +83,7 @@ def test_every_engine_matches_the_plain_loop(run, model_dir, tmp_path, strategy,
     [
         ("llama", {}, {"lora_dropout": 0.1}),
         ("llama", {"attention_dropout": 0.1}, {}),
-        ("gemma2", {}, {}),
+        ("stablelm", {}, {}),
         ("gpt2", {"resid_pdrop": 0.1}, {}),
     ],
 )

@@ -100,7 +100,7 @@ def test_a_size_per_device_counts_data_parallel_workers(settings):
     assert job.config.global_batch_size == 6
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["stablelm", "qwen3_5_text"])
 def test_a_model_that_cannot_be_split_is_refused_by_name(train, model_dir, family):
     with pytest.raises(InputError, match=f"{model_dir(family)} cannot use sequence parallelism"):
         train(model=model_dir(family), num_workers=2, sequence_parallel_size=2)

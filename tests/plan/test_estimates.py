@@ -103,7 +103,8 @@ def test_a_model_is_sharded_inside_each_node_if_it_fits_there(plan, model, worke
         ("0.5B", "cpu --compile", True, False),
         ("7B", "H100 --compile true --quant_bits 4", False, True),
         ("7B", "H100 --compile true --strategy zero3", False, True),
-        ("Gemma-2-9B", "H100 --compile true", False, True),
+        ("Gemma-2-9B", "H100 --compile true", True, False),
+        ("Qwen3-30B-A3B", "H100 --num_workers 8 --compile true --router_aux_loss_coef 0.01", False, True),
     ],
 )
 def test_compiling_is_planned_where_it_is_sound_and_pays(plan, model, flags, compiled, warned):

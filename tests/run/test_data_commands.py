@@ -71,7 +71,7 @@ def test_inspect_shows_what_is_learned_and_keeps_text_as_text(command, settings,
         ([*tiny.UNEQUAL, *["{"] * 4], {}, "raise --max_rejected_ratio (now 0.2)"),
         (ROWS, {"strict": True}, "line 5: broken JSON"),
         ([""], {}, "has no rows"),
-        (ROWS, {"columns": '{"a": "promt"}'}, "Choose from: messages, prompt"),
+        (ROWS, {"columns": '{"a": "promt"}'}, "Choose from: messages, contents, prompt"),
         (ROWS, {"chat_template": "absent.jinja"}, "must be a Jinja file"),
     ],
 )
@@ -119,7 +119,8 @@ def test_prepared_data_gives_the_raw_data_s_steps(command, settings, tmp_path, p
     data = {"max_length": 128, "split_dataset_ratio": 0.1}
     assert "1 rejected" in command("prepare", **settings, **data, output_dir=folder)
     assert tiny.read_jsonl(folder / "rejected.jsonl")[0]["line"] == 901
-    assert pq.read_table(folder / "train").column_names == ["input_ids", "labels", "source", "line"]
+    columns = ["input_ids", "labels", "token_weights", "source", "line", "content_hash"]
+    assert pq.read_table(folder / "train").column_names == columns
     raw, prepared = (
         [as_lists(step.examples) for step in ranks.steps(**settings | more, shuffle=False, packing=packing)]
         for more in (data, {"dataset": folder, "val_dataset": folder})

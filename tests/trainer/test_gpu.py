@@ -107,7 +107,7 @@ def test_every_engine_in_16_bits(run, model_dir, strategy, train_type, dtype):
         ("qwen3", WIDER, True),
         ("deepseek_v3", LATENT, True),
         ("llama", {"head_dim": 320}, False),
-        ("gemma2", WIDER, False),
+        ("stablelm", {}, False),
     ],
     ids=["sliding windows", "values narrower than keys", "heads above 256", "stock attention"],
 )
