@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rayft.data.columns import IGNORE, Renames, plain_name, seems_to_matter
-from rayft.data.examples import LEFT_OUT, MARKED_BAD, RowKind, Sequence
+from rayft.data.examples import LEFT_OUT, MARKED_BAD, RowKind, Sequence, flag_to_ignore
 from rayft.data.formats import Content, Reading, interpret
 from rayft.data.marks import Mark, as_number, mark_named, says_bad
 from rayft.data.messages import Conversation
@@ -82,18 +82,14 @@ def _left_out(reason: str, detail: str) -> str:
     if reason != MARKED_BAD:
         return text
     column = detail.partition(" is ")[0]
-    return f"{text} If that column means something else, use {_ignoring(column)}."
-
-
-def _ignoring(column: str) -> str:
-    return f"""--columns '{{"{column}": "ignore"}}'"""
+    return f"{text} If that column means something else, use {flag_to_ignore(column)}."
 
 
 def _row_warnings(row: Any, reading: Reading) -> Iterator[str]:
     layout, content, weight = reading
     if weight != 1:
         column = next(column for column, mark in layout.marks.items() if mark == Mark.WEIGHT)
-        yield f"The column {column} scales the loss of its row. If it should not, use {_ignoring(column)}."
+        yield f"The column {column} scales the loss of its row. If it should not, use {flag_to_ignore(column)}."
     for column in layout.unused:
         if _is_lost(row[column], content, any_length=seems_to_matter(column)):
             yield unused_column(column)

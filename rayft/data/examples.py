@@ -40,6 +40,11 @@ class BadRow(Exception):
         self.detail = detail[:_LONGEST_DETAIL]
 
 
+def flag_to_ignore(column: str) -> str:
+    """The cure for a column that is taken for something else."""
+    return f"""--columns '{{"{column}": "ignore"}}'"""
+
+
 class Reject(NamedTuple):
     origin: Origin
     reason: str

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rayft.data.examples import MARKED_BAD, BadRow
+from rayft.data.examples import MARKED_BAD, BadRow, flag_to_ignore
 from rayft.data.parsing import as_list, is_missing
 
 UNKNOWN_MARK = "unknown mark"
@@ -126,7 +126,7 @@ def row_weight(row: dict[str, Any], columns: dict[str, Mark]) -> float:
     """The product of the marks in these columns. Raises `BadRow` if one marks the row as bad."""
     weight = 1.0
     for column, mark in columns.items():
-        factor = _factor(mark, column, row[column], cure=f"""; or use --columns '{{"{column}": "ignore"}}'""")
+        factor = _factor(mark, column, row[column], cure=f"; or use {flag_to_ignore(column)}")
         if not factor and mark in (Mark.GOOD, Mark.LABEL):
             raise BadRow(MARKED_BAD, f"{column} is {row[column]}")
         weight *= factor

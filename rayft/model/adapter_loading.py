@@ -9,7 +9,7 @@ from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, LoraConfig, PeftConfig, PeftM
 from safetensors import SafetensorError
 
 from rayft.errors import InputError, first_line
-from rayft.model.renaming import PEFT_PREFIX, Renamer
+from rayft.model.renaming import PEFT_PREFIX, Renamer, parent_path
 
 _ADAPTER_NAME = "default"
 # The path of the module that a key adapts. PEFT nests its wrappers where several parameters of a module are adapted.
@@ -61,7 +61,7 @@ def _fit_to_class(lm: Any, config: Any, folder: str) -> dict[str, str]:
     matches = [_ADAPTED_MODULE.match(key) for key in keys]
     old_modules = {match[1] for match in matches if match}
     old_parameters = _targeted_parameters(lm, config, old_modules, renamer)
-    holds_parameters = {path.rpartition(".")[0] for path in old_parameters}
+    holds_parameters = {parent_path(path) for path in old_parameters}
     # The stored targets may be patterns over the old paths, or short names that also fit a vision tower.
     # The keys tell exactly what was adapted.
     config.target_modules = _as_targets(lm, {renamer.rename(path) for path in old_modules - holds_parameters})
@@ -72,7 +72,7 @@ def _fit_to_class(lm: Any, config: Any, folder: str) -> dict[str, str]:
     config.rank_pattern = _moved_patterns(config.rank_pattern, old_modules | old_parameters, renamer)
     config.alpha_pattern = _moved_patterns(config.alpha_pattern, old_modules | old_parameters, renamer)
     if config.modules_to_save:
-        saved = {_parent(renamer.rename(key)) for key in keys}
+        saved = {parent_path(renamer.rename(key)) for key in keys}
         config.modules_to_save = [
             path for name in config.modules_to_save for path in _saved_paths(name, saved, renamer)
         ]
@@ -81,10 +81,6 @@ def _fit_to_class(lm: Any, config: Any, folder: str) -> dict[str, str]:
             renamer.rename(name): token_ids for name, token_ids in config.trainable_token_indices.items()
         }
     return {rf"^{re.escape(old)}\.": f"{new}." for old, new in moves.items()}
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
 
 
 def _saved_paths(name: str, saved: set[str], renamer: Renamer) -> list[str]:

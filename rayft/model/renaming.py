@@ -20,12 +20,16 @@ PEFT_PREFIX = "base_model.model."
 _HOLDERS = {"model", "language_model", "text_model"}
 
 
+def parent_path(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
 class Renamer:
     def __init__(self, model: Any) -> None:
         lm = model.get_base_model() if isinstance(model, PeftModel) else model
         paths = {module: path for path, module in lm.named_modules()}
         self._paths = set(paths.values())
-        decoder_path = paths[lm.get_input_embeddings()].rpartition(".")[0]
+        decoder_path = parent_path(paths[lm.get_input_embeddings()])
         self._holders = _HOLDERS | set(decoder_path.split("."))
 
         decoder = lm.get_submodule(decoder_path)

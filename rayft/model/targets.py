@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from rayft.errors import InputError
 from rayft.model.architecture import output_layer_of, shared_weights, unused_towers
 from rayft.model.experts import router_paths, stacked_expert_weights
-from rayft.model.renaming import lost_on_loading
+from rayft.model.renaming import lost_on_loading, parent_path
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -98,9 +98,9 @@ def choose_targets(lm: Any, config: Config) -> Targets:
     if not modules and not parameters:
         raise InputError(f"target_modules leaves nothing of {config.model} to adapt. {_suggestion(parts)}")
 
-    lost = lost_on_loading(lm, modules + [_parent(path) for path in parameters])
+    lost = lost_on_loading(lm, modules + [parent_path(path) for path in parameters])
     modules = [path for path in modules if path not in lost]
-    parameters = [path for path in parameters if _parent(path) not in lost]
+    parameters = [path for path in parameters if parent_path(path) not in lost]
     if not modules and not parameters:
         raise InputError(f"PEFT would not load an adapter of {config.model} on these layers. Use --train_type full.")
     if lost:
@@ -198,10 +198,6 @@ def _is_plain_linear(module: nn.Module) -> bool:
     except Exception:  # It is the model's own code.
         return False
     return isinstance(output, Tensor) and output.shape == (1, 3, module.out_features)
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
 
 
 def _ends_with(path: str, name: str) -> bool:

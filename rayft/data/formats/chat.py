@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from rayft.config.template_kwargs import parse_template_kwargs
-from rayft.data.examples import MARKED_NO_LOSS, BadRow
+from rayft.data.examples import MARKED_NO_LOSS, BadRow, flag_to_ignore
 from rayft.data.formats.base import Fields
 from rayft.data.messages import Conversation
 from rayft.data.parsing import as_text, is_list_of_objects, is_missing, lower_keys, parse_if_text
@@ -56,7 +56,7 @@ def _document(item: Any, column: str) -> dict[str, Any]:
     item = lower_keys(item)
     key = next((key for key in _DOCUMENT_TEXT_KEYS if key in item), None)
     if key is None:
-        cure = f"""give it one, or use --columns '{{"{column}": "ignore"}}'"""
+        cure = f"give it one, or use {flag_to_ignore(column)}"
         raise BadRow("malformed documents", f"an item of {column} has no text; {cure}")
     return {name: value for name, value in item.items() if name != key} | {"text": as_text(item[key], column)}
 
@@ -75,7 +75,7 @@ def add_response(chat: Conversation, fields: Fields) -> None:
 def refuse_beside_messages(fields: Fields, purpose: str) -> None:
     if fields.text(purpose).strip():
         column = fields.columns[purpose]
-        fix = f"""put it in them, or use --columns '{{"{column}": "ignore"}}'"""
+        fix = f"put it in them, or use {flag_to_ignore(column)}"
         raise BadRow("ambiguous columns", f"{column} has no place beside a list of messages; {fix}")
 
 

@@ -76,7 +76,6 @@ def open_source(
     if is_on_hub and version > 1:
         # Counting the lines of a file would mean downloading it.
         source = open_files(count_rows=False)
-        if not source.has_counted_rows:
-            return SampledSource(entry, CountedChunks(source, num_rows, seed), num_rows=num_rows, seed=seed)
-        return SampledSource(entry, source, num_rows=num_rows, seed=seed)
+        counted = source if source.has_counted_rows else CountedChunks(source, num_rows, seed)
+        return SampledSource(entry, counted, num_rows=num_rows, seed=seed)
     return SampledSource(entry, open_files(count_rows=True), num_rows=num_rows, seed=seed)

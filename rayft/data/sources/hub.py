@@ -100,7 +100,7 @@ class Hub:
         files = [
             File(name=at, location=at, size=listing.sizes[path]) for at, path in zip(locations, paths, strict=True)
         ]
-        _check_access(repo, listing, paths, files)
+        _cache_if_small(repo, listing, paths, files)
         return files, notes
 
     def _listing(self, repo: str, revision: str) -> _Listing:
@@ -187,8 +187,8 @@ def _download_advice(repo: str) -> str:
     return f"To use it offline, first run `hf download {repo} --repo-type dataset` on each node."
 
 
-def _check_access(repo: str, listing: _Listing, paths: list[str], files: list[File]) -> None:
-    """A gated data set lists its files to anybody."""
+def _cache_if_small(repo: str, listing: _Listing, paths: list[str], files: list[File]) -> None:
+    """Offline, it raises `InputError` for a file that the cache lacks."""
     missing = [path for path, file in zip(paths, files, strict=True) if not hub_files.cached_path(file.location)]
     if missing and listing.offline_reason:
         problem = f"{missing[0]} of {repo} is not in the hub's cache, and {listing.offline_reason}."
