@@ -49,6 +49,7 @@ def with_absolute_paths(config: Config) -> Config:
         resume_from_checkpoint=config.resume_from_checkpoint and read_path(config.resume_from_checkpoint),
         dataset=[_find_dataset(entry) for entry in config.dataset],
         val_dataset=[_find_dataset(entry) for entry in config.val_dataset],
+        image_folder=config.image_folder and read_path(config.image_folder),
         output_dir=write_path(config.output_dir),
     )
 

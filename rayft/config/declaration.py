@@ -19,6 +19,7 @@ class Group(Enum):
     ADAPTER = ("What is trained", ("train", "plan"))
     OBJECTIVE = ("Objective", ("train", "plan", "eval"))
     DATA = ("Data", ("train", "plan", "eval", "predict", "inspect", "prepare"))
+    IMAGES = ("Images", ("train", "plan", "eval", "predict", "inspect", "prepare"))
     BATCH = ("Batches", ("train", "plan"))
     OPTIMIZER = ("Optimizer and schedule", ("train",))
     HARDWARE = ("Hardware", ("train", "plan", "eval"))

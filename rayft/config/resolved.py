@@ -35,6 +35,9 @@ class ResolvedConfig(Config):
     beta: float = 0.0
     ref_model: str = ""
     teacher_model: str = ""
+    image_folder: str = ""
+    max_pixels: int = 0
+    use_images: bool = False
     eos_token: str = ""
     max_samples: int = 0
     run_name: str = ""

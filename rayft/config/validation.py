@@ -6,6 +6,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Self
 
@@ -119,6 +120,17 @@ class Config(Settings):
         except ValueError:
             raise ValueError("""must be JSON, as in '{"dialogue": "prompt", "summary": "response"}'""") from None
 
+    @field_validator("processor_kwargs", mode="before")
+    @classmethod
+    def _processor_kwargs_from_json(cls, value: Any) -> Any:
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            raise ValueError("""must be a JSON object, as in '{"do_image_splitting": false}'""")
+        if "max_pixels" in value:
+            raise ValueError("give max_pixels as a setting of its own")
+        return value
+
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
     def _template_kwargs_from_json(cls, value: Any) -> Any:
@@ -152,6 +164,7 @@ class Config(Settings):
             raise ValueError("With max_steps, lr_restarts are whole steps.")
         locations = [self.model, self.output_dir, *self.dataset, *self.val_dataset]
         locations += [self.resume_from_checkpoint or "", self.adapter or "", self.other_model or ""]
+        locations.append(self.image_folder or "")
         if any(map(holds_credentials, locations)):
             raise ValueError(URI_WITH_CREDENTIALS)
         return self
@@ -208,6 +221,10 @@ class Config(Settings):
         """Of metric_for_best_model."""
         given = self.model_dump(include={"greater_is_better"}, exclude_unset=True, exclude_none=True)
         return given.get("greater_is_better", self.metric_for_best_model != "loss")
+
+    @property
+    def trains_vision(self) -> bool:
+        return self.train_projector or self.train_vision_tower
 
     @property
     def changes_tokenizer(self) -> bool:
