@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/recipes.py --llamafactory DIR --axolotl DIR --trl DIR --swift DIR
 
-It takes those on text, for supervised training and, counted apart, for preferences or distillation.
+It counts apart those for supervised training on text, for preferences or distillation on text, and for images.
 Each DIR is a checkout of that tool. A recipe is translated as it stands, from the checkout's root. Its model and data
 may be gated or huge, so the plan is made without the data and for a tiny model of a like kind. Nothing is downloaded.
 """
@@ -30,9 +30,8 @@ from support import tiny
 import rayft
 from rayft.cli.arguments import parse_arguments
 
-MEDIA_NAMES = re.compile(
-    r"mllm|vl\b|[-_]vl(?!lm)|omni|audio|video|llava|vision|ocr|asr|tts|coco|image|grounding|rlhf_v", re.IGNORECASE
-)
+IMAGE_NAMES = re.compile(r"mllm|vl\b|[-_]vl(?!lm)|omni|llava|vision|ocr|coco|image|grounding|rlhf_v", re.IGNORECASE)
+AUDIO_AND_VIDEO_NAMES = re.compile(r"audio|video|asr|tts|speech|voxtral", re.IGNORECASE)
 # By the tools' names for a method.
 OBJECTIVES = {name: name for name in ("sft", "dpo", "orpo", "simpo", "kto")}
 OBJECTIVES |= {"pt": "sft", "ipo": "dpo", "cpo": "simpo", "gkd": "distill"}
@@ -47,6 +46,13 @@ class Example:
     trains_adapter: bool
     environment: dict[str, str] = field(default_factory=dict)
     objective: str = "sft"
+    has_images: bool = False
+
+    @property
+    def kind(self) -> str:
+        if self.has_images:
+            return "images"
+        return "supervised" if self.objective == "sft" else "preferences and distillation"
 
 
 def yaml_files(folder: str) -> Iterator[tuple[str, dict]]:
@@ -60,16 +66,21 @@ def yaml_files(folder: str) -> Iterator[tuple[str, dict]]:
 def llamafactory(_scratch: Path) -> Iterator[Example]:
     for path, recipe in yaml_files("examples"):
         objective = OBJECTIVES.get(recipe.get("pref_loss")) or OBJECTIVES.get(recipe.get("stage"))
-        if objective and recipe.get("do_train") and not MEDIA_NAMES.search(recipe["dataset"]):
-            yield Example(path, [path], trains_adapter=recipe["finetuning_type"] != "full", objective=objective)
+        if objective and recipe.get("do_train") and not AUDIO_AND_VIDEO_NAMES.search(recipe["dataset"]):
+            trains_adapter = recipe["finetuning_type"] != "full"
+            has_images = bool(IMAGE_NAMES.search(recipe["dataset"]))
+            yield Example(path, [path], trains_adapter, objective=objective, has_images=has_images)
 
 
 def axolotl(_scratch: Path) -> Iterator[Example]:
     for path, recipe in yaml_files("examples"):
-        other_kinds = ("reward_model", "process_reward_model", "processor_type", "diffusion")
+        other_kinds = ("reward_model", "process_reward_model", "diffusion")
         objective = OBJECTIVES.get(recipe.get("rl") or "sft")
+        has_images = bool(recipe.get("processor_type"))
+        if has_images and AUDIO_AND_VIDEO_NAMES.search(path):
+            continue
         if objective and "base_model" in recipe and not any(map(recipe.get, other_kinds)):
-            yield Example(path, [path], trains_adapter=bool(recipe.get("adapter")), objective=objective)
+            yield Example(path, [path], bool(recipe.get("adapter")), objective=objective, has_images=has_images)
 
 
 def trl(scratch: Path) -> Iterator[Example]:
@@ -93,13 +104,15 @@ def swift(_scratch: Path) -> Iterator[Example]:
         for before, command, flags in re.findall(r"^([^#\n]*?)swift(?: |/cli/)(sft|rlhf)(?:\.py)?\s(.*)", text, re.M):
             method = re.search(r"--rlhf_type\s+(\w+)", flags)
             objective = "sft" if command == "sft" else OBJECTIVES.get(method[1] if method else "dpo")
-            is_other_task = "--task_type" in flags or "--freeze_vit" in flags or MEDIA_NAMES.search(f"{path} {flags}")
+            is_other_task = "--task_type" in flags or AUDIO_AND_VIDEO_NAMES.search(f"{path} {flags}")
             if is_other_task or not objective:
                 continue
             workers = re.search(r"NPROC_PER_NODE=(\S+)", before)
             environment = {"NPROC_PER_NODE": SHELL_VALUES.get(workers[1], workers[1])} if workers else {}
+            environment |= dict(re.findall(r"\b(MAX_PIXELS|IMAGE_MAX_TOKEN_NUM)=(\d+)", before))
+            has_images = bool("--freeze_vit" in flags or IMAGE_NAMES.search(f"{path} {flags}"))
             is_full = re.search(r"_type\s+full", flags)
-            yield Example(str(path), shlex.split(flags, comments=True), not is_full, environment, objective)
+            yield Example(str(path), shlex.split(flags, comments=True), not is_full, environment, objective, has_images)
 
 
 @cache
@@ -122,6 +135,8 @@ def check(example: Example, scratch: Path) -> str | None:
         model = stand_in(scratch, "qwen3_moe" if config.router_aux_loss_coef else family_for(config.target_modules))
         assert config.objective == example.objective, f"{example.name} translates to another objective"
         changes = {"dataset": [], "val_dataset": [], "accelerator": "H100", "address": "local", "model_revision": None}
+        # The stand-in has no processor for images.
+        changes |= {"train_projector": False, "train_vision_tower": False}
         changes |= {name: model for name in ("ref_model", "teacher_model") if getattr(config, name)}
         try:
             plan = rayft.make_plan(config.replace(model=model, **changes))
@@ -150,9 +165,8 @@ def main() -> None:
                 refusals = [(example, check(example, Path(scratch))) for example in finders[tool](Path(scratch))]
             for example, reason in refusals:
                 if reason:
-                    print(f"{tool} {example.name}: {reason}", flush=True)
-                kind = "supervised" if example.objective == "sft" else "preferences and distillation"
-                count = counts.setdefault(kind, {}).setdefault(tool, {"planned": 0, "recipes": 0})
+                    print(f"{tool}, {example.kind}, {example.name}: {reason}", flush=True)
+                count = counts.setdefault(example.kind, {}).setdefault(tool, {"planned": 0, "recipes": 0})
                 count["planned"] += not reason
                 count["recipes"] += 1
     print(json.dumps(counts))

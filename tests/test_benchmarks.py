@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,17 @@ def test_the_gpu_benchmark_fails_if_any_run_differs_from_the_stock_loop(monkeypa
     benchmark = runpy.run_path(str(GPU_BENCHMARK))
     stock = benchmark["Result"](tokens_per_second=1, loss=2.0, grad_norm=5.0)
     assert benchmark["agree"]([stock, stock._replace(loss=loss, grad_norm=grad_norm)], stock) == agrees
+
+
+def test_the_image_benchmark_times_the_first_sight_of_every_picture(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(GPU_BENCHMARK.parent)
+    monkeypatch.setattr(sys, "argv", ["images.py", "--candidates", "micro=1"])
+    benchmark = runpy.run_path(str(GPU_BENCHMARK.with_name("images.py")))
+    options = benchmark["parse_options"]()
+    pictures = benchmark["made_up_pictures"](tmp_path, options)
+    for workload, questions in {"one": 1, "several": options.questions}.items():
+        rows = benchmark["rows_of"](workload, pictures, options)
+        contents = [Path(row["images"][0]).read_bytes() for row in rows]
+        timed = Counter(contents[options.batch :])
+        assert set(timed.values()) == {questions}
+        assert timed.keys().isdisjoint(contents[: options.batch])

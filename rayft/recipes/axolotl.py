@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rayft.recipes import axolotl_objectives, trainer
+from rayft.recipes import axolotl_images, axolotl_objectives, trainer
 from rayft.recipes.axolotl_data import read_datasets
 from rayft.recipes.rules import (
     Draft,
@@ -71,7 +71,7 @@ def _unfrozen(key: str, value: Any, draft: Draft) -> None:
     patterns = {str(pattern).lstrip("^").removesuffix(".*") for pattern in as_list(value)}
     if "model.language_model" not in patterns or patterns - {"model.language_model", "lm_head", "embed_tokens"}:
         raise refusal(key, None, trainer.NO_FREEZING)
-    trainer.MEDIA.apply(key, value, draft)
+    draft.unused["rayft trains only the language model by default"].append(key)
 
 
 def _chat_template_file(key: str, value: Any, draft: Draft) -> None:
@@ -137,6 +137,7 @@ def _finish(settings: Settings, draft: Draft) -> None:
     trainer.leave_experts_out(settings)
     trainer.finish(settings, draft)
     axolotl_objectives.finish(settings, draft)
+    axolotl_images.finish(settings, draft)
 
 
 _SAME = """lora_alpha lora_dropout loraplus_lr_ratio dataset_num_proc chat_template_kwargs early_stopping_patience
@@ -146,6 +147,7 @@ _OTHER_METHOD = "rayft has no such way of training. It has plain lora, with rsLo
 RULES = (
     trainer.RULES
     | axolotl_objectives.RULES
+    | axolotl_images.RULES
     | {name: to(name) for name in _SAME.split()}
     | table(
         ("base_model", to("model")),
@@ -209,7 +211,6 @@ RULES = (
         ("dataset_exact_deduplication", differs("repeated rows stay, and `rayft inspect` counts them")),
         ("shuffle_merged_datasets shuffle_before_merging_datasets", no_effect("all rows are shuffled in each epoch")),
         ("loss_watchdog_*", no_effect("a run stops only at a loss that is not finite")),
-        ("processor_type", refused("the recipe is for images or audio, and rayft trains on text")),
         (
             "qat quantization use_onebitllms llmcompressor nvfp4_merge_aware",
             refused("rayft has no quantization-aware or sparse training"),
@@ -245,7 +246,6 @@ RULES = (
             "adam_eps eta_min max_packed_sequence_len full_finetune",
             no_effect("Axolotl does not train differently for it either"),
         ),
-        ("freeze_mm_modules image_* processor_kwargs role_boundaries", trainer.MEDIA),
         (
             "relora_* jagged_* lisa_* eaft_* fp8_* gptq_* dion_* qgalore_* pose_* dpo_* kto_* vllm",
             OF_REFUSED,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rayft.recipes import llamafactory_objectives, own, trainer
+from rayft.recipes import llamafactory_images, llamafactory_objectives, own, trainer
 from rayft.recipes.llamafactory_data import ignore_unnamed_columns, read_datasets
 from rayft.recipes.rules import (
     Draft,
@@ -24,7 +24,7 @@ from rayft.recipes.rules import (
     table,
     to,
 )
-from rayft.recipes.trainer import LOADING, LOGGING, MEDIA, OF_REFUSED, SPEED
+from rayft.recipes.trainer import LOADING, LOGGING, OF_REFUSED, SPEED
 
 
 def _adapter(key: str, value: Any, draft: Draft) -> None:
@@ -54,6 +54,7 @@ def _finish(settings: Settings, draft: Draft) -> None:
     trainer.leave_experts_out(settings)
     trainer.finish(settings, draft)
     llamafactory_objectives.finish(settings, draft)
+    llamafactory_images.finish(settings, draft)
 
 
 _SAME = """lora_rank lora_alpha lora_dropout loraplus_lr_ratio use_rslora use_dora max_samples train_on_prompt
@@ -63,6 +64,7 @@ _OTHER_METHOD = "rayft has no such way of training. It has lora and full, with a
 RULES = (
     trainer.RULES
     | llamafactory_objectives.RULES
+    | llamafactory_images.RULES
     | {name: to(name) for name in _SAME.split()}
     | table(
         ("model_name_or_path", to("model")),
@@ -127,12 +129,6 @@ RULES = (
         (
             "split_special_tokens new_special_tokens_config",
             refused("special tokens are matched whole, and take no file"),
-        ),
-        ("freeze_language_model", refused("rayft trains the language model")),
-        ("freeze_vision_tower freeze_multi_modal_projector image_* video_* audio_* *_audio_*", MEDIA),
-        (
-            "media_dir crop_to_patches",
-            MEDIA,
         ),
         (
             "galore_* apollo_* badam_* pissa_* oft_* module_dropout asft_alpha eaft_alpha freeze_*",

@@ -10,6 +10,7 @@ from typing import Any
 
 from rayft.errors import InputError, first_line
 from rayft.recipes.datasets import check_message_keys, check_role, entries_of, name_column
+from rayft.recipes.images import ONLY_TEXT_AND_IMAGES
 from rayft.recipes.objectives import PAIRED, PREFERENCES
 from rayft.recipes.rules import Draft, Settings, as_mapping, as_names, as_number
 
@@ -57,18 +58,33 @@ def ignore_unnamed_columns(settings: Settings, draft: Draft) -> None:
     """`columns` holds for all of the data, so a column is left out only if no data set could mean it."""
     if "columns" in draft.given or "columns" not in settings or draft.given.get("stage") == "pt":
         return
-    folder = str(draft.given.get("dataset_dir", "data"))
-    keys = ["dataset", "val_dataset" if "val_dataset" in draft.given else "eval_dataset"]
-    used = []
-    for name in (name for key in keys for name in as_names(draft.given.get(key, []))):
-        with suppress(InputError):  # It has been reported.
-            info = _read_info(folder, name)
-            used.append(_OPTIONAL_COLUMNS if info is None else _optional_columns(info))
+    used = [_OPTIONAL_COLUMNS if info is None else _optional_columns(info) for info in _descriptions(draft)]
     in_any = set().union(*used)
     settings["columns"] = {name: "ignore" for name in _OPTIONAL_COLUMNS if name not in in_any} | settings["columns"]
     in_some = [name for name in _OPTIONAL_COLUMNS if name in in_any and any(name not in own for own in used)]
     if in_some:
         draft.differs("dataset", f"a column {' or '.join(in_some)} is used in every data set that has it, named or not")
+
+
+def names_images(draft: Draft) -> bool | None:
+    """Whether a description names a column of images. None if none does, and some data has no description."""
+    descriptions = _descriptions(draft)
+    if any("images" in as_mapping("columns", info.get("columns", {})) for info in descriptions if info):
+        return True
+    return None if None in descriptions else False
+
+
+def _descriptions(draft: Draft) -> list[Settings | None]:
+    """Of the run's data sets. None stands for a path or a hub id."""
+    folder = str(draft.given.get("dataset_dir", "data"))
+    keys = ["dataset", "val_dataset" if "val_dataset" in draft.given else "eval_dataset"]
+    descriptions = []
+    for name in (name for key in keys for name in as_names(draft.given.get(key, []))):
+        with suppress(InputError):  # It has been reported.
+            info = _read_info(folder, name)
+            as_mapping("columns", (info or {}).get("columns", {}))
+            descriptions.append(info)
+    return descriptions
 
 
 def _optional_columns(info: Settings) -> tuple[str, ...]:
@@ -111,8 +127,8 @@ def _info_path(folder: str) -> str:
 def _entries(info: Settings, folder: str, draft: Draft) -> list[str]:
     columns = as_mapping("columns", info.get("columns", _DEFAULT_COLUMNS))
     _check_feedback(info, columns, draft.objective)
-    for medium in sorted(columns.keys() & {"images", "videos", "audios"}):
-        raise InputError(f"it has {medium}, and rayft trains on text")
+    for medium in sorted(columns.keys() & {"videos", "audios"}):
+        raise InputError(f"it has {medium}: {ONLY_TEXT_AND_IMAGES}")
     _name_columns(info, columns, draft)
 
     if "hf_hub_url" in info:
@@ -145,6 +161,8 @@ def _check_feedback(info: Settings, columns: Settings, objective: str | None) ->
 
 def _name_columns(info: Settings, columns: Settings, draft: Draft) -> None:
     if draft.given.get("stage") == "pt":
+        if "images" in columns:
+            raise InputError("it has images, and stage pt reads only text. Give stage sft")
         name_column(draft, columns.get("prompt", "text"), "text")
         return
     is_chat = info.get("formatting", "alpaca") != "alpaca"
@@ -154,6 +172,9 @@ def _name_columns(info: Settings, columns: Settings, draft: Draft) -> None:
     for purpose in _PURPOSES:
         if purpose in used and purpose in columns:
             name_column(draft, columns[purpose], _PURPOSES[purpose])
+    if columns.get("images", "images") != "images":
+        # Under this name, rayft takes one image or a list, as LLaMA-Factory does.
+        name_column(draft, columns["images"], "image")
     tags = as_mapping("tags", info.get("tags", {}))
     check_message_keys(tags.get("role_tag", "from"), tags.get("content_tag", "value"))
     for tag, role in _ROLE_TAGS.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from rayft.config import PER_DEVICE
 from rayft.errors import first_line
-from rayft.recipes import own, swift_objectives, trainer
+from rayft.recipes import own, swift_images, swift_objectives, trainer
 from rayft.recipes.rules import (
     Draft,
     Rule,
@@ -140,6 +140,7 @@ def _finish(settings: Settings, draft: Draft) -> None:
     trainer.leave_experts_out(settings)
     trainer.finish(settings, draft)
     swift_objectives.finish(settings, draft)
+    swift_images.finish(settings, draft)
 
 
 def _finish_batch_size(settings: Settings) -> None:
@@ -161,6 +162,7 @@ _SAME = """model lora_rank lora_alpha lora_dropout use_rslora use_dora quant_bit
 RULES = (
     trainer.RULES
     | swift_objectives.RULES
+    | swift_images.RULES
     | {name: to(name) for name in _SAME.split()}
     | table(
         ("tuner_type train_type sft_type", trainer.TRAIN_TYPE),
@@ -209,8 +211,7 @@ RULES = (
         ("lora_bias", refused("a new adapter trains no bias")),
         ("use_galore", refused(trainer.NO_SUCH_OPTIMIZER)),
         ("lisa_activated_layers", refused(trainer.NO_FREEZING)),
-        ("freeze_parameters* trainable_parameters* freeze_llm", refused(trainer.NO_FREEZING)),
-        ("freeze_vit freeze_aligner", refused("rayft trains on text, and only the language model", unless=("true",))),
+        ("freeze_parameters* trainable_parameters*", refused(trainer.NO_FREEZING)),
         ("external_plugins custom_register_path callbacks", refused("rayft runs no code from a recipe")),
         ("custom_dataset_info", refused("give the files as --dataset, and their columns as --columns")),
         (
@@ -218,11 +219,9 @@ RULES = (
             refused("give the raw data as --dataset, or the output of `rayft prepare`"),
         ),
         ("interleave_prob", refused("give --dataset_weights, under which an epoch keeps its number of rows")),
-        ("model_kwargs", refused("rayft loads the model as its files describe it")),
         ("deepspeed_autotp_size sequence_parallel_size", trainer.MODEL_PARALLEL),
         ("use_hf", no_effect("models and data sets always come from the Hugging Face hub")),
         ("model_type local_repo_path check_model", no_effect("classes and formats are found from the model's files")),
-        ("max_pixels norm_bbox vit_* aligner_lr", trainer.MEDIA),
         (
             "galore_* lisa_* lora_ga_* fourier_* boft_* vera_* adapter_* adalora_* llamapro_* reft_* hqq_axis",
             OF_REFUSED,

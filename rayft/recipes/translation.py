@@ -188,6 +188,8 @@ class _Translator:
             self.problems.append(str(error))
         except (ValueError, OverflowError):
             self.problems.append("A size or a rank is not a finite number.")
+        # `finish` also translates keys that depend on others. Those are no defaults.
+        given |= self._of_both.given_as.keys()
         added = [f"{name} {json.dumps(value)}" for name, value in settings.items() if name not in given]
         if added:
             self._of_both.notes.append(f"From {self._tool.title}'s defaults: {', '.join(added)}.")

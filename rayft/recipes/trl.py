@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from rayft.errors import InputError
-from rayft.recipes import trainer, trl_objectives
+from rayft.recipes import images, trainer, trl_objectives
 from rayft.recipes.datasets import entries_of, name_column
 from rayft.recipes.files import read_recipe
+from rayft.recipes.first_rows import read_first_rows
 from rayft.recipes.objectives import WITH_REFERENCE
 from rayft.recipes.rules import (
     Draft,
@@ -133,6 +134,17 @@ def _finish(settings: Settings, draft: Draft) -> None:
         draft.notes.append("For a mixture of experts, TRL adds the routers' loss, and rayft does not.")
     trainer.finish(settings, draft)
     trl_objectives.finish(settings, draft)
+    _finish_images(settings, draft)
+
+
+def _finish_images(settings: Settings, draft: Draft) -> None:
+    """TRL has no key for images. It looks at the data, and freezes no part of the model."""
+    rows = read_first_rows(settings)
+    if images.has_images(settings, rows.has_images):
+        images.train_all_parts(settings, draft)
+        images.read_rows_leniently(settings, rows)
+    elif rows.is_partial and not settings.keys() & {"use_images", images.TOWER, images.PROJECTOR}:
+        draft.notes.append("If the data has images, add --use_images, so that the vision tower trains as in TRL.")
 
 
 def _finish_supervised(settings: Settings, draft: Draft) -> None:

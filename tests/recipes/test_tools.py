@@ -43,7 +43,7 @@ DATASET_INFO = {
         "formatting": "sharegpt",
         "columns": {"messages": "talk"},
     },
-    "pictures": {"file_name": "pictures.json", "columns": {"images": "images"}},
+    "clips": {"file_name": "clips.json", "columns": {"videos": "videos"}},
     "odd": {"file_name": "odd.json", "formatting": "sharegpt", "tags": {"user_tag": "client"}},
 }
 AXOLOTL = """
@@ -198,11 +198,11 @@ def test_a_converted_recipe_is_the_same_run(recipe, capfd, text):
 
 
 def test_all_problems_come_at_once_and_no_secret_does(recipe, capfd):
-    text = LLAMA_FACTORY.replace("stage: sft", "stage: ppo").replace("pairs, chats", "pictures,odd,absent")
+    text = LLAMA_FACTORY.replace("stage: sft", "stage: ppo").replace("pairs, chats", "clips,odd,absent")
     more = "use_galore: true\ncutof_len: 9\nlora_dropout: 7\nsequence_len: 5\nhf_hub_token: very-secret\n"
     assert main(["plan", recipe(text, more)]) == 2
     errors = capfd.readouterr().err
-    parts = ["stage ppo is refused", "it has images", "role client", "absent is refused", "use_galore is refused"]
+    parts = ["stage ppo is refused", "it has videos", "role client", "absent is refused", "use_galore is refused"]
     parts += ["Did you mean cutoff_len?", "lora_dropout must be", "rayft calls it max_length", "LLaMA-Factory's"]
     assert [part for part in parts if part not in errors] == []
     assert "very-secret" not in errors
