@@ -58,7 +58,7 @@ class Scores:
     answers: int = 0
     too_long_to_answer: int = 0
     cut_off: int = 0
-    samples: list[dict[str, str]] = field(default_factory=list)
+    samples: list[dict[str, Any]] = field(default_factory=list)
     # With compare_base: the base model's own figures, and the comparison of the loss and of each metric.
     base: dict[str, Any] = field(default_factory=dict)
     comparison: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -86,6 +86,9 @@ class Inspection:
     lengths: dict[int, int]
     sources: dict[str, dict[str, Any]]
     warnings: list[str]
+    # In the examples that are trained on. Each use of an image counts.
+    images: int = 0
+    image_tokens: int = 0
     val_dataset: dict[str, Any] | None = None
 
 
@@ -110,10 +113,10 @@ def make_plan(config: Config) -> Plan:
         return planning.make_plan(config)
 
 
-def inspect(config: Config, *, dump: Location | None = None) -> Inspection:
-    """What would be learned. `dump` is a file for the tokenized examples."""
+def inspect(config: Config, *, dump: Location | None = None, page: Location | None = None) -> Inspection:
+    """What would be learned. `dump` is a file for the tokenized examples, and `page` one for a page of rows."""
     with _console() as console:
-        inspected = inspect_data(config, console, _optional(dump))
+        inspected = inspect_data(config, console, _optional(dump), _optional(page))
     inspected.check_usable()
     return Inspection(**inspected.report)
 

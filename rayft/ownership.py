@@ -9,6 +9,7 @@ from rayft.errors import InputError
 
 REPORT_FILE = "report.html"
 _REPORT_BEGINS = re.compile(rb'<!doctype html>\n.{,500}content="default-src \'none\'.*\n<title>rayft: ', re.DOTALL)
+_ROWS_PAGE_BEGINS = re.compile(rb"<!doctype html>\n.{,500}\n<title>rayft inspect</title>", re.DOTALL)
 _HEAD_BYTES = 1024
 _NAMED_FILES = 5
 
@@ -37,3 +38,7 @@ def begins_with(location: str, pattern: re.Pattern[bytes]) -> bool:
 
 def is_report(location: str) -> bool:
     return begins_with(location, _REPORT_BEGINS)
+
+
+def is_rows_page(location: str) -> bool:
+    return begins_with(location, _ROWS_PAGE_BEGINS)

@@ -22,7 +22,7 @@ from rayft.data.windows import WINDOW_BYTES, WINDOW_CHUNKS
 from rayft.engine.loss_scale import LossScale
 from rayft.errors import InputError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 RUN_FILE = "run.json"
 INDEX_FILE = "checkpoint.json"
 METRICS_FILE = "metrics.jsonl"

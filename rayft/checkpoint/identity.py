@@ -88,6 +88,8 @@ def keep_first_choices(config: Config, earlier: Run) -> Config:
         config = config.replace(adapt_experts="peft")
     if "data_version" not in config.model_fields_set:
         config = config.replace(data_version=earlier.identity.get("data_version", 1))
+    if config.use_images is None:
+        config = config.replace(use_images=earlier.identity.get("use_images", False))
     if "lr_restarts" not in config.model_fields_set:
         config = _with_restarts_of(earlier, config)
     per_device = config.model_dump(include=set(PER_DEVICE))
@@ -136,7 +138,8 @@ def _identity(config: Config, steps: StepSettings, data: Data) -> dict[str, Any]
     sources = []
     for sample in data.samples:
         size = sum(file.size for file in sample.source.files)
-        sources.append(f"{size:,} bytes, sample {sample.digest}")
+        images = f", images {sample.image_digest}" if sample.image_digest else ""
+        sources.append(f"{size:,} bytes, sample {sample.digest}{images}")
     training_sources = len(data.train.sources)
     return {
         **config.model_dump(include=settings_with(OnResume.FIXED)),

@@ -16,7 +16,7 @@ from rayft.data.sources import anchored
 from rayft.errors import InputError
 
 RECORD_FILE = "training.json"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def describe_training(config: Config, run: Run, rows: RowCounts, totals: Totals) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def _run_with_config(command: str, config: Config, options: dict[str, Any]) -> N
     elif command == "inspect":
         from rayft.cli.inspect import inspect
 
-        inspect(config, options["json"], options["dump"])
+        inspect(config, options["json"], options["dump"], options["page"])
     elif command == "eval":
         from rayft.cli.evaluate import evaluate
 

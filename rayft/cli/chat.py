@@ -14,8 +14,10 @@ from rayft.errors import InputError, first_line, printable
 from rayft.report.logs import captured_output
 from rayft.run.chat import Answer, Chat
 
+_IMAGE_COMMAND = "/image "
 
-def chat(source: str, prompt: str | None, tools: str | None, **options: Any) -> None:
+
+def chat(source: str, prompt: str | None, tools: str | None, image: list[str] | None, **options: Any) -> None:
     with captured_output() as log:
         conversation = Chat(source, tools=_read_tools(tools) if tools else None, **options)
         lines = _read_questions(log.errors) if prompt is None else iter([prompt])
@@ -23,12 +25,19 @@ def chat(source: str, prompt: str | None, tools: str | None, **options: Any) -> 
         def show(text: str) -> None:
             _write(log.terminal, printable(text))
 
+        images = list(image or ())
         for line in lines:
+            if prompt is None and line.startswith(_IMAGE_COMMAND):
+                images.append(line.removeprefix(_IMAGE_COMMAND).strip())
+                continue
             awaited = conversation.awaited_results
             results = [line, *islice(lines, awaited - 1)] if awaited else []
             if len(results) < awaited:
                 return
-            answer = conversation.give_results(results, show) if awaited else conversation.ask(line, show)
+            answer = (
+                conversation.give_results(results, show) if awaited else conversation.ask(line, show, images=images)
+            )
+            images = images if awaited else []
             show("\n" + _describe_parts(answer))
             if answer.is_cut_off:
                 _write(log.errors, f"(Cut off after {answer.num_tokens} tokens. See --max_new_tokens.)\n")
@@ -59,7 +68,7 @@ def _read_questions(stderr: IO[str]) -> Iterator[str]:
     """One from each line, until the input ends."""
     is_interactive = sys.stdin.isatty()
     if is_interactive:
-        _write(stderr, "Type a message on each line. Ctrl-D ends the chat.\n> ")
+        _write(stderr, "Type a message on each line, or /image FILE to add one to the next. Ctrl-D ends the chat.\n> ")
     for line in sys.stdin:
         if line.strip():
             yield line.strip()

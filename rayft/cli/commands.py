@@ -21,6 +21,12 @@ def one_value(name: str, values: list[str]) -> str:
     return values[0]
 
 
+def _values(name: str, values: list[str]) -> list[str]:
+    if not values:
+        raise InputError(f"--{name} needs a value.")
+    return values
+
+
 def _boolean(name: str, values: list[str]) -> bool:
     if values not in ([], ["true"], ["false"]):
         raise InputError(f"--{name} takes true, false or nothing. A recipe or a folder goes before the flags.")
@@ -99,7 +105,12 @@ COMMANDS = {
     "plan": Command(summary="show what would run, and why; needs no hardware", options=(_JSON, _FROM)),
     "inspect": Command(
         summary="show what would be learned; needs no weights",
-        options=(_JSON, _FROM, Option(name="dump", metavar="FILE", help="write the tokenized examples to this file")),
+        options=(
+            _JSON,
+            _FROM,
+            Option(name="dump", metavar="FILE", help="write the tokenized examples to this file"),
+            Option(name="page", metavar="FILE.html", help="write a page of the first rows, with their images"),
+        ),
     ),
     "prepare": Command(summary="tokenize once, to Parquet in output_dir; optional", options=(_FROM,)),
     "eval": Command(
@@ -183,9 +194,17 @@ COMMANDS = {
     ),
     "chat": Command(
         summary="talk to a run, a checkpoint, an adapter or a model",
-        usage="SOURCE [--prompt TEXT] [--system TEXT] [--tools FILE] [--max_new_tokens N] [--temperature T]",
+        usage="SOURCE [--prompt TEXT] [--image FILE] [--system TEXT] [--tools FILE] [--temperature T]",
         options=(
             Option(name="prompt", metavar="TEXT", help="answer this and exit (default: read a message from each line)"),
+            Option(
+                name="image",
+                metavar="FILE ...",
+                help="images for the first message; later, a line /image FILE adds one",
+                convert=_values,
+                repeats_add=True,
+            ),
+            _switch("fetch_image_urls", "download images that are given as http or https addresses"),
             Option(name="system", metavar="TEXT", help="system prompt (default: that of training)"),
             Option(name="tools", metavar="FILE", help="the tools' JSON schemas, in a file or as text"),
             Option(

@@ -12,9 +12,9 @@ from rayft.report.logs import captured_output
 from rayft.run.inspect import inspect_data
 
 
-def inspect(config: Config, as_json: bool, dump: str | None) -> None:
+def inspect(config: Config, as_json: bool, dump: str | None, page: str | None) -> None:
     with captured_output() as log, closing(Console(log.errors)) as console:
-        inspection = inspect_data(config, console, dump)
+        inspection = inspect_data(config, console, dump, page)
         if as_json:
             print(json.dumps(inspection.report, indent=2), file=log.terminal)
         else:

@@ -8,9 +8,11 @@ from __future__ import annotations
 from rayft.cluster.connection import Cluster
 from rayft.cluster.hardware import LABEL_PREFIX, accelerator_label
 from rayft.cluster.private_head import PROCESSES_PER_CORE
-from rayft.data.placement import PoolSize
+from rayft.data.placement import ONE_SHARING_A_CPU, PoolSize
 from rayft.errors import InputError
 from rayft.plan.accelerators import Hardware
+
+_MOST_IMAGE_ACTORS = 16
 
 
 def check_devices(cluster: Cluster, workers: int, hardware: Hardware) -> None:
@@ -64,11 +66,19 @@ def size_pool(
 
     if not spare:
         # The workers hold every CPU, so one tokenizer shares theirs.
-        return PoolSize(1, 1, cpus_each=0), warnings
+        return ONE_SHARING_A_CPU, warnings
     if asked:
         size = min(asked, spare)
         return PoolSize(size, size), warnings
     return PoolSize(1, _useful_tokenizers(workers, on_gpus, spare)), warnings
+
+
+def size_image_pools(cluster: Cluster, workers: int, on_gpus: bool, tokenizers: PoolSize, reserved: int) -> PoolSize:
+    """Each worker's, from the CPUs that the tokenizers leave. A worker on CPUs is far slower than its one actor."""
+    spare_each = (cluster.cpus - workers - reserved - tokenizers.most) // workers
+    if spare_each < 1:
+        return ONE_SHARING_A_CPU
+    return PoolSize(1, min(spare_each, _MOST_IMAGE_ACTORS) if on_gpus else 1)
 
 
 def _check_cpu_workers(cluster: Cluster, cpus: int, workers: int, reserved: int) -> None:

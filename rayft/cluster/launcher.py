@@ -11,7 +11,7 @@ import ray
 
 from rayft.cluster import compat
 from rayft.cluster.attempt import Attempt
-from rayft.cluster.budget import check_devices, size_pool
+from rayft.cluster.budget import check_devices, size_image_pools, size_pool
 from rayft.cluster.builds import check_torch_build
 from rayft.cluster.connection import Cluster
 from rayft.cluster.hardware import worker_bundle
@@ -95,7 +95,7 @@ class Launcher:
     def _wait_for_room(self, workers: int, reservations: ExitStack) -> Generator[Event | None, None, Reservation]:
         bundles = [self.worker_bundle] * workers
         what = f"{workers} x {self._hardware.accelerator.name}"
-        if self._pool_size().cpus_each:
+        if self._pool_sizes()[0].cpus_each:
             bundles.append({"CPU": 1})
             what += " and a tokenizer"
         reservation = reservations.enter_context(closing(Reservation(bundles, self.avoided_nodes)))
@@ -103,13 +103,15 @@ class Launcher:
         return reservation
 
     def start(self, workers: int) -> Attempt:
+        pool, image_pool = self._pool_sizes()
         loader_spec = LoaderSpec(
             config=self._config,
             train=self._data.train if isinstance(self.job, TrainingJob) else None,
             validation=self._data.validation,
             tokenizer_spec=self._data.tokenizer_spec,
             rules=self._data.rules,
-            pool=self._pool_size(),
+            pool=pool,
+            image_pool=image_pool,
             check_lease=self.job.check_lease if isinstance(self.job, TrainingJob) else None,
         )
         return Attempt(
@@ -120,16 +122,19 @@ class Launcher:
             cluster=self.cluster,
         )
 
-    def _pool_size(self) -> PoolSize:
-        """The tokenizers leave room for all the workers that an elastic run may still get."""
+    def _pool_sizes(self) -> tuple[PoolSize, PoolSize]:
+        """The tokenizers and each worker's image actors. They leave room for the workers that a run may still get."""
         _, max_workers = self._config.worker_range()
         cluster = self.cluster.with_current_cpus()
         avoided = self.avoided_nodes
         unusable = total_slots({"CPU": 1}, ()) - total_slots({"CPU": 1}, avoided)
         # A cluster that has lost a node is expected to get it back.
         cpus = max(cluster.cpus - unusable, max_workers + self._reserved_cpus)
-        size, _ = self._size_pool(max_workers, replace(cluster, cpus=cpus))
-        return replace(size, avoided_nodes=avoided)
+        cluster = replace(cluster, cpus=cpus)
+        size, _ = self._size_pool(max_workers, cluster)
+        on_gpus = not self._hardware.accelerator.is_cpu
+        for_images = size_image_pools(cluster, max_workers, on_gpus, size, self._reserved_cpus)
+        return replace(size, avoided_nodes=avoided), replace(for_images, avoided_nodes=avoided)
 
     def _size_pool(self, workers: int, cluster: Cluster) -> tuple[PoolSize, list[str]]:
         return size_pool(

@@ -25,6 +25,7 @@ from rayft.cluster import spot
 from rayft.cluster.control import WorkerChannel, report_waiting
 from rayft.cluster.cores import use_cores
 from rayft.data.examples import Cursor, RankBatch
+from rayft.data.images.actors import ImageActors
 from rayft.data.loader import LoaderSpec, receive
 from rayft.data.partition import Partitioner
 from rayft.data.rejects import RowStats
@@ -85,6 +86,7 @@ class _Worker:
             emit=self._emit,
             next_command=self._next_command,
             ask_driver=self.channel.ask,
+            open_image_actors=partial(ImageActors, link=self.loader_spec.link, size=self.loader_spec.image_pool),
         )
         finished = run_job(job, context)
         if self.rank == 0:

@@ -223,6 +223,11 @@ class Config(Settings):
         return given.get("greater_is_better", self.metric_for_best_model != "loss")
 
     @property
+    def processor_settings(self) -> dict[str, Any]:
+        """processor_kwargs, with max_pixels if that was given."""
+        return self.processor_kwargs | ({"max_pixels": self.max_pixels} if self.max_pixels else {})
+
+    @property
     def trains_vision(self) -> bool:
         return self.train_projector or self.train_vision_tower
 

@@ -19,6 +19,7 @@ from rayft.data.examples import (
     Step,
     StepInfo,
     count_chosen_labels,
+    count_image_bytes,
     count_labels,
     next_power_of_two,
 )
@@ -34,6 +35,8 @@ from rayft.errors import InputError
 _ROUNDING = 1e-9
 # Validation data up to this many tokens is tokenized once, not for every evaluation.
 _CACHED_TOKENS = 8_000_000
+# An image that travels with its row counts as a token for each this many bytes.
+_TOKEN_BYTES = 16
 
 # An example's place in its epoch: its window, its row in that window, and its number in that row.
 _Place = tuple[int, int, int]
@@ -279,7 +282,7 @@ class StepBatcher:
             if batch.next_place is None:
                 self.cursor = replace(self.cursor, evaluated=True, ever_evaluated=True)
             step = batch.as_step(self.config, self.cursor, validation=True, first_pass=first_pass)
-            tokens += step.info.tokens
+            tokens += step.info.tokens + count_image_bytes(step.examples) // _TOKEN_BYTES
             if tokens <= _CACHED_TOKENS:
                 to_cache.append(batch)
             yield step

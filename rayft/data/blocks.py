@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayft.data.examples import Example, Origin, Reject, Row, RowKind, Sequence
+from rayft.data.examples import Example, ImageFile, Images, Origin, Reject, Row, RowKind, Sequence
 from rayft.data.parsing import valid_unicode
 from rayft.data.split import Split
 from rayft.data.windows import Span, Window
@@ -28,11 +28,27 @@ WINDOW_SCHEMA = pa.schema(
         "span": pa.struct({"epoch": pa.int64(), "number": pa.int64(), "start": pa.float64(), "end": pa.float64()}),
         "shuffle_seed": pa.uint64(),
         "split": pa.struct({"ratio": pa.float64(), "seed": pa.int64(), "held_out": pa.bool_(), "by_place": pa.bool_()}),
+        "part": pa.int64(),
+        "parts": pa.int64(),
         # Pickled, since each kind of source has its own class of chunk, which knows how to read itself.
         "chunks": pa.large_binary(),
         "padding": pa.binary(),
     }
 )
+
+_IMAGE = pa.struct(
+    {
+        "name": pa.string(),
+        # One of these two is null.
+        "location": pa.binary(),
+        "content": pa.large_binary(),
+        "digest": pa.binary(),
+        "size": pa.list_(pa.int64()),
+        "start": pa.int64(),
+        "stop": pa.int64(),
+    }
+)
+_IMAGES = pa.list_(pa.list_(_IMAGE))
 
 ROW_SCHEMA = pa.schema(
     {
@@ -50,6 +66,8 @@ ROW_SCHEMA = pa.schema(
         "weights": pa.large_binary(),
         # For the rows that have an example which is not good: a byte for each example, which is 1 if it is.
         "is_good": pa.binary(),
+        # For the rows that have images: by sequence, and by image.
+        "images": _IMAGES,
         "content_hash": pa.int64(),
         "reject_reason": pa.string(),
         "reject_detail": pa.string(),
@@ -71,6 +89,8 @@ def window_to_table(window: Window) -> pa.Table:
         "span": window.span._asdict(),
         "shuffle_seed": window.shuffle_seed,
         "split": asdict(window.split) if window.split else None,
+        "part": window.part,
+        "parts": window.parts,
         "chunks": chunks,
         "padding": bytes(max(0, BLOCK_BYTES - len(chunks))),
     }
@@ -84,6 +104,8 @@ def table_to_window(table: pa.Table) -> Window:
         chunks=pickle.loads(values["chunks"]),
         shuffle_seed=values["shuffle_seed"],
         split=Split(**values["split"]) if values["split"] else None,
+        part=values["part"],
+        parts=values["parts"],
     )
 
 
@@ -105,6 +127,7 @@ def rows_to_table(rows: list[Row]) -> pa.Table:
 
     has_weights = any(sequence.loss_mask.dtype != bool for sequence in sequences)
     has_bad = not all(example.is_good for example in examples)
+    has_images = any(sequence.images for sequence in sequences)
     source_bytes = {source: os.fsencode(source) for source in {row.origin.source for row in rows}}
     columns = {
         "source": [source_bytes[row.origin.source] for row in rows],
@@ -117,6 +140,7 @@ def rows_to_table(rows: list[Row]) -> pa.Table:
         "loss_mask": nest([sequence.loss_mask for sequence in sequences], np.bool_),
         "weights": [_weights_of(row) for row in rows] if has_weights else pa.nulls(len(rows), pa.large_binary()),
         "is_good": [_goodness_of(row) for row in rows] if has_bad else pa.nulls(len(rows), pa.binary()),
+        "images": [_images_of(row) for row in rows] if has_images else pa.nulls(len(rows), _IMAGES),
         "content_hash": [row.content_hash for row in rows],
         "reject_reason": [row.reject.reason if row.reject else None for row in rows],
         "reject_detail": [row.reject.detail if row.reject else None for row in rows],
@@ -139,6 +163,39 @@ def _goodness_of(row: Row) -> bytes | None:
     return None if all(is_good) else bytes(is_good)
 
 
+def _images_of(row: Row) -> list[list[dict[str, Any]]] | None:
+    by_sequence = [sequence.images for example in row.examples for sequence in example.sequences]
+    if not any(by_sequence):
+        return None
+    return [list(map(_image_values, images.files, images.spans)) if images else [] for images in by_sequence]
+
+
+def _image_values(file: ImageFile, span: range) -> dict[str, Any]:
+    source = {"content": file.source} if isinstance(file.source, bytes) else {"location": os.fsencode(file.source)}
+    return {
+        "name": file.name,
+        "digest": file.digest,
+        "size": file.size,
+        "start": span.start,
+        "stop": span.stop,
+    } | source
+
+
+def _set_images(row: Row, by_sequence: list[list[dict[str, Any]]]) -> None:
+    stored = iter(by_sequence)
+    for example in row.examples:
+        example.sequences = tuple(sequence._replace(images=_as_images(next(stored))) for sequence in example.sequences)
+
+
+def _as_images(stored: list[dict[str, Any]]) -> Images | None:
+    files = []
+    for values in stored:
+        source = values["content"] or os.fsdecode(values["location"])
+        files.append(ImageFile(name=values["name"], source=source, digest=values["digest"], size=tuple(values["size"])))
+    spans = tuple(range(values["start"], values["stop"]) for values in stored)
+    return Images(files=tuple(files), spans=spans) if files else None
+
+
 def _set_goodness(rows: list[Row], column: pa.ChunkedArray) -> None:
     for index in np.flatnonzero(column.is_valid().to_numpy()).tolist():
         for example, is_good in zip(rows[index].examples, column[index].as_py(), strict=True):
@@ -149,7 +206,7 @@ def _set_weights(row: Row, stored: bytes) -> None:
     weights = np.frombuffer(stored, np.float32).copy()
     for example in row.examples:
         sequences = []
-        for input_ids, loss_mask in example.sequences:
+        for input_ids, loss_mask, _ in example.sequences:
             own, weights = np.split(weights, [len(input_ids)])
             sequences.append(Sequence(input_ids, loss_mask if np.array_equal(own, loss_mask) else own))
         example.sequences = tuple(sequences)
@@ -192,9 +249,12 @@ def table_to_rows(table: pa.Table) -> list[Row]:
     rows = list(map(Row, origins, _examples_by_row(table), rejects, kinds, formats, *flags))
     for index in np.flatnonzero(table["weights"].is_valid().to_numpy()).tolist():
         _set_weights(rows[index], table["weights"][index].as_py())
-    # Held-out rows that an earlier version has stored lack it.
+    # Held-out rows that an earlier version has stored lack these.
     if "is_good" in table.column_names:
         _set_goodness(rows, table["is_good"])
+    if "images" in table.column_names:
+        for index in np.flatnonzero(table["images"].is_valid().to_numpy()).tolist():
+            _set_images(rows[index], table["images"][index].as_py())
     reasons = table["reject_reason"]
     details = table["reject_detail"]
     for index in np.flatnonzero(reasons.is_valid().to_numpy()).tolist():

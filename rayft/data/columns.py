@@ -32,7 +32,10 @@ COLUMN_NAMES = {
     "attention_mask": ("attention_mask",),
     "label_mask": ("label_mask", "completion_mask", "assistant_masks", "loss_mask"),
     "token_weights": ("token_weights",),
-    "media": ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos"),
+    "images": ("images", "image_urls", "image_paths"),
+    # These need no <image> in the text.
+    "image": ("image", "image_url", "image_path"),
+    "media": ("audio", "audios", "video", "videos", "rejected_images"),
 }
 # These serve only if the row has no column with one of the names above.
 _SECOND_CHOICES = {

@@ -66,6 +66,45 @@ class Reject(NamedTuple):
     detail: str
 
 
+class ImageFile(NamedTuple):
+    """An image that was found to be whole."""
+
+    # For display.
+    name: str
+    # Where it is, or its content if the row has brought that.
+    source: str | bytes
+    digest: bytes
+    # Width and height, when it is upright.
+    size: tuple[int, int]
+
+
+class Images(NamedTuple):
+    """Those of one sequence, and the positions of each one's tokens."""
+
+    files: tuple[ImageFile, ...]
+    spans: tuple[range, ...]
+
+    @property
+    def key(self) -> bytes:
+        """Equal for the same images in the same order, wherever they stand."""
+        return b"".join(file.digest for file in self.files)
+
+    @property
+    def carried_bytes(self) -> int:
+        return sum(len(file.source) for file in self.files if isinstance(file.source, bytes))
+
+
+def image_key(images: Images | None) -> bytes:
+    return images.key if images else b""
+
+
+def same_images_until(one: Images | None, other: Images | None, length: int) -> int:
+    """How many of `length` equal tokens are also equal inputs. Different images have the same token ids."""
+    if image_key(one) == image_key(other):
+        return length
+    return min([length, *(images.spans[0].start for images in (one, other) if images)])
+
+
 class Sequence(NamedTuple):
     """Token ids, and for each whether it is a label. The first never is, since nothing predicts it.
 
@@ -74,6 +113,7 @@ class Sequence(NamedTuple):
 
     input_ids: np.ndarray
     loss_mask: np.ndarray
+    images: Images | None = None
 
 
 class Example:
@@ -99,6 +139,18 @@ class Example:
 def count_labels(examples: list[Example]) -> int:
     masks = [sequence.loss_mask for example in examples for sequence in example.sequences]
     return int(np.count_nonzero(np.concatenate(masks))) if masks else 0
+
+
+def image_spans(examples: list[Example]) -> list[range]:
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    return [span for sequence in sequences if sequence.images for span in sequence.images.spans]
+
+
+def count_image_bytes(examples: list[Example]) -> int:
+    """Of the images that travel with their rows."""
+    return sum(
+        sequence.images.carried_bytes for example in examples for sequence in example.sequences if sequence.images
+    )
 
 
 def count_chosen_labels(examples: list[Example]) -> int:
@@ -176,6 +228,8 @@ class MicroBatch:
     # For each example: how many sequences it has, and its `is_good`.
     example_sizes: list[int]
     is_good: list[bool]
+    # For each sequence.
+    images: list[Images | None]
 
     @classmethod
     def pack(cls, examples: list[Example], shared: list[int] | None = None, fillers: int = 1) -> MicroBatch:
@@ -188,6 +242,7 @@ class MicroBatch:
             shared=shared or [0] * len(sequences),
             example_sizes=[len(example.sequences) for example in examples],
             is_good=[example.is_good for example in examples],
+            images=[sequence.images for sequence in sequences],
         )
 
     @property
@@ -197,7 +252,10 @@ class MicroBatch:
 
     def sequences(self) -> list[Sequence]:
         bounds = pairwise(accumulate(self.lengths, initial=0))
-        return [Sequence(self.input_ids[start:end], self.loss_mask[start:end]) for start, end in bounds]
+        return [
+            Sequence(self.input_ids[start:end], self.loss_mask[start:end], images)
+            for (start, end), images in zip(bounds, self.images, strict=True)
+        ]
 
     def unpack(self) -> list[Example]:
         sequences = iter(self.sequences())

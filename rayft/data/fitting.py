@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayft.data.examples import TOO_LONG, BadRow, Example, Sequence
-from rayft.data.truncation import kept_positions
+from rayft.data.truncation import after_truncation, kept_positions
 
 
 class Limits(NamedTuple):
@@ -18,11 +18,18 @@ class Limits(NamedTuple):
     def positions_to_keep(self, sequence: Sequence) -> np.ndarray:
         """Of a sequence that is too long."""
         if self.truncation == "delete":
-            raise BadRow(TOO_LONG, f"{len(sequence.input_ids):,} tokens; max_length is {self.max_length}")
+            detail = f"{len(sequence.input_ids):,} tokens; max_length is {self.max_length}"
+            if sequence.images:
+                detail += f"; images take {sum(map(len, sequence.images.spans)):,}, see --max_pixels"
+            raise BadRow(TOO_LONG, detail)
         return kept_positions(sequence.loss_mask, self.max_length, self.truncation)
 
     def check_ids(self, sequence: Sequence) -> None:
-        if sequence.input_ids.min() < 0 or sequence.input_ids.max() >= self.embedding_rows:
+        input_ids = sequence.input_ids
+        if sequence.images:
+            # A model may have no embedding for the token that an image's features replace.
+            input_ids = np.delete(input_ids, np.concatenate(sequence.images.spans))
+        if input_ids.min() < 0 or input_ids.max() >= self.embedding_rows:
             raise BadRow("unknown token id", f"the model has ids 0 to {self.embedding_rows - 1}")
 
 
@@ -49,7 +56,8 @@ def supervised_examples(sequences: list[Sequence], weight: float, limits: Limits
 
 
 def at_positions(sequence: Sequence, positions: np.ndarray) -> Sequence:
-    return Sequence(input_ids=sequence.input_ids[positions], loss_mask=sequence.loss_mask[positions])
+    images = sequence.images and after_truncation(sequence.images, positions)
+    return Sequence(input_ids=sequence.input_ids[positions], loss_mask=sequence.loss_mask[positions], images=images)
 
 
 def _scaled(sequence: Sequence, weight: float) -> Sequence:

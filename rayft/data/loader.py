@@ -19,7 +19,7 @@ from rayft.data.batching import StepBatcher
 from rayft.data.driver_link import DriverLink
 from rayft.data.examples import Cursor, RankBatch
 from rayft.data.partition import Partitioner
-from rayft.data.placement import PoolSize, beside_this_process
+from rayft.data.placement import ONE_SHARING_A_CPU, PoolSize, beside_this_process
 from rayft.data.rejects import RowStats
 from rayft.data.tokenization import Encode, EncodedWindow, Encoder, RowRules, TokenizerSpec
 from rayft.data.windows import Corpus, Window
@@ -53,6 +53,8 @@ class LoaderSpec:
     tokenizer_spec: TokenizerSpec
     rules: RowRules
     pool: PoolSize
+    # Of each rank.
+    image_pool: PoolSize = ONE_SHARING_A_CPU
     link: DriverLink = field(default_factory=DriverLink)
     # Raises once the run may no longer write to output_dir.
     check_lease: Callable[[], None] | None = None

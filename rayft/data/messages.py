@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rayft.data.examples import BadRow
+from rayft.data.images.references import IMAGES, MARK, MISPLACED, attach_images, references_in
 from rayft.data.marks import UNKNOWN_MARK, Piece, is_about_the_loss, pieces_by_range, weight_of
 from rayft.data.parsing import as_list, as_text, lower_keys, parse_if_text
-from rayft.data.parts import MEDIA_KINDS, joined, only_text, read_parts
+from rayft.data.parts import REFUSED_MEDIA, joined, read_parts, text_and_images
 from rayft.data.roles import ROLE_OF_ALIAS
 from rayft.data.tools import tool_calls
 
@@ -17,8 +18,9 @@ Message = dict[str, Any]
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CALL_KEYS = ("tool_calls", "function_call")
+_IMAGE_KEYS = ("images", "image")
 _KEYS_OF_ANSWERS = {"role", "from", *_CONTENT_KEYS, *_REASONING_KEYS, *_CALL_KEYS}
-_KEYS_OF_OTHERS = {"role", "from", *_CONTENT_KEYS, "name", "tool_call_id"}
+_KEYS_OF_OTHERS = {"role", "from", *_CONTENT_KEYS, *_IMAGE_KEYS, "name", "tool_call_id"}
 
 
 class TurnWeights(NamedTuple):
@@ -42,6 +44,7 @@ class Conversation:
     # The row's own chat_template_kwargs.
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     has_masked_answer: bool = False
+    has_image_parts: bool = False
     # Whether the row had no list of messages.
     is_from_texts: bool = True
     # What the row has and the model does not see, by its column or key.
@@ -82,7 +85,7 @@ class Conversation:
         self.weights = {place: weights for place, weights in self.weights.items() if place < len(self.learned)}
 
     def _add_turn(self, role: str, turn: dict[str, Any], learn: bool) -> None:
-        for kind in MEDIA_KINDS:
+        for kind in REFUSED_MEDIA:
             if turn.get(kind) or turn.get(f"{kind}s"):
                 raise BadRow(f"has {kind}", "in a message")
         used_keys = _KEYS_OF_ANSWERS if role == "assistant" else _KEYS_OF_OTHERS
@@ -95,11 +98,27 @@ class Conversation:
         elif content is None and role != "system":
             raise BadRow("malformed messages", f"a {role} message has no content")
         else:
-            extras = {key: turn[key] for key in ("name", "tool_call_id") if key in turn}
-            self.say(role, only_text(content), **extras)
+            self._add_question(role, turn)
+
+    def _add_question(self, role: str, turn: dict[str, Any]) -> None:
+        """Or any other message that is not the assistant's."""
+        extras: Message = {key: turn[key] for key in ("name", "tool_call_id") if key in turn}
+        text, images = text_and_images(_content_of(turn))
+        own_images = references_in(_first_filled(turn, _IMAGE_KEYS), "a message")
+        if own_images and MARK not in text:
+            text = MARK * len(own_images) + text
+        if images:
+            extras[IMAGES] = images
+            self.has_image_parts = True
+        self.say(role, text, **extras)
+        if own_images:
+            attach_images(self.messages[-1:], own_images, "the message", may_prepend=False)
+            self.has_image_parts = True
 
     def _add_answer(self, turn: dict[str, Any], learn: bool) -> None:
         parts = read_parts(_content_of(turn))
+        if parts.images or _first_filled(turn, _IMAGE_KEYS):
+            raise BadRow(MISPLACED, "an answer has an image; a model learns only text")
         content = joined(parts.text)
         reasoning = as_text(_first_filled(turn, _REASONING_KEYS), "reasoning")
         if reasoning and parts.reasoning and reasoning.strip() != joined(parts.reasoning).strip():

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rayft.data.examples import BadRow
+from rayft.data.images.references import MARK, MISPLACED, Reference, reference_in
 from rayft.data.marks import UNKNOWN_MARK, Piece, column_mark, weight_of
 from rayft.data.parsing import as_text, lower_keys
 
-MEDIA_KINDS = ("image", "audio", "video")
+REFUSED_MEDIA = ("audio", "video")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("reasoning", "thinking", "reasoning_text", "think")
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
@@ -21,6 +22,8 @@ class Parts:
     text: list[Piece] = field(default_factory=list)
     reasoning: list[Piece] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
+    # By the index of its piece of text. None for a part that leaves the image to the row's column.
+    images: dict[int, Reference | None] = field(default_factory=dict)
 
 
 def joined(pieces: list[Piece]) -> str:
@@ -38,15 +41,25 @@ def read_parts(content: Any) -> Parts:
 
 
 def only_text(content: Any) -> str:
-    """The content of a message that is not the assistant's."""
+    text, images = text_and_images(content)
+    if images:
+        raise BadRow(MISPLACED, "only a message can have an image")
+    return text
+
+
+def text_and_images(content: Any) -> tuple[str, list[Reference | None]]:
+    """The content of a message that is not the assistant's. With an image part, each `<image>` in it has an item."""
     if isinstance(content, str):
-        return content
+        return content, []
     if isinstance(content, list):
         content = [_without_marks(part) for part in content]
     parts = read_parts(content)
     if parts.reasoning or parts.calls:
         raise BadRow("malformed messages", "only an assistant's message can have reasoning or calls")
-    return joined(parts.text)
+    images = []
+    for index, piece in enumerate(parts.text if parts.images else ()):
+        images += [parts.images.get(index)] * piece.text.count(MARK)
+    return joined(parts.text), images
 
 
 def _without_marks(part: Any) -> Any:
@@ -75,8 +88,11 @@ def _add_part(parts: Parts, part: Any) -> None:
         if weight_of(part) != 1:
             raise BadRow(UNKNOWN_MARK, "a call has the weight of its message; move the mark there")
         parts.calls.append(part.get("value", part))
+    elif "image" in kind:
+        parts.images[len(parts.text)] = reference_in(part)
+        parts.text.append(Piece(MARK, 1.0))
     else:
-        medium = next((medium for medium in MEDIA_KINDS if medium in kind), None)
+        medium = next((medium for medium in REFUSED_MEDIA if medium in kind), None)
         raise BadRow(f"has {medium}" if medium else "not text", f"a content part of type {kind}")
 
 

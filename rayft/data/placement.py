@@ -20,6 +20,9 @@ class PoolSize:
     avoided_nodes: frozenset[str] = frozenset()
 
 
+ONE_SHARING_A_CPU = PoolSize(1, 1, cpus_each=0)
+
+
 def beside_this_process() -> dict[str, Any]:
     """For an actor or task that takes no CPU. Ray would put it on any node, which could then never shut down."""
     node_id = ray.get_runtime_context().get_node_id()

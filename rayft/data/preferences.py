@@ -10,6 +10,7 @@ from rayft.config.objectives import Feedback
 from rayft.data.examples import IDENTICAL_ANSWERS, TOO_LONG, BadRow, Example, Sequence, flag_to_ignore
 from rayft.data.fitting import Limits, at_positions
 from rayft.data.formats import Reading
+from rayft.data.images.references import MISPLACED
 from rayft.data.marks import Mark
 
 _UNSUPPORTED_WEIGHT = "unsupported weight"
@@ -40,7 +41,9 @@ def _fit_sides(sides: list[Sequence], limits: Limits) -> list[Sequence]:
             raise BadRow("no answer", "no token is a label")
         if not np.isin(side.loss_mask, (0, 1)).all():
             raise BadRow(_UNSUPPORTED_WEIGHT, "preferences have no weights but 0 and 1; remove them")
-    sides = [Sequence(side.input_ids, side.loss_mask != 0) for side in sides]
+        if side.images and side.images.spans[-1].start > (side.loss_mask != 0).argmax():
+            raise BadRow(MISPLACED, "preferences have images only in the prompt, before the answers")
+    sides = [side._replace(loss_mask=side.loss_mask != 0) for side in sides]
     if _are_identical(sides):
         raise BadRow(IDENTICAL_ANSWERS, "chosen and rejected have the same tokens")
     max_length = limits.max_length
@@ -75,5 +78,7 @@ def mismatched(examples: list[Example], rows: list[int], max_length: int) -> tup
         answer_start = neighbour.loss_mask.argmax()
         input_ids = np.concatenate([sequence.input_ids[:prompt_end], neighbour.input_ids[answer_start:]])
         loss_mask = np.concatenate([sequence.loss_mask[:prompt_end], neighbour.loss_mask[answer_start:]])
-        mismatches.append(Example(Sequence(input_ids=input_ids[:max_length], loss_mask=loss_mask[:max_length])))
+        mismatches.append(
+            Example(sequence._replace(input_ids=input_ids[:max_length], loss_mask=loss_mask[:max_length]))
+        )
     return tuple(mismatches)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, MicroBatch, Sequence, image_key, same_images_until
 
 # A shared token still needs its keys and values, which are under this fraction of a computed token's activations.
 SHARED_MEMORY = 1 / 8
@@ -41,7 +41,7 @@ class PrefixGroup(NamedTuple):
 
 def sort_by_prefix(examples: Iterable[Example]) -> PrefixGroup:
     """Sorted, each example is next to the one that it has most in common with."""
-    ordered = sorted(examples, key=lambda example: example.sequences[0].input_ids.tobytes())
+    ordered = sorted(examples, key=_sorting_key)
     shared = []
     previous = None
     for example in ordered:
@@ -53,8 +53,13 @@ def sort_by_prefix(examples: Iterable[Example]) -> PrefixGroup:
     return PrefixGroup(examples=ordered, shared=shared)
 
 
+def _sorting_key(example: Example) -> tuple[bytes, bytes]:
+    first = example.sequences[0]
+    return image_key(first.images), first.input_ids.tobytes()
+
+
 def _common_prefix(one: Sequence, other: Sequence) -> int:
-    """Every input of the model must be compared here. So far the token ids are the only one."""
+    """Every input of the model must be compared here."""
     shorter = one.input_ids
     longer = other.input_ids
     if len(shorter) > len(longer):
@@ -63,7 +68,8 @@ def _common_prefix(one: Sequence, other: Sequence) -> int:
     # Searching the bytes of the comparison is faster than numpy's argmax on arrays this small.
     differs = shorter != longer[: len(shorter)]
     first_difference = differs.tobytes().find(True)
-    return len(shorter) if first_difference < 0 else first_difference
+    length = len(shorter) if first_difference < 0 else first_difference
+    return same_images_until(one.images, other.images, length) if one.images or other.images else length
 
 
 def cut_to_size(group: PrefixGroup, limit: int, preferred: int) -> list[PrefixGroup]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +14,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayft import storage
+from rayft.config import Config
 from rayft.config.objectives import Feedback
 from rayft.data.columns import SIDES
 from rayft.data.examples import IGNORE_INDEX, Example, Sequence
+from rayft.data.images.files import read_again
 from rayft.errors import InputError
 
-# Version 3 adds the columns of preference data. Other data is stored as version 2, which it is.
-FORMAT_VERSION = 3
+# Data is stored as the oldest version that can hold it: 3 adds the columns of preference data, and 4 images.
+FORMAT_VERSION = 4
+PREFERENCE_VERSION = 3
 _SUPERVISED_VERSION = 2
 MANIFEST = "prepared.json"
 REJECTED_FILE = "rejected.jsonl"
@@ -29,6 +33,8 @@ _PROBE = " It's 12,345.6 °C in 東京!\n\n\tdef f(x):  return x**2  # naïve É
 # Small row groups can be read at random, so the data can be shuffled as a whole.
 _GROUP_TOKENS = 32 << 10
 _FILE_TOKENS = 64 << 20
+# An image counts as a token for each this many bytes.
+_TOKEN_BYTES = 64
 _IDS = pa.list_(pa.int32())
 _ORIGIN_COLUMNS = {"source": pa.string(), "line": pa.int64(), "content_hash": pa.int64()}
 _TOKEN_COLUMNS = {
@@ -58,6 +64,18 @@ class Stamp:
     format_version: int = _SUPERVISED_VERSION
     # As JSON: the variables with which the template rendered most rows. Version 1 has none.
     chat_template_kwargs: str = "{}"
+    # From version 4 on: the flags that decide how many tokens an image has.
+    image_flags: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        values = asdict(self)
+        if not self.has_images:
+            del values["image_flags"]
+        return values
+
+    @property
+    def has_images(self) -> bool:
+        return self.format_version == FORMAT_VERSION
 
     @classmethod
     def of(cls, tokenizer: Any, model: str, max_length: int, template_kwargs: dict[str, Any] | None = None) -> Stamp:
@@ -87,10 +105,22 @@ class Stamp:
                     f"{name} was prepared for {self.model}, with another {description} than this run's. "
                     "Prepare it again, or train on the raw data."
                 )
+        if self.has_images and self.image_flags != wanted.image_flags:
+            flags = self.image_flags or "neither --max_pixels nor --processor_kwargs"
+            raise InputError(f"The images of {name} were prepared with {flags}. Give the same, or prepare it again.")
+
+
+def image_flags(config: Config) -> str:
+    words = []
+    if config.max_pixels:
+        words += ["--max_pixels", str(config.max_pixels)]
+    if config.processor_kwargs:
+        words += ["--processor_kwargs", json.dumps(config.processor_kwargs, sort_keys=True)]
+    return shlex.join(words)
 
 
 def write_manifest(folder: str, stamp: Stamp, complete: bool) -> None:
-    storage.write_json(storage.join(folder, MANIFEST), asdict(stamp) | {"complete": complete})
+    storage.write_json(storage.join(folder, MANIFEST), stamp.as_json() | {"complete": complete})
 
 
 def read_manifest(folder: str) -> dict[str, Any] | None:
@@ -131,6 +161,7 @@ class PreparedExample(NamedTuple):
     line: int
     content_hash: int
     example: Example
+    images: tuple[bytes, ...] = ()
 
 
 def data_file_name(number: int) -> str:
@@ -142,8 +173,9 @@ class ExampleWriter:
 
     def __init__(self, folder: str, stamp: Stamp, feedback: Feedback, scratch: Path) -> None:
         self._folder = folder
-        metadata = {_METADATA_KEY: json.dumps(asdict(stamp))}
-        self._schema = pa.schema(_TOKEN_COLUMNS[feedback] | _ORIGIN_COLUMNS, metadata)
+        metadata = {_METADATA_KEY: json.dumps(stamp.as_json())}
+        image_columns = {"images": pa.list_(pa.large_binary())} if stamp.has_images else {}
+        self._schema = pa.schema(_TOKEN_COLUMNS[feedback] | image_columns | _ORIGIN_COLUMNS, metadata)
         self._scratch = scratch
         self._writer: pq.ParquetWriter | None = None
         self._group: list[PreparedExample] = []
@@ -152,8 +184,11 @@ class ExampleWriter:
         self._stored_files = 0
 
     def add(self, prepared: PreparedExample) -> None:
-        self._group.append(prepared)
-        self._group_tokens += prepared.example.tokens
+        # The files themselves, so that the data can move. Both sides of a pair have the same.
+        images = prepared.example.sequences[0].images
+        contents = tuple(map(read_again, images.files)) if images else ()
+        self._group.append(prepared._replace(images=contents))
+        self._group_tokens += prepared.example.tokens + sum(map(len, contents)) // _TOKEN_BYTES
         if self._group_tokens >= _GROUP_TOKENS:
             self._write_group()
         if self._groups_in_file == _FILE_TOKENS // _GROUP_TOKENS:
@@ -186,6 +221,7 @@ def _to_table(group: list[PreparedExample], schema: pa.Schema) -> pa.Table:
     """The schema picks its own from the columns."""
     columns: dict[str, list[Any]] = {
         "kto_tag": [prepared.example.is_good for prepared in group],
+        "images": [prepared.images for prepared in group],
         "source": [prepared.source for prepared in group],
         "line": [prepared.line for prepared in group],
         "content_hash": [prepared.content_hash for prepared in group],
@@ -195,7 +231,7 @@ def _to_table(group: list[PreparedExample], schema: pa.Schema) -> pa.Table:
         sequences = [prepared.example.sequences[index] for prepared in group]
         columns[f"{prefix}input_ids"] = [sequence.input_ids for sequence in sequences]
         columns[f"{prefix}labels"] = [labels_of(sequence) for sequence in sequences]
-        columns[f"{prefix}token_weights"] = [None if mask.dtype == bool else mask for _, mask in sequences]
+        columns[f"{prefix}token_weights"] = [None if mask.dtype == bool else mask for _, mask, _ in sequences]
     return pa.table({name: columns[name] for name in schema.names}, schema=schema)
 
 

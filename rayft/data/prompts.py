@@ -5,22 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rayft.config.objectives import Feedback
+from rayft.data.chat import Marked
 from rayft.data.chat.replies import Reply, ReplyParser
-from rayft.data.examples import TOO_LONG, BadRow, Origin, Reject, Row, Sequence
+from rayft.data.examples import TOO_LONG, BadRow, Images, Origin, Reject, Row, Sequence
 from rayft.data.fetching import fetched
 from rayft.data.formats import Document, Reading, interpret
 from rayft.data.formats.preferences import is_pair
+from rayft.data.images.placing import TextImages
+from rayft.data.images.references import Reference, images_of
 from rayft.data.lines import LineNumbers, line_spans
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import valid_unicode
 from rayft.data.sources.base import Record
 from rayft.data.split import Split, content_hash
 from rayft.data.tokenization import Encoder, check_unicode, parse_record
+from rayft.data.truncation import after_truncation, cut_image
 from rayft.data.windows import Corpus, Span
 
 
@@ -31,6 +36,7 @@ class Prompt:
     turn: int = 1
     text: str
     input_ids: list[int]
+    images: Images | None = None
     # The last message before the answer, for display.
     question: str
     reference: Reply | None = None
@@ -63,8 +69,9 @@ class Prompter:
         for window in fetched(corpus.windows(0)):
             records = window.read()
             line_of.learn(line_spans([Row(origin=record.origin) for record in records]))
-            for number, record in enumerate(records, start=1):
-                for item in self.prompts(record, corpus.split):
+            by_record = self.encoder.each(partial(self.prompts, split=corpus.split), records)
+            for number, items in enumerate(by_record, start=1):
+                for item in items:
                     yield item, _progress(window.span, number / len(records))
 
     def sample(self, corpus: Corpus, count: int) -> PromptSample:
@@ -109,17 +116,18 @@ class Prompter:
                 labelled = rules.read(value)
                 if labelled.is_good:
                     return labelled
-        return interpret(value, rules.renames, self.needs_answer)
+        return rules.checked(interpret(value, rules.renames, self.needs_answer))
 
     def _prompts_of(self, reading: Reading, origin: Origin) -> Iterable[Prompt]:
         content = reading.content
         if isinstance(content, Sequence):
-            return self._from_token_ids(content, origin)
+            return self._from_token_ids(content, list(reading.images), origin)
         if isinstance(content, Document):
             if not content.text.strip():
                 raise BadRow("no text")
             text = self.encoder.with_begin(content.text)
-            return [Prompt(origin=origin, text=text, input_ids=self._tokenize(text), question=content.text)]
+            input_ids, _ = self._fitted(self._tokenize(text), TextImages())
+            return [Prompt(origin=origin, text=text, input_ids=input_ids, question=content.text)]
 
         self.encoder.prepare_chat(content)
         if not content.learned:
@@ -142,22 +150,33 @@ class Prompter:
     def _from_chat(self, chat: Conversation, index: int, is_raw: bool, origin: Origin) -> Prompt:
         question = chat.messages[index - 1]["content"] if index else ""
         text = self.encoder.with_begin(question) if is_raw else self.encoder.template.prompt(chat, index)
+        expanded = Marked(text, [])
+        text_images = TextImages()
+        if self.encoder.images:
+            context = chat.messages[:index]
+            expanded, text_images = self.encoder.images.expand(
+                expanded, context, len(images_of(context)), origin.source
+            )
+        input_ids, images = self._fitted(self._tokenize(expanded.text, may_cut=not text_images.files), text_images)
         return Prompt(
             origin=origin,
             turn=1 + sum(message["role"] == "assistant" for message in chat.messages[:index]),
             text=text,
-            input_ids=self._tokenize(text),
+            input_ids=input_ids,
+            images=images,
             question=question,
             reference=self.parser.reference(chat, index) if index < len(chat.messages) else None,
             tools=chat.tools,
         )
 
-    def _from_token_ids(self, sequence: Sequence, origin: Origin) -> Iterator[Prompt]:
+    def _from_token_ids(self, sequence: Sequence, references: list[Reference], origin: Origin) -> Iterator[Prompt]:
         """Each run of labels is an answer. A row that is all labels is continued."""
         input_ids = sequence.input_ids.tolist()
         rows = self.encoder.tokenizer_spec.embedding_rows
-        if not input_ids or min(input_ids) < 0 or max(input_ids) >= rows:
+        if not input_ids or min(input_ids) < 0 or self._has_unknown_id(input_ids):
             raise BadRow("unknown token id", f"the model has ids 0 to {rows - 1}")
+        placer = self.encoder.images
+        all_images = placer.attach(sequence, placer.open(references, origin.source)).images if placer else None
         changes = np.flatnonzero(np.diff(sequence.loss_mask != 0, prepend=False, append=False))
         # The first token is never a label, so a run that starts at the second has no prompt.
         runs = [(start, end) for start, end in changes.reshape(-1, 2).tolist() if start > 1]
@@ -166,33 +185,50 @@ class Prompter:
         for turn, (start, end) in {"first": answers[:1], "last": answers[-1:], "all": answers}[self.turns]:
             text = self.encoder.tokenizer.decode(input_ids[:start], skip_special_tokens=False)
             answer = self.encoder.tokenizer.decode(input_ids[start:end], skip_special_tokens=False)
+            shown = sum(span.start < start for span in all_images.spans) if all_images else 0
+            text_images = placer.open(references[:shown], origin.source) if placer else TextImages()
+            prompt_ids, images = self._fitted(input_ids[:start], text_images)
             yield Prompt(
                 origin=origin,
                 turn=turn,
                 text=text,
-                input_ids=self._fitted(input_ids[:start]),
+                input_ids=prompt_ids,
+                images=images,
                 question=text,
                 reference=self.parser.parse(self.encoder.template.without_stop(answer), text) if answer else None,
             )
 
-    def _tokenize(self, text: str) -> list[int]:
+    def _tokenize(self, text: str, may_cut: bool = True) -> list[int]:
         # Tokenizing a huge text could take minutes and gigabytes.
         limit = (self.max_length + 1) * self.encoder.text_tokenizer.longest_token
         if len(text) > limit and self.encoder.rules.truncation != "left":
             raise BadRow(TOO_LONG, f"its prompt has {len(text):,} characters, and may have {self.max_length:,} tokens")
+        if len(text) > limit and not may_cut:
+            raise cut_image(self.max_length)
         check_unicode(text)
         input_ids = self.encoder.tokenizer.encode(text[-limit:], add_special_tokens=False).ids
         if not input_ids:
             raise BadRow("no prompt", "nothing comes before the answer")
-        if max(input_ids) >= self.encoder.tokenizer_spec.embedding_rows:
+        if self._has_unknown_id(input_ids):
             raise BadRow("unknown token id", "the tokenizer has a token that the model lacks")
-        return self._fitted(input_ids)
+        return input_ids
 
-    def _fitted(self, input_ids: list[int]) -> list[int]:
+    def _has_unknown_id(self, input_ids: list[int]) -> bool:
+        spec = self.encoder.tokenizer_spec
+        image_token_id = spec.processor and spec.processor.image_token_id
+        return any(token_id >= spec.embedding_rows for token_id in set(input_ids) - {image_token_id})
+
+    def _fitted(self, input_ids: list[int], text_images: TextImages) -> tuple[list[int], Images | None]:
         """Only a cut on the left leaves the end of the prompt, which the answer follows."""
         if len(input_ids) > self.max_length and self.encoder.rules.truncation != "left":
             raise BadRow(TOO_LONG, f"its prompt has {len(input_ids):,} tokens, and may have {self.max_length:,}")
-        return input_ids[-self.max_length :]
+        images = None
+        if self.encoder.images:
+            unlabelled = Sequence(np.array(input_ids, np.int32), np.zeros(len(input_ids), bool))
+            images = self.encoder.images.attach(unlabelled, text_images).images
+        if images:
+            images = after_truncation(images, np.arange(len(input_ids))[-self.max_length :])
+        return input_ids[-self.max_length :], images
 
 
 def _progress(span: Span, fraction: float) -> float:

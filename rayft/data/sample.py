@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from rayft.data.examples import BadRow, Example, Row
+from rayft.data.examples import BadRow, Example, Row, image_key
 from rayft.data.formats.chat import add_system_prompt
 from rayft.data.messages import Conversation
 from rayft.data.shuffle import order
@@ -39,13 +39,27 @@ class Sample:
     digest: str
 
     @classmethod
-    def draw(cls, source: Source, seed: int, encoder: Encoder) -> Sample:
+    def draw(cls, source: Source, seed: int) -> Sample:
+        """It has no rows until it is encoded."""
         records, fraction = _draw_records(source, seed)
-        rows = list(encoder.encode(records))
-        return cls(source=source, records=records, rows=rows, fraction=fraction, digest=_digest(records))
+        return cls(source=source, records=records, rows=[], fraction=fraction, digest=_digest(records))
 
-    def encoded_again(self, encoder: Encoder) -> Sample:
+    def encoded(self, encoder: Encoder) -> Sample:
         return replace(self, rows=list(encoder.encode(self.records)))
+
+    def thinned(self, seed: int) -> Sample:
+        """For rows with images, each of which takes long to check."""
+        if len(self.records) <= _MIN_ROWS:
+            return self
+        kept = sorted(order(len(self.records), seed)[:_MIN_ROWS])
+        fraction = self.fraction * _MIN_ROWS / len(self.records)
+        return replace(self, records=[self.records[index] for index in kept], fraction=fraction)
+
+    @property
+    def image_digest(self) -> str:
+        """Of the content of its images. It is empty if there are none."""
+        keys = b"".join(image_key(sequence.images) for example in self.examples for sequence in example.sequences)
+        return hashlib.sha256(keys).hexdigest()[:_DIGEST_LENGTH] if keys else ""
 
     def chats(self, rules: RowRules) -> list[Conversation]:
         """Those among the first rows."""

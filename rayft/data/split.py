@@ -12,6 +12,8 @@ from typing import Any
 from rayft import storage
 from rayft.data.examples import Origin, Row, Sequence
 from rayft.data.formats import Content, Document, Reading
+from rayft.data.images.files import digest_of
+from rayft.data.images.references import IMAGES
 from rayft.data.messages import Message
 from rayft.data.shuffle import derive_seed
 from rayft.data.sources.base import Record
@@ -60,6 +62,8 @@ class Split:
 def content_hash(reading: Reading, row: Any) -> int:
     """Of what the row says, whatever its format, marks and other columns. It is above 0, and fits an int64."""
     own = _hash_of(reading.content, row)
+    if reading.images and "content_hash" not in row:
+        own = _hash("\0".join([str(own), *_further_texts({IMAGES: reading.images})]))
     if reading.rejected is None:
         return own
     other = _hash_of(reading.rejected, row)
@@ -89,7 +93,9 @@ def _further_texts(message: Message) -> list[str]:
     """Without the ids of calls, which differ between copies."""
     calls = [json.dumps(call["function"], sort_keys=True, default=str) for call in message.get("tool_calls", ())]
     reasoning = message.get("reasoning_content", "").strip()
-    return [reasoning, *calls] if reasoning else calls
+    # By their names, so that a row's side is known before its images are read.
+    images = [digest_of(image).hex() if isinstance(image, bytes) else str(image) for image in message.get(IMAGES, ())]
+    return [reasoning, *calls, *images] if reasoning else calls + images
 
 
 def _hash(text: str) -> int:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any
 
@@ -16,11 +17,13 @@ from rayft.config.objectives import Feedback
 from rayft.data.column_warnings import meanings_of_labels, unused_column
 from rayft.data.columns import IGNORE, check_renames
 from rayft.data.corpora import held_out_side, open_corpora, passes_for, with_both_sides_filled
-from rayft.data.examples import LEFT_OUT, BadRow, RowKind, RowOutcomes
+from rayft.data.examples import LEFT_OUT, BadRow, RowKind, RowOutcomes, image_spans
+from rayft.data.images.processor import ProcessorSpec
+from rayft.data.images.setup import count_images, set_up_images, window_parts
 from rayft.data.max_length import SHORTEST_DEFAULT, default_max_length, longest_allowed
 from rayft.data.messages import Conversation
 from rayft.data.prefixes import sort_by_prefix
-from rayft.data.prepared import Stamp
+from rayft.data.prepared import Stamp, image_flags
 from rayft.data.rejects import RowStats
 from rayft.data.sample import Sample, estimate_tokens
 from rayft.data.sample_warnings import sample_warnings
@@ -48,6 +51,8 @@ class DataSize:
     tokens: float
     # The fraction of a step's tokens that repeats the beginning of another example.
     shared_part: float = 0
+    # The fraction of the tokens that are images'.
+    image_part: float = 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,11 @@ class Data:
     def pinned_revisions(self) -> list[str]:
         """dataset_revision, for a recipe that reads the same bytes again."""
         return list(dict.fromkeys(f"{key.partition('@')[0]}={commit}" for key, commit in self.commits.items()))
+
+    @property
+    def processor(self) -> ProcessorSpec | None:
+        """None for a run without images."""
+        return self.tokenizer_spec.processor
 
     @property
     def _training_samples(self) -> list[Sample]:
@@ -123,8 +133,9 @@ class Data:
         step = sort_by_prefix(sampled[::stride])
         step_tokens = sum(example.tokens for example in step.examples)
         shared_part = sum(step.shared_by_sequence()) / max(1, step_tokens)
+        image_part = sum(map(len, image_spans(sampled))) / max(1, sum(example.tokens for example in sampled))
         examples, tokens = self.estimate()
-        return DataSize(examples=examples, tokens=tokens, shared_part=shared_part)
+        return DataSize(examples=examples, tokens=tokens, shared_part=shared_part, image_part=image_part)
 
     def trained_token_ids(self, config: Config) -> list[int]:
         """The tokens whose embeddings an adapter may train."""
@@ -185,8 +196,7 @@ def open_data(
     text_config.vocab_size = max([text_config.vocab_size - 1, *tokenizer.new_token_ids]) + 1
     warnings += [note for source in sources for note in source.notes]
     declared_stop_ids = load_stop_ids(config, model_config)
-    tokenizer_spec = make_tokenizer_spec(tokenizer, model_config, date or datetime.now(), declared_stop_ids)
-    config = _adopt_prepared(config, sources, tokenizer)
+    config = _with_prepared_length(config, sources)
     limit = longest_allowed(config, text_config, warnings)
     rules = RowRules(
         max_length=limit,
@@ -199,14 +209,35 @@ def open_data(
         raw_completions=config.raw_completions,
         feedback=config.traits.feedback,
     )
-    encoder = _make_encoder(config, tokenizer_spec, rules)
+    samples = [Sample.draw(source, config.seed) for source in sources]
+    image_counts = count_images(samples, rules, config, model_config)
+    make_spec = partial(make_tokenizer_spec, tokenizer, model_config, date or datetime.now(), declared_stop_ids)
+    with _explaining_template_errors(config):
+        tokenizer_spec, rules = set_up_images(
+            config,
+            model_config,
+            tokenizer,
+            make_spec,
+            rules,
+            has_images=any(image_counts),
+        )
+        encoder = Encoder(tokenizer_spec, rules)
+    _check_stamps(config, sources, tokenizer)
+    if rules.images:
+        parts = window_parts(samples, image_counts)
+        train = replace(train, window_parts=parts)
+        validation = validation and replace(validation, window_parts=parts)
+        samples = [
+            sample.thinned(config.seed) if count else sample
+            for sample, count in zip(samples, image_counts, strict=True)
+        ]
 
-    samples = [Sample.draw(source, config.seed, encoder) for source in sources]
+    samples = [sample.encoded(encoder) for sample in samples]
     meanings = {} if rules.feedback == Feedback.LABELS else meanings_of_labels(samples, renames)
     if meanings:
         rules = replace(rules, renames=(*renames, *meanings.items()))
         encoder.rules = rules
-        samples = [sample.encoded_again(encoder) for sample in samples]
+        samples = [sample.encoded(encoder) for sample in samples]
         warnings += [unused_column(column) for column, meaning in meanings.items() if meaning == IGNORE]
     if config.dataset_weights:
         train = replace(train, passes=passes_for(config.dataset_weights, samples[: len(train.sources)]))
@@ -214,7 +245,7 @@ def open_data(
         split = with_both_sides_filled(train.split, samples)
         train = replace(train, split=split)
         validation = held_out_side(train, split)
-    if estimate_tokens(samples) > _FAST_TOKENIZER_TOKENS:
+    if estimate_tokens(samples) > _FAST_TOKENIZER_TOKENS and not rules.images:
         tokenizer_spec = replace(tokenizer_spec, use_fast_tokenizer=fast_tokenizer_agrees(encoder, samples))
     if config.max_length is None:
         encoder.rules = replace(rules, max_length=default_max_length(samples, limit))
@@ -240,19 +271,26 @@ def open_data(
     )
 
 
-def _adopt_prepared(config: Config, sources: list[Source], tokenizer: Any) -> Config:
-    """Refuses data that was prepared for another model. Its max_length is the default, so that no row is lost."""
-    stamps = {stamp: source.name for source in sources for stamp in source.stamps}
-    for stamp, name in stamps.items():
-        stamp.check(name, Stamp.of(tokenizer, config.model, stamp.max_length, config.template_kwargs))
+def _check_stamps(config: Config, sources: list[Source], tokenizer: Any) -> None:
+    """Refuses data that was prepared for another model."""
+    for source in sources:
+        for stamp in source.stamps:
+            wanted = Stamp.of(tokenizer, config.model, stamp.max_length, config.template_kwargs)
+            stamp.check(source.name, replace(wanted, image_flags=image_flags(config)))
+
+
+def _with_prepared_length(config: Config, sources: list[Source]) -> Config:
+    """The max_length of prepared data is the default, so that no row is lost."""
+    stamps = [stamp for source in sources for stamp in source.stamps]
     if stamps and config.max_length is None and all(source.stamps for source in sources):
         return config.replace(max_length=max(stamp.max_length for stamp in stamps))
     return config
 
 
-def _make_encoder(config: Config, tokenizer_spec: TokenizerSpec, rules: RowRules) -> Encoder:
+@contextmanager
+def _explaining_template_errors(config: Config) -> Iterator[None]:
     try:
-        return Encoder(tokenizer_spec, rules)
+        yield
     except BadRow as error:
         template = config.chat_template or f"of {config.model}"
         raise InputError(f"The chat template {template} fails on a simple chat: {error.detail}") from None
@@ -261,7 +299,7 @@ def _make_encoder(config: Config, tokenizer_spec: TokenizerSpec, rules: RowRules
 def _split_documents_again(sample: Sample, encoder: Encoder) -> Sample:
     """After max_length was lowered to its default. That covers all other rows, so only documents can change."""
     if any(row.kind == RowKind.DOCUMENT for row in sample.rows):
-        return sample.encoded_again(encoder)
+        return sample.encoded(encoder)
     return sample
 
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from rayft.data.examples import Row, RowOutcomes, SourceCounts, count_labels, next_power_of_two
+from rayft.data.examples import Row, RowOutcomes, SourceCounts, count_labels, image_spans, next_power_of_two
 from rayft.data.lines import LineNumbers, line_spans
 from rayft.data.rejects import RowStats
 from rayft.data.tokenization import Encode
@@ -22,6 +22,9 @@ class Survey:
     examples: int = 0
     tokens: int = 0
     label_tokens: int = 0
+    # Each use of an image counts.
+    images: int = 0
+    image_tokens: int = 0
     longest: int = 0
     formats: Counter[str] = field(default_factory=Counter)
     # Examples by the power of two that covers their longest sequence.
@@ -47,6 +50,9 @@ class Survey:
         counts.examples += len(row.examples)
         counts.tokens += sum(example.tokens for example in row.examples)
         counts.label_tokens += labels
+        spans = image_spans(row.examples)
+        self.images += len(spans)
+        self.image_tokens += sum(map(len, spans))
         for example in row.examples:
             length = example.longest_sequence
             self.examples += 1

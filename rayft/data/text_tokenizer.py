@@ -99,7 +99,7 @@ class TextTokenizer:
         shift = len(anchor) - start
         spans = [(first + shift, last + shift) for first, last in marked.spans if first < end and last > start]
         encoding = self.backend.encode(anchor + marked.text[start:end], add_special_tokens=False)
-        input_ids, loss_mask = _label_by_offsets(encoding, spans)
+        input_ids, loss_mask, _ = _label_by_offsets(encoding, spans)
         skipped = 1 if anchor else 0
         return Sequence(input_ids=input_ids[skipped:], loss_mask=loss_mask[skipped:])
 

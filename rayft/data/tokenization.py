@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,13 +20,23 @@ from rayft.data.examples import TOO_LONG, BadRow, Reject, Row, Sequence
 from rayft.data.fitting import Limits, supervised_examples
 from rayft.data.formats import Document, Layout, Reading, read_row
 from rayft.data.formats.chat import add_system_prompt
+from rayft.data.images.files import ImageRules
+from rayft.data.images.placing import ImagePlacer, TextImages
+from rayft.data.images.processor import ProcessorSpec
+from rayft.data.images.references import HAS_IMAGE, images_of
 from rayft.data.messages import Conversation
 from rayft.data.parsing import parse_json, valid_unicode
 from rayft.data.preferences import preference_examples
 from rayft.data.sources.base import Record
 from rayft.data.split import Split, content_hash
 from rayft.data.text_tokenizer import BATCH_CHARACTERS, TextTokenizer
+from rayft.data.truncation import cut_image
 from rayft.data.windows import Span, Window
+
+# Reading an image mostly waits, and decoding it lets other threads run.
+_IMAGE_THREADS = 8
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,8 @@ class TokenizerSpec:
     date: datetime
     # True only if `FastTokenizer` made the same examples from the start-up sample.
     use_fast_tokenizer: bool = False
+    # None for a run without images.
+    processor: ProcessorSpec | None = None
 
     def chat_template(self, added_tokens: Collection[str], kwargs: dict[str, Any]) -> ChatTemplate:
         return ChatTemplate(
@@ -54,6 +68,7 @@ class TokenizerSpec:
             date=self.date,
             added_tokens=added_tokens,
             declared_stops=self.declared_stops,
+            image_text=self.processor.placeholder if self.processor and not self.processor.takes_parts else None,
         )
 
 
@@ -71,9 +86,17 @@ class RowRules:
     mask_history: bool = False
     raw_completions: bool = False
     feedback: Feedback = Feedback.NONE
+    # None for a run without images, whose rows with one are told why.
+    images: ImageRules | None = None
+    why_no_images: str = "the model takes none"
 
     def read(self, value: Any) -> Reading:
-        return read_row(value, self.renames, self.feedback)
+        return self.checked(read_row(value, self.renames, self.feedback))
+
+    def checked(self, reading: Reading) -> Reading:
+        if not self.images and reading.may_have_images and reading.references:
+            raise BadRow(HAS_IMAGE, self.why_no_images)
+        return reading
 
 
 class EncodedWindow(NamedTuple):
@@ -81,9 +104,14 @@ class EncodedWindow(NamedTuple):
     rows: list[Row]
 
 
+class _Text(NamedTuple):
+    marked: Marked
+    images: TextImages = TextImages()
+
+
 class _Rendered(NamedTuple):
     row: Row
-    texts: list[Marked]
+    texts: list[_Text]
     reading: Reading | None
 
 
@@ -100,6 +128,9 @@ class Encoder:
         added = [token.content for token in self.tokenizer.get_added_tokens_decoder().values()]
         self.template = tokenizer_spec.chat_template(added, rules.template_kwargs)
         self._stops = (*self.template.endings.stops, *tokenizer_spec.declared_stops)
+        self.images = None
+        if tokenizer_spec.processor and rules.images:
+            self.images = ImagePlacer(tokenizer_spec.processor, rules.images)
 
     def map(self, windows: Iterable[Window]) -> Iterator[EncodedWindow]:
         for window in windows:
@@ -109,23 +140,36 @@ class Encoder:
         """One row for each record on the side of `split`. Chats are rendered one by one, and tokenized in batches."""
         pending: list[_Rendered] = []
         characters = 0
-        for record in records:
-            row = Row(origin=record.origin)
-            reading = self._read(record, row)
-            if split and not split.by_place and not split.holds_content(row.content_hash):
-                continue
-            try:
-                texts = self._render(reading, row) if reading else []
-            except BadRow as error:
-                _reject(row, error)
-                texts = []
-            pending.append(_Rendered(row, texts, reading))
-            characters += sum(len(marked.text) for marked in texts)
+        for rendered in filter(None, self.each(partial(self._read_and_render, split=split), records)):
+            pending.append(rendered)
+            characters += sum(len(text.marked.text) for text in rendered.texts)
             if characters > BATCH_CHARACTERS:
                 yield from self._tokenize(pending)
                 pending = []
                 characters = 0
         yield from self._tokenize(pending)
+
+    def each(self, function: Callable[[Record], _Result], records: Iterable[Record]) -> Iterator[_Result]:
+        """As `map`, and in threads if the rows may have images."""
+        if not self.images:
+            yield from map(function, records)
+            return
+        threads = ThreadPoolExecutor(_IMAGE_THREADS)
+        try:
+            yield from threads.map(function, records)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _read_and_render(self, record: Record, split: Split | None) -> _Rendered | None:
+        row = Row(origin=record.origin)
+        reading = self._read(record, row)
+        if split and not split.by_place and not split.holds_content(row.content_hash):
+            return None
+        try:
+            return _Rendered(row, self._render(reading, row) if reading else [], reading)
+        except BadRow as error:
+            _reject(row, error)
+            return _Rendered(row, [], reading)
 
     def _read(self, record: Record, row: Row) -> Reading | None:
         try:
@@ -139,21 +183,24 @@ class Encoder:
         row.content_hash = content_hash(reading, value)
         return reading
 
-    def _render(self, reading: Reading, row: Row) -> list[Marked]:
+    def _render(self, reading: Reading, row: Row) -> list[_Text]:
         """The texts of a chat. Other kinds of row have none, and get their examples at once."""
         content = reading.content
         if isinstance(content, Sequence):
             sides = [side for side in (content, reading.rejected) if isinstance(side, Sequence)]
+            if self.images:
+                images = self.images.open(list(reading.images), row.origin.source)
+                sides = [self.images.attach(side, images) for side in sides]
             self._set_examples(row, sides, reading)
             return []
         if isinstance(content, Document):
             self._set_examples(row, self._split_document(content), reading)
             return []
         if self.rules.feedback != Feedback.NONE:
-            return self._render_sides(reading)
-        return [self._limit_characters(marked) for marked in self._render_chat(content, reading)]
+            return self._render_sides(reading, row)
+        return [self._limited(text) for text in self._render_chat(content, reading, row)]
 
-    def _render_chat(self, chat: Conversation, reading: Reading) -> list[Marked]:
+    def _render_chat(self, chat: Conversation, reading: Reading, row: Row) -> list[_Text]:
         self.prepare_chat(chat)
         # A pair has no history beside its common beginning.
         if self.rules.mask_history and reading.rejected is None:
@@ -161,27 +208,38 @@ class Encoder:
         limit = LengthLimit(
             max_length=self.rules.max_length, truncation=self.rules.truncation, is_longer=self.text_tokenizer.is_longer
         )
-        return self._mark(chat, reading.layout, limit)
+        texts = self._mark(chat, reading.layout, limit)
+        if not self.images:
+            return [_Text(marked) for marked in texts]
+        # With one text for each learned turn, each has the images before that turn.
+        turns = chat.learned if len(texts) == len(chat.learned) else chat.learned[-1:] * len(texts)
+        return [
+            _Text(*self.images.expand(marked, chat.messages, len(images_of(chat.messages[:turn])), row.origin.source))
+            for marked, turn in zip(texts, turns, strict=True)
+        ]
 
-    def _render_sides(self, reading: Reading) -> list[Marked]:
+    def _render_sides(self, reading: Reading, row: Row) -> list[_Text]:
         """One text for each answer of preference data."""
         chats = [side for side in (reading.content, reading.rejected) if isinstance(side, Conversation)]
         if any(map(self.template.turns_thinking_on, chats)):
             # Both answers must follow the same prompt.
             for chat in chats:
                 chat.template_kwargs = chat.template_kwargs | {ENABLE_THINKING: True}
-        texts = [marked for chat in chats for marked in self._render_chat(chat, reading)]
+        texts = [text for chat in chats for text in self._render_chat(chat, reading, row)]
         if len(texts) > len(chats):
             raise BadRow(
                 "several answers", "a side has several turns, and the template writes earlier turns in another way"
             )
-        limited = [self._limit_characters(marked) for marked in texts]
-        if limited != texts and self.rules.truncation != "right":
-            raise BadRow(TOO_LONG, f"{max(len(marked.text) for marked in texts):,} characters, too many to cut alike")
+        limited = [self._limited(text) for text in texts]
+        if [text.marked for text in limited] != [text.marked for text in texts] and self.rules.truncation != "right":
+            longest = max(len(text.marked.text) for text in texts)
+            raise BadRow(TOO_LONG, f"{longest:,} characters, too many to cut alike")
         return limited
 
     def prepare_chat(self, chat: Conversation) -> None:
         add_system_prompt(chat, self.rules.system)
+        if self.images:
+            self.images.check_messages(chat.messages)
         for token in self.tokenizer_spec.sanitized:
             if any(token in message["content"] for message in chat.messages):
                 raise BadRow("control token in the text", token)
@@ -189,7 +247,7 @@ class Encoder:
     def is_raw_completion(self, chat: Conversation, layout: Layout) -> bool:
         columns = [column for purpose, column in layout.columns.items() if purpose not in SIDES]
         has_its_columns = columns in (["prompt", "completion"], ["prompt", NO_COLUMN], ["prompt"])
-        return self.rules.raw_completions and chat.is_from_texts and has_its_columns
+        return self.rules.raw_completions and chat.is_from_texts and has_its_columns and not images_of(chat.messages)
 
     def with_begin(self, text: str) -> str:
         begin = "".join(map(self.tokenizer.id_to_token, self.tokenizer_spec.begin_ids))
@@ -216,6 +274,14 @@ class Encoder:
         text = prompt + completion.removesuffix(end) + end
         return Marked(text, [(len(prompt), len(text))])
 
+    def _limited(self, text: _Text) -> _Text:
+        marked = self._limit_characters(text.marked)
+        if marked is text.marked:
+            return text
+        if any(marked.text.count(image.text) < text.marked.text.count(image.text) for image in text.images.expansions):
+            raise cut_image(self.rules.max_length)
+        return text._replace(marked=marked)
+
     def _limit_characters(self, marked: Marked) -> Marked:
         """Rejects or cuts a text that is certainly too long. Tokenizing it could take minutes and gigabytes."""
         max_length = self.rules.max_length
@@ -233,11 +299,14 @@ class Encoder:
         return marked
 
     def _tokenize(self, pending: list[_Rendered]) -> Iterator[Row]:
-        sequences = self.text_tokenizer.label([marked for rendered in pending for marked in rendered.texts])
+        sequences = self.text_tokenizer.label([text.marked for rendered in pending for text in rendered.texts])
         for row, texts, reading in pending:
             if texts and reading:
+                own = list(islice(sequences, len(texts)))
                 try:
-                    self._set_examples(row, list(islice(sequences, len(texts))), reading)
+                    if self.images:
+                        own = list(map(self.images.attach, own, [text.images for text in texts]))
+                    self._set_examples(row, own, reading)
                 except BadRow as error:
                     _reject(row, error)
             yield row
@@ -267,7 +336,7 @@ class Encoder:
     def _set_examples(self, row: Row, sequences: list[Sequence], reading: Reading) -> None:
         rules = self.rules
         limits = Limits(rules.max_length, rules.truncation, self.tokenizer_spec.embedding_rows)
-        row.truncated = rules.truncation != "delete" and any(len(ids) > rules.max_length for ids, _ in sequences)
+        row.truncated = rules.truncation != "delete" and any(len(ids) > rules.max_length for ids, *_ in sequences)
         if rules.feedback == Feedback.NONE:
             row.examples = supervised_examples(sequences, reading.weight, limits)
         else:

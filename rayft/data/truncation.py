@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from rayft.data.examples import TOO_LONG, BadRow, Images
+
 # The end of a prompt asks for the answer, so a prompt loses its middle.
 _KEPT_END_OF_PROMPT = 16
 
@@ -15,6 +17,21 @@ def kept_positions(loss_mask: np.ndarray, max_length: int, strategy: str) -> np.
     if strategy == "right":
         return positions[:max_length]
     return _in_proportion(positions, loss_mask != 0, max_length)
+
+
+def cut_image(max_length: int) -> BadRow:
+    return BadRow(TOO_LONG, f"an image is never cut, and not all fit max_length, {max_length}; see --max_pixels")
+
+
+def after_truncation(images: Images, positions: np.ndarray) -> Images:
+    """`positions` are those of the tokens that stay."""
+    spans = []
+    for span in images.spans:
+        start, stop = np.searchsorted(positions, (span.start, span.stop)).tolist()
+        if stop - start < len(span):
+            raise cut_image(len(positions))
+        spans.append(range(start, stop))
+    return images._replace(spans=tuple(spans))
 
 
 def _in_proportion(positions: np.ndarray, is_label: np.ndarray, max_length: int) -> np.ndarray:

@@ -49,6 +49,9 @@ class Window:
     chunks: list[Chunk]
     shuffle_seed: int | None
     split: Split | None
+    # It has only the rows of this part of so many.
+    part: int = 0
+    parts: int = 1
 
     def read(self) -> list[Record]:
         """A split by content is left to the `Encoder`, which parses the rows."""
@@ -59,9 +62,17 @@ class Window:
             records = list(chain.from_iterable(records_by_chunk))
         if self.split and self.split.by_place:
             records = [record for record in records if self.split.holds_place(record)]
-        if self.shuffle_seed is None:
-            return records
-        return [records[index] for index in order(len(records), self.shuffle_seed)]
+        if self.shuffle_seed is not None:
+            records = [records[index] for index in order(len(records), self.shuffle_seed)]
+        return records[self.part * len(records) // self.parts : (self.part + 1) * len(records) // self.parts]
+
+    def in_parts(self, parts: int) -> Iterator[Window]:
+        """Windows that have the same rows together, in the same order."""
+        epoch, number, start, end = self.span
+        bounds = [start + (end - start) * part / parts for part in range(parts)] + [end]
+        for part in range(parts):
+            span = Span(epoch=epoch, number=number * parts + part, start=bounds[part], end=bounds[part + 1])
+            yield replace(self, span=span, part=part, parts=parts)
 
     @property
     def remote_chunks(self) -> list[RemoteChunk]:
@@ -127,6 +138,8 @@ class Corpus:
     passes: Sequence[float] | None = None
     # False in data_version 1.
     spreads: bool = True
+    # Each window is cut into this many, since reading images takes far longer than tokenizing text.
+    window_parts: int = 1
 
     @property
     def names(self) -> list[str]:
@@ -138,6 +151,10 @@ class Corpus:
         return self.passes[entry] if self.passes else 1
 
     def windows(self, epoch: int) -> Iterator[Window]:
+        for window in self._whole_windows(epoch):
+            yield from window.in_parts(self.window_parts)
+
+    def _whole_windows(self, epoch: int) -> Iterator[Window]:
         total_size = sum(self._size(entry) for entry in range(len(self.sources)))
         size_so_far = 0.0
         number = 0

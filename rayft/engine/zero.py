@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from rayft.data.examples import MicroBatch
 from rayft.engine.base import MOMENTS, Engine, EngineOptions, Sums, as_sums
 from rayft.engine.optimizer import allocate_state, build_adamw, parameters_of, set_learning_rate
+from rayft.engine.zero_images import gathering_towers_once
 from rayft.engine.zero_leaves import gather_as_wholes
 from rayft.model.groups import COLLECTIVE_TIMEOUT
 from rayft.model.materialize import materialize
@@ -62,7 +64,8 @@ class ZeroEngine(Engine):
         self.optimizer = build_adamw(model, options)
         # DeepSpeed makes and uses a group with the backend's short timeout, so the slowest loader is waited for here.
         dist.barrier()
-        self.ds_engine = self.deepspeed.initialize(model=model, optimizer=self.optimizer, config=ds_config)[0]
+        with gathering_towers_once(model, self.deepspeed) if stage == 3 else nullcontext():
+            self.ds_engine = self.deepspeed.initialize(model=model, optimizer=self.optimizer, config=ds_config)[0]
         self.ds_engine.data_parallel_group.set_timeout(COLLECTIVE_TIMEOUT)
         self.module = self.ds_engine
 

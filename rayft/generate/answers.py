@@ -31,7 +31,7 @@ def make_prompter(config: Config, data: Data, max_length: int, needs_answer: boo
 def request_for(prompt: Prompt, number: int, max_new_tokens: int, context: int | None) -> Request:
     if context:
         max_new_tokens = min(max_new_tokens, context - len(prompt.input_ids))
-    return Request(number=number, input_ids=prompt.input_ids, max_new_tokens=max_new_tokens)
+    return Request(number=number, input_ids=prompt.input_ids, max_new_tokens=max_new_tokens, images=prompt.images)
 
 
 def reply_to(prompt: Prompt, completion: Completion, prompter: Prompter) -> Reply:

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rayft.data.examples import same_images_until
 from rayft.generate.cache import Chunk, SlotCache
 from rayft.generate.requests import Completion, FinishReason, GenerationOptions, Request
 from rayft.generate.sampling import check_finite, with_noise
+from rayft.model.image_features import ImageFeatures
+from rayft.model.image_inputs import RowImages
 from rayft.model.packed_model import PackedModel
 
 # Copying a shorter prefix takes longer than computing it.
@@ -26,6 +29,7 @@ class _Row:
     token_ids: list[int]
     # How many of them are in the cache.
     cached: int = 0
+    features: ImageFeatures | None = None
 
     @property
     def generated(self) -> list[int]:
@@ -84,7 +88,7 @@ class ContinuousGenerator:
             longest = max(_final_length(other) for other in [request, *(row.request for row in self._rows)])
             if self._rows and (len(self._rows) + 1) * longest > options.cache_tokens:
                 return
-            source, shared = self._longest_prefix(request.input_ids)
+            source, shared = self._longest_prefix(request)
             own_tokens = len(request.input_ids) - shared
             if new_tokens and new_tokens + own_tokens > options.prefill_tokens:
                 return
@@ -94,10 +98,13 @@ class ContinuousGenerator:
                 self._reserve()
                 self._cache.copy(source, len(self._rows) - 1, shared)
 
-    def _longest_prefix(self, input_ids: list[int]) -> tuple[int, int]:
+    def _longest_prefix(self, request: Request) -> tuple[int, int]:
         """The slot that has the most of these tokens, and how many. The last one is computed, for its logits."""
-        wanted = input_ids[:-1]
-        lengths = [len(os.path.commonprefix([wanted, row.token_ids[: row.cached]])) for row in self._rows]  # noqa: RUF071
+        wanted = request.input_ids[:-1]
+        lengths = []
+        for row in self._rows:
+            same_tokens = len(os.path.commonprefix([wanted, row.token_ids[: row.cached]]))  # noqa: RUF071
+            lengths.append(same_images_until(request.images, row.request.images, same_tokens))
         longest = max(lengths, default=0)
         return (lengths.index(longest), longest) if longest >= _LEAST_SHARED_TOKENS else (0, 0)
 
@@ -112,13 +119,28 @@ class ContinuousGenerator:
         input_ids: list[int] = []
         position_ids: list[int] = []
         last_indices = []
+        images = []
+        self._encode_images()
         for slot, start, length in [*(Chunk(slot, row.cached, 1) for slot, row in enumerate(answering)), *chunks]:
             row = self._rows[slot]
+            if row.request.images and row.features:
+                images.append(
+                    RowImages(row.request.images, row.features, slice(len(input_ids), len(input_ids) + length))
+                )
             input_ids += row.token_ids[start : start + length]
             position_ids += range(start, start + length)
             last_indices.append(len(input_ids) - 1)
             row.cached += length
-        return self._model.next_token_logits(input_ids, position_ids, last_indices, self._cache.attend)
+        return self._model.next_token_logits(input_ids, position_ids, last_indices, self._cache.attend, images)
+
+    def _encode_images(self) -> None:
+        """Those of the new rows. A row keeps their features, since its answer's positions follow from them."""
+        waiting = [(row, row.request.images) for row in self._rows if row.request.images and not row.features]
+        if waiting:
+            assert self._model.images
+            features = self._model.images.encode(images for _, images in waiting)
+            for row, images in waiting:
+                row.features = features[images.key]
 
     def _choose(self, logits_RV: Tensor) -> list[int]:
         if self._repetition_penalty != 1:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from rayft.data.examples import Sequence
 from rayft.generate.requests import Completion, GenerationOptions, Request
 from rayft.generate.sampling import check_finite, with_noise
 from rayft.model.packed_model import PackedModel
@@ -50,6 +52,12 @@ class PaddedGenerator:
         batch = self._take_batch() or [_FILLER]
         inputs = padded_inputs([request.input_ids for request in batch])
         length = inputs["input_ids"].shape[1]
+        inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
+        if batch[0].images:
+            assert self._model.images
+            inputs |= self._model.images.stock_inputs(
+                Sequence(np.array(batch[0].input_ids), np.zeros(length, bool), batch[0].images)
+            )
 
         def choose(token_ids: Tensor, logits: Tensor) -> Tensor:
             self._on_token()
@@ -60,7 +68,7 @@ class PaddedGenerator:
         stop_ids = list(self._options.stop_ids)
         with self._model.as_stock_model(self._options.stock_attention) as lm:
             output: Any = lm.generate(
-                **{name: tensor.to(self._model.device) for name, tensor in inputs.items()},
+                **inputs,
                 max_new_tokens=batch[0].max_new_tokens,
                 do_sample=False,
                 num_beams=1,
@@ -79,11 +87,13 @@ class PaddedGenerator:
         """The oldest request, and those nearest to it in length.
 
         They have the same max_new_tokens, or padding could take a row beyond the model's context.
+        A request with images runs alone.
         """
         if not self._waiting:
             return []
         oldest = self._waiting[0]
         others = [request for request in self._waiting[1:] if request.max_new_tokens == oldest.max_new_tokens]
+        others = [request for request in others if not (request.images or oldest.images)]
         others.sort(key=lambda request: abs(len(request.input_ids) - len(oldest.input_ids)))
         max_rows = min(self._options.max_rows, _MOST_ROWS) if self._options.method == "padded" else 1
         batch = [oldest]

@@ -11,6 +11,8 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from rayft.checkpoint.trained import TrainedModel
+from rayft.data.images.pixels import PixelSupply
+from rayft.data.images.processor import ProcessorSpec
 from rayft.generate.method import open_generator
 from rayft.generate.requests import Completion, GenerationOptions, Request
 from rayft.model.capabilities import ModelCapabilities
@@ -22,6 +24,7 @@ from rayft.model.packed_model import PackedModel, decoder_layers
 class ReplicaSpec:
     model: TrainedModel
     capabilities: ModelCapabilities
+    processor: ProcessorSpec | None = None
     dtype: torch.dtype
     quant_bits: int
     options: GenerationOptions
@@ -30,7 +33,10 @@ class ReplicaSpec:
 def load_replica(spec: ReplicaSpec, devices: list[torch.device]) -> PackedModel:
     """The layers are divided among the devices by their size. All else is on the first."""
     lm = spec.model.load(spec.capabilities.attention)
-    model = PackedModel(lm, spec.capabilities.with_adapters_of(lm), devices[0]).requires_grad_(False).eval()
+    pixels = PixelSupply(spec.processor) if spec.processor else None
+    model = (
+        PackedModel(lm, spec.capabilities.with_adapters_of(lm), devices[0], pixels=pixels).requires_grad_(False).eval()
+    )
     model.autocast = None if spec.dtype == torch.float32 else spec.dtype
     if devices[0].type == "cpu" and spec.dtype == torch.float32 and not spec.quant_bits:
         model.choose_cpu_products()

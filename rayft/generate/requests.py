@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from rayft.data.examples import Images
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -14,6 +16,7 @@ class Request:
     number: int
     input_ids: list[int]
     max_new_tokens: int
+    images: Images | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Marks what is trained: every weight that text passes through, or LoRA adapters."""
+"""Marks what is trained: the weights of the language model and of the chosen vision parts, or LoRA adapters."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from rayft.model.architecture import output_layer_of, unused_towers
 from rayft.model.experts import stacked_expert_weights
 from rayft.model.targets import ALL_LINEAR, choose_targets, saved_paths, suggest_targets
 from rayft.model.tokens import make_room_for, trainable_token_indices
+from rayft.model.vision import freeze_untrained_parts, frozen_towers
 from rayft.storage.adapters import adapter_folder
 
 if TYPE_CHECKING:
@@ -32,8 +33,7 @@ def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
     """`special_ids` are the tokens that the settings add, and those that train_special_tokens trains."""
     if config.train_type == "full":
         make_room_for(lm, special_ids)
-        for name in unused_towers(lm):
-            lm.get_submodule(name).requires_grad_(False)
+        freeze_untrained_parts(lm, config)
         return lm
     adapted = (
         _continue_adapter(lm, config, config.adapter) if config.adapter else _add_adapters(lm, config, special_ids)
@@ -49,7 +49,7 @@ def _continue_adapter(lm: Any, config: Config, source: str) -> Any:
     folder = adapter_folder(source)
     if not os.path.isdir(folder):
         raise InputError(f"The run continues the adapter {source}, which is gone. Put it back there.")
-    towers = [lm.get_submodule(name) for name in unused_towers(lm)]
+    towers = [lm.get_submodule(name) for name in frozen_towers(lm, config)]
     try:
         # Its weights are read on the host, also for a model that has only shapes.
         with torch.device("cpu"):
@@ -61,7 +61,7 @@ def _continue_adapter(lm: Any, config: Config, source: str) -> Any:
             f"The adapter {source} does not load on {config.model}: {str(error).rstrip('.')}.\n"
             "Give the model that it was trained from as --model, and check that its files are whole."
         ) from error
-    # Text gives them no gradient. The result keeps their adapters as they are.
+    # The result keeps their adapters as they are.
     for tower in towers:
         tower.requires_grad_(False)
     adapted.active_peft_config.base_model_name_or_path = storage.as_shipped(config.model)
@@ -94,7 +94,7 @@ def _measure_magnitudes(adapted: Any) -> None:
 
 
 def _lora_config(lm: Any, config: Config, special_ids: list[int], saved: list[str]) -> LoraConfig:
-    towers = "|".join(re.escape(name) for name in unused_towers(lm))
+    towers = "|".join(re.escape(name) for name in frozen_towers(lm, config))
     trains_tokens = (config.train_special_tokens or config.changes_tokenizer) and special_ids
     token_indices = trainable_token_indices(lm, special_ids, saved) if trains_tokens else None
     layers = (lm.get_input_embeddings(), output_layer_of(lm))
@@ -109,7 +109,7 @@ def _lora_config(lm: Any, config: Config, special_ids: list[int], saved: list[st
         use_rslora=config.use_rslora,
         use_dora=config.use_dora,
         # A short name may also fit a vision tower.
-        modules_to_save=(saved if towers else list(config.modules_to_save)) or None,
+        modules_to_save=(saved if unused_towers(lm) else list(config.modules_to_save)) or None,
         exclude_modules=rf"({towers})(\..*)?" if towers else None,
         trainable_token_indices=token_indices,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),

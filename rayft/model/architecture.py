@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GradientCheckpointingLayer, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -70,6 +71,19 @@ def text_decoder(lm: Any) -> Any:
         return decoder
     inner = (child for child in decoder.children() if child is not embeddings and embeddings in child.modules())
     return next(inner, decoder)
+
+
+def repeated_layers(lm: Any, stack: nn.Module) -> list[Any]:
+    """The blocks of the text decoder, or of a tower."""
+    lists = [module for module in stack.modules() if isinstance(module, nn.ModuleList)]
+    class_names = {*(lm._no_split_modules or ()), GradientCheckpointingLayer.__name__}
+    layers: list[Any] = []
+    for layer in chain.from_iterable(lists):
+        # FSDP gives a layer a subclass of its own, so its base classes count too.
+        is_layer = any(kind.__name__ in class_names for kind in type(layer).__mro__)
+        if is_layer and not (layers and layer in layers[-1].modules()):
+            layers.append(layer)
+    return layers
 
 
 def unused_towers(lm: Any) -> list[str]:

@@ -29,6 +29,10 @@ class ModelCapabilities:
     has_unused_weights: bool = False
     # Whether the model reports its routers' logits, from which their auxiliary loss is taken.
     has_router_logits: bool = False
+    # Whether the images of several sequences can pass through the tower together.
+    joins_images: bool = False
+    # Whether some of the decoder's modules run only for an example that has an image.
+    skips_layers: bool = False
 
     @property
     def padding_free(self) -> bool:

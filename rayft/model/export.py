@@ -27,6 +27,7 @@ from rayft.model.result_files import (
     update_chat_template,
     update_config,
     update_generation_config,
+    update_processor,
     update_sizes,
     update_tokens,
 )
@@ -38,6 +39,7 @@ SMALLEST_PIECE = 32 * 2**20
 _LARGEST_PIECE = 4 * 2**30
 _NO_SHARD_LIMIT = 2**62
 _LENGTH_BYTES = 8
+_OF_AN_ADAPTER = re.compile(r"\.lora_|\.modules_to_save\.")
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -63,8 +65,16 @@ def _in_pieces(sizes: dict[str, int], limit: float) -> list[list[str]]:
 class Exporter:
     """Made before the model is sharded, while it still shows the shapes and the weights that training starts from."""
 
-    def __init__(self, lm: Any, dtype: torch.dtype, must_change: bool, base: Path | None = None) -> None:
+    def __init__(
+        self,
+        lm: Any,
+        dtype: torch.dtype,
+        must_change: bool,
+        base: Path | None = None,
+        processor_settings: dict[str, Any] | None = None,
+    ) -> None:
         """`base` holds the base model's files. The default is the folder that `lm` was loaded from."""
+        self._processor_settings = processor_settings or {}
         self.lm = lm
         self.is_adapter = isinstance(lm, PeftModel)
         self.dtype = torch.float32 if self.is_adapter else dtype
@@ -77,7 +87,7 @@ class Exporter:
         layers = [lm.get_input_embeddings(), output_layer_of(lm)] if self._stores_embeddings else []
         embeddings = {parameter for layer in layers for parameter in layer.parameters()}
         for name, parameter in lm.named_parameters():
-            is_in_adapter = parameter.requires_grad or ".lora_" in name or parameter in embeddings
+            is_in_adapter = parameter.requires_grad or bool(_OF_AN_ADAPTER.search(name)) or parameter in embeddings
             if self.is_adapter and not is_in_adapter:
                 continue
             self.shapes[name] = parameter.shape
@@ -111,6 +121,7 @@ class Exporter:
         complete_tokenizer(folder, tokenizer)
         update_tokens(folder, tokenizer)
         update_chat_template(folder, tokenizer.chat_template)
+        update_processor(folder, self._processor_settings)
         update_generation_config(folder, self.lm.generation_config, stop_ids)
 
     @property

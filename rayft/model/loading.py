@@ -33,7 +33,11 @@ def load_model(
         disable_dropout(lm)
     if recomputed_layers:
         recompute_layers(lm, recomputed_layers)
-    return make_trainable(lm, config, special_ids).train()
+    trainable = make_trainable(lm, config, special_ids).train()
+    if config.use_images:
+        # transformers and PEFT ask this of checkpointed models, and a frozen tower would then keep its activations.
+        lm.disable_input_require_grads()
+    return trainable
 
 
 def recompute_layers(lm: Any, count: int) -> None:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from rayft.config import Config
+from rayft.data.images.processor import ProcessorSpec
 from rayft.errors import InputError, first_line
 from rayft.model.adapters import make_trainable
 from rayft.model.architecture import auto_class, layer_config
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.experts import experts_per_token, has_separate_experts
 from rayft.model.footprint import measure_footprints
+from rayft.model.image_probe import probe_image_capabilities
 from rayft.model.loading import can_recompute_some, unquantized_config
 from rayft.model.logits import logit_softcap
 from rayft.model.lora import has_only_linear_adapters
 from rayft.model.packed_model import decoder_layers
 from rayft.model.probe import NotTrainable, probe_capabilities
 from rayft.model.targets import choose_targets
+from rayft.model.vision import role_of, trained_roles, vision_roles
 from rayft.plan.shape import ModelShape
+from rayft.plan.vision import VisionShape, tower_width
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,24 @@ class ModelOutline:
     max_length: int
     # For the plan.
     notes: tuple[str, ...] = ()
+    # None for a run without images.
+    processor: ProcessorSpec | None = None
 
 
-def check_model(config: Config, model_config: Any, max_length: int, special_ids: list[int]) -> ModelOutline:
+def check_model(
+    config: Config, model_config: Any, max_length: int, special_ids: list[int], processor: ProcessorSpec | None = None
+) -> ModelOutline:
+    config = config.replace(use_images=processor is not None)
     model_config = unquantized_config(model_config, config.model)
     lm = _without_weights(model_config, config)
     try:
         capabilities = probe_capabilities(deepcopy(model_config), max_length, config.trust_remote_code)
     except NotTrainable as reason:
         raise _not_a_language_model(config, model_config, str(reason)) from reason
+    _check_vision_side(config, lm)
+    vision = None
+    if processor:
+        capabilities, vision = probe_image_capabilities(model_config, capabilities, processor, config.trust_remote_code)
     _check_router_loss(config, model_config, capabilities)
     notes = []
     if config.train_type == "lora" and config.adapt_experts != "peft" and not config.adapter:
@@ -54,7 +67,10 @@ def check_model(config: Config, model_config: Any, max_length: int, special_ids:
         lm = make_trainable(lm, config, special_ids)
     capabilities = capabilities.with_adapters_of(lm)
     trainable_params = sum(parameter.numel() for parameter in lm.parameters() if parameter.requires_grad)
-    shape = _read_shape(lm, config, capabilities)
+    if vision:
+        vision = _with_trained_parts(vision, lm, config)
+        notes.append(_describe_vision(config))
+    shape = replace(_read_shape(lm, config, capabilities), vision=vision)
     params_in_layers = shape.num_params - shape.outer_params
     if config.quant_bits and shape.linear_params < params_in_layers / 2:
         raise InputError(
@@ -66,6 +82,7 @@ def check_model(config: Config, model_config: Any, max_length: int, special_ids:
         trainable_params=trainable_params,
         max_length=max_length,
         notes=tuple(notes),
+        processor=processor,
     )
 
 
@@ -95,6 +112,37 @@ def _not_a_language_model(config: Config, model_config: Any, reason: str) -> Inp
         f"{config.model} ({model_config.model_type}) is not a causal language model that rayft can train: {reason}. "
         "Give a model that continues a text."
     )
+
+
+def _check_vision_side(config: Config, lm: Any) -> None:
+    if config.use_images and not vision_roles(lm):
+        raise InputError(f"{config.model} has no vision tower that rayft can use. Give --use_images false.")
+    if config.trains_vision and not config.use_images:
+        raise InputError(
+            "train_projector and train_vision_tower need rows with images, and a model that takes them. "
+            "Leave them out, or see `rayft inspect`."
+        )
+
+
+def _with_trained_parts(vision: VisionShape, lm: Any, config: Config) -> VisionShape:
+    roles = vision_roles(lm)
+    trained = {role_of(name, roles) for name, parameter in lm.named_parameters() if parameter.requires_grad}
+    for role in sorted(trained_roles(config) - trained):
+        flag = "train_vision_tower" if role == "tower" else "train_projector"
+        raise InputError(f"{config.adapter or config.model} has nothing to train in a {role}. Leave --{flag} out.")
+    frozen = [parameter for parameter in lm.parameters() if not parameter.requires_grad]
+    return replace(
+        vision,
+        width=tower_width(lm.config),
+        trains_tower=config.train_vision_tower,
+        trains_projector=config.train_projector,
+        frozen_params=sum(parameter.numel() for parameter in frozen) if config.train_type == "full" else 0,
+    )
+
+
+def _describe_vision(config: Config) -> str:
+    tower, projector = ("trained" if flag else "frozen" for flag in (config.train_vision_tower, config.train_projector))
+    return f"Images: the vision tower is {tower}, and the projector is {projector}."
 
 
 def _check_router_loss(config: Config, model_config: Any, capabilities: ModelCapabilities) -> None:
@@ -139,7 +187,7 @@ def _read_shape(lm: Any, config: Config, capabilities: ModelCapabilities) -> Mod
         has_dropout=capabilities.has_dropout and not config.traits.is_preference,
         reentrant=capabilities.separable
         and has_only_linear_adapters(lm)
-        and not (config.trust_remote_code or config.router_aux_loss_coef),
+        and not (config.trust_remote_code or config.router_aux_loss_coef or config.trains_vision),
         can_recompute_some=can_recompute_some(lm),
         # Last, because measuring changes the model.
         footprints=measure_footprints(lm, eager),

@@ -23,6 +23,8 @@ class PackedInputs(NamedTuple):
     # For each token of each sequence, if this rank computes it: its index in the row, and its sequence.
     token_indices: np.ndarray
     token_sequences: np.ndarray
+    # For each sequence: where the tokens that it adds end in the row.
+    ends: np.ndarray
     # Under sequence parallelism, which of the micro-batch's labels are this rank's.
     own_labels: np.ndarray | None = None
 
@@ -39,6 +41,7 @@ class PackedInputs(NamedTuple):
             targets=batch.input_ids[labels],
             token_indices=np.arange(len(batch.input_ids)),
             token_sequences=np.repeat(np.arange(len(batch.lengths)), batch.lengths),
+            ends=np.cumsum(batch.lengths),
         )
         return inputs._without_repeats(batch.shared) if any(batch.shared) else inputs
 
@@ -75,6 +78,7 @@ class PackedInputs(NamedTuple):
             targets=self.targets,
             token_indices=token_indices,
             token_sequences=self.token_sequences,
+            ends=self.ends - np.cumsum(shared),
         )
 
     def sliced(self, sp_rank: int, sp_size: int) -> PackedInputs:
@@ -96,5 +100,6 @@ class PackedInputs(NamedTuple):
             targets=self.targets[is_own_label],
             token_indices=self.token_indices[is_own_token] - start,
             token_sequences=self.token_sequences[is_own_token],
+            ends=(self.ends - start).clip(0, size),
             own_labels=np.flatnonzero(is_own_label),
         )

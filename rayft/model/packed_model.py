@@ -7,21 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GradientCheckpointingLayer
 
 from rayft.data.examples import Example, MicroBatch
-from rayft.model.architecture import layer_config, output_layer_of, text_decoder
+from rayft.data.images.pixels import PixelSupply
+from rayft.model.architecture import layer_config, output_layer_of, repeated_layers, text_decoder
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.cpu_products import use_onednn_if_faster
 from rayft.model.cross_entropy import LossHead
 from rayft.model.experts import Routing, experts_per_token
 from rayft.model.gather import gather_rows
+from rayft.model.image_features import ImageEncoder
+from rayft.model.image_inputs import RowImages, decoder_inputs
 from rayft.model.kernels import VarlenMetadata, to_device
 from rayft.model.logits import logit_scale, logit_softcap
 from rayft.model.mixers import Mixers
@@ -29,6 +31,7 @@ from rayft.model.noise import EmbeddingNoise
 from rayft.model.outputs import Outputs, PackedOutputs
 from rayft.model.packed_inputs import PackedInputs
 from rayft.model.sequence_parallel import SequenceParallelGroup
+from rayft.model.vision import use_stock_attention_in_towers
 
 
 class PackedModel(nn.Module):
@@ -42,6 +45,8 @@ class PackedModel(nn.Module):
         kernel: str | None = None,
         sp_group: SequenceParallelGroup | None = None,
         reports_routing: bool = False,
+        pixels: PixelSupply | None = None,
+        joins_images_on_cpu: bool = False,
     ) -> None:
         super().__init__()
         self.lm = lm
@@ -56,6 +61,13 @@ class PackedModel(nn.Module):
         self._in_eval_mode: list[nn.Module] = []
         # Not the module itself, which would become a second child with the same weights.
         self._call_decoder = text_decoder(lm).__call__
+        self.images = None
+        if pixels:
+            # On a CPU it gains no time, and the rounding would depend on which images are in the cache.
+            joins_images = capabilities.joins_images and (device.type != "cpu" or joins_images_on_cpu)
+            self.images = ImageEncoder(lm, pixels, device, joins_images)
+            if not capabilities.padding_free:
+                self._call_decoder = self.images.merger.__call__
         self.mixers = Mixers(lm, capabilities.mixers)
         self.router_top_k = experts_per_token(layer_config(lm.config)) if reports_routing else 0
         self.logit_scale = logit_scale(lm.config.get_text_config()) ** capabilities.logit_scale_power
@@ -71,6 +83,9 @@ class PackedModel(nn.Module):
         super().train(mode)
         for module in self._in_eval_mode:
             module.training = False
+        for tower in self.images.modules if self.images else ():
+            # A frozen one gives an image the same features every time.
+            tower.train(mode and any(parameter.requires_grad for parameter in tower.parameters()))
         return self
 
     def choose_cpu_products(self) -> None:
@@ -86,7 +101,7 @@ class PackedModel(nn.Module):
         with self.autocasting():
             if batch is None:
                 return function()
-            with self._noisy_embeddings(batch):
+            with self._noisy_embeddings(batch), self._gradients_for_vision():
                 return function(self.outputs(batch), batch)
 
     def autocasting(self) -> AbstractContextManager[Any]:
@@ -97,13 +112,24 @@ class PackedModel(nn.Module):
             return nullcontext()
         return self.noise.added_to(self.lm.get_input_embeddings(), batch, self.sp_group.rank if self.sp_group else 0)
 
+    def _gradients_for_vision(self) -> AbstractContextManager[Any]:
+        """Adds a zero to the embeddings, which gives each trained weight a gradient also where there is no image.
+
+        Made before all else, it comes last in the backward pass. So all ranks reduce the same gradients, in one order.
+        """
+        if not self.images or self.images.is_frozen or not torch.is_grad_enabled():
+            return nullcontext()
+        trained = [parameter for parameter in self.images.parameters() if parameter.requires_grad]
+        zero = torch.cat([parameter.flatten()[:0].float() for parameter in trained]).sum()
+        return self.lm.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output + zero)
+
     def outputs(self, batch: MicroBatch) -> Outputs:
         inputs = PackedInputs.of(batch)
         if self.sp_group:
             inputs = inputs.sliced(self.sp_group.rank, self.sp_group.size)
         routing = None
         if self.capabilities.padding_free or len(batch.lengths) == 1:
-            result, at_labels = self._run_row(inputs)
+            result, at_labels = self._run_row(inputs, batch)
             routing = self._routing(result, inputs) if self.router_top_k else None
         else:
             at_labels = self._run_each_sequence(batch)
@@ -117,7 +143,7 @@ class PackedModel(nn.Module):
             routing=routing,
         )
 
-    def _run_row(self, inputs: PackedInputs) -> tuple[Any, Tensor]:
+    def _run_row(self, inputs: PackedInputs, batch: MicroBatch) -> tuple[Any, Tensor]:
         arguments: dict[str, Any] = {"input_ids": self._tensor(inputs.input_ids)[None], "use_cache": False}
         if self.capabilities.padding_free:
             arguments["position_ids"] = self._tensor(inputs.position_ids)[None]
@@ -125,17 +151,39 @@ class PackedModel(nn.Module):
             self.mixers.set_lengths(inputs.query_lengths, self.device)
         if self.router_top_k:
             arguments["output_router_logits"] = True
+        parts: list[RowImages] = []
+        if self.images and self.capabilities.padding_free:
+            parts = self._row_images(self.images, inputs, batch)
+        elif self.images and batch.images[0]:
+            arguments |= self.images.stock_inputs(batch.sequences()[0])
         # Indices come from the host: with a boolean mask, the host would wait for the device.
-        return self._run(arguments, self._tensor(inputs.predictor_indices))
+        indices_L = self._tensor(inputs.predictor_indices)
+        return self._run(arguments, indices_L, self._image_inputs(inputs.input_ids, inputs.position_ids, parts))
+
+    @staticmethod
+    def _row_images(encoder: ImageEncoder, inputs: PackedInputs, batch: MicroBatch) -> list[RowImages]:
+        bounds = pairwise([0, *inputs.ends.tolist()])
+        places = zip(batch.images, bounds, strict=True)
+        present = [(images, slice(start, stop)) for images, (start, stop) in places if images and start < stop]
+        features = encoder.encode(images for images, _ in present)
+        return [RowImages(images, features[images.key], tokens) for images, tokens in present]
+
+    def _image_inputs(self, input_ids: np.ndarray, offsets: np.ndarray, parts: list[RowImages]) -> dict[str, Any]:
+        return decoder_inputs(self.lm.get_input_embeddings(), input_ids, offsets, parts, self.device) if parts else {}
 
     def _run_each_sequence(self, batch: MicroBatch) -> Tensor:
         """In one row, stock attention would let the sides of a pair see each other."""
         assert len(batch.example_sizes) <= 1, "sharded ranks must make the same number of passes"
         alone = [MicroBatch.pack([Example(sequence)]) for sequence in batch.sequences()]
-        return torch.cat([self._run_row(PackedInputs.of(one))[1] for one in alone])
+        return torch.cat([self._run_row(PackedInputs.of(one), one)[1] for one in alone])
 
     def next_token_logits(
-        self, input_ids: list[int], position_ids: list[int], indices: list[int], attend: Callable[..., Tensor]
+        self,
+        input_ids: list[int],
+        position_ids: list[int],
+        indices: list[int],
+        attend: Callable[..., Tensor],
+        images: list[RowImages],
     ) -> Tensor:
         """In fp32, after the tokens at `indices` of a packed row. `attend` takes the place of attention."""
         arguments = {
@@ -144,25 +192,35 @@ class PackedModel(nn.Module):
             "varlen": VarlenMetadata([len(input_ids)], self.device, attend_with_cache=attend),
             "use_cache": False,
         }
-        _, states = self._run(arguments, self._tensor(np.array(indices)))
+        image_inputs = self._image_inputs(np.array(input_ids), np.array(position_ids), images)
+        _, states = self._run(arguments, self._tensor(np.array(indices)), image_inputs)
         return self.head(states, None) if self.head else states.float()
 
     @contextmanager
     def as_stock_model(self, attention: str) -> Iterator[Any]:
         """The language model, with one of transformers' own kinds of attention, and without packing."""
         self.mixers.set_lengths([], self.device)
-        self.lm.set_attn_implementation(attention)
+        self._set_attention(attention)
         try:
             yield self.lm
         finally:
-            self.lm.set_attn_implementation(self.capabilities.attention)
+            self._set_attention(self.capabilities.attention)
 
-    def _run(self, arguments: dict[str, Any], indices_L: Tensor) -> tuple[Any, Tensor]:
+    def _set_attention(self, attention: str) -> None:
+        self.lm.set_attn_implementation(attention)
+        if self.images:
+            use_stock_attention_in_towers(self.lm)
+
+    def _run(self, arguments: dict[str, Any], indices_L: Tensor, image_inputs: dict[str, Any]) -> tuple[Any, Tensor]:
         """The model's result, and at these tokens the input of `head`, or the logits if there is no head."""
+        if image_inputs:
+            # The embeddings take their place, and a model may have none for an image's token.
+            arguments = arguments | {"input_ids": None if self.head else torch.zeros_like(arguments["input_ids"])}
         if not self.head:
-            result = self.lm(**arguments)
+            with self.images.giving_decoder(image_inputs) if self.images and image_inputs else nullcontext():
+                result = self.lm(**arguments)
             return result, result.logits[0, indices_L]
-        result = self._call_decoder(**arguments)
+        result = self._call_decoder(**arguments | image_inputs)
         hidden_LE = gather_rows(result[0][0], indices_L)
         return result, hidden_LE if self.logit_scale == 1 else hidden_LE * self.logit_scale
 
@@ -190,12 +248,4 @@ class PackedModel(nn.Module):
 
 def decoder_layers(lm: Any) -> list[Any]:
     """The repeated blocks, which are sharded one by one."""
-    lists = [module for module in text_decoder(lm).modules() if isinstance(module, nn.ModuleList)]
-    class_names = {*(lm._no_split_modules or ()), GradientCheckpointingLayer.__name__}
-    layers: list[Any] = []
-    for layer in chain.from_iterable(lists):
-        # FSDP gives a layer a subclass of its own, so its base classes count too.
-        is_layer = any(kind.__name__ in class_names for kind in type(layer).__mro__)
-        if is_layer and not (layers and layer in layers[-1].modules()):
-            layers.append(layer)
-    return layers
+    return repeated_layers(lm, text_decoder(lm))

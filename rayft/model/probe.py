@@ -112,7 +112,7 @@ def _choose_attention(
         packed = _with_mixers(lm, sequences, packed)
         problem = known_problem or _mismatch(lm, sequences, stock_losses, packed)
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
-        problem = _as_reason(error)
+        problem = as_reason(error)
     if not problem:
         return packed
     note = f"one example per forward pass, with stock attention: {problem}"
@@ -209,11 +209,11 @@ def _mismatch(
                 if not _is_close(loss, stock_losses[index][position - 1]):
                     return "the result would differ from the stock model's"
     except Exception as error:  # Whatever goes wrong on the fast path, the stock one remains.
-        return _as_reason(error)
+        return as_reason(error)
     return None
 
 
-def _as_reason(error: Exception) -> str:
+def as_reason(error: Exception) -> str:
     """rayft's own refusals are plain sentences already."""
     return first_line(error) if isinstance(error, NotImplementedError) else f"its code fails ({first_line(error)})"
 

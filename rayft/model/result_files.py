@@ -170,6 +170,20 @@ def _write_template_in_tokenizer_config(folder: Path, template: ChatTemplate) ->
     update_json(folder / _TOKENIZER_CONFIG, {"chat_template": stored})
 
 
+def update_processor(folder: Path, settings: dict[str, Any]) -> None:
+    """The image processor's settings are in the processor's file, or in an older one of their own."""
+    if not settings:
+        return
+    path = folder / "processor_config.json"
+    stored = read_json(path)
+    changes = {name: value for name, value in settings.items() if name in stored}
+    if isinstance(stored.get("image_processor"), dict):
+        changes["image_processor"] = stored["image_processor"] | settings
+    update_json(path, changes)
+    if (folder / "preprocessor_config.json").exists():
+        update_json(folder / "preprocessor_config.json", settings)
+
+
 def complete_tokenizer(folder: Path, tokenizer: Any) -> None:
     """Makes sure that `tokenizer` loads from the folder."""
     if not any((folder / name).exists() for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()]):

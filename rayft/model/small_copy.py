@@ -62,7 +62,7 @@ def small_copy(config: Any, trust_remote_code: bool) -> Any:
     lm.init_weights()
     for module in text_side:
         for parameter in module.parameters(recurse=False):
-            _randomize(parameter.detach())
+            randomize(parameter.detach())
     for module in text_side:
         soften_attention(module)
     # A model may read its device from a tower.
@@ -86,7 +86,7 @@ def _fill_with_placeholders(tower: nn.Module) -> None:
             setattr(module, name, nn.Parameter(zeros, False) if isinstance(tensor, nn.Parameter) else zeros)
 
 
-def _randomize(weight: torch.Tensor) -> None:
+def randomize(weight: torch.Tensor) -> None:
     """With the usual small or zero weights, a layer adds little, and would hide a wrong position or mask."""
     if not weight.is_floating_point():
         return

@@ -2,7 +2,7 @@
 
 all-linear means every linear layer of the text decoder, and the matrices of its experts. It leaves out routers, the
 output layer, the layers of a Mamba block that its kernels read directly, and layers whose adapter could not be merged
-or loaded.
+or loaded. A vision part that is trained gets adapters on all of its linear layers, whatever the names are.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from rayft.errors import InputError
 from rayft.model.architecture import output_layer_of, shared_weights, unused_towers
 from rayft.model.experts import router_paths, stacked_expert_weights
 from rayft.model.renaming import lost_on_loading, parent_path
+from rayft.model.vision import frozen_towers, role_of, trained_roles, vision_roles
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -90,6 +91,7 @@ def choose_targets(lm: Any, config: Config) -> Targets:
         if not set(parts.linear) <= set(modules):
             left_out.append("layers that share their weights")
 
+    modules += _vision_layers(lm, config)
     saved = saved_paths(lm, config)
     modules = [path for path in modules if not _is_within(path, saved)]
     parameters = [path for path in parameters if not _is_within(path, saved)]
@@ -119,7 +121,9 @@ def choose_targets(lm: Any, config: Config) -> Targets:
         left_out.append("the layers that Mamba's kernels read directly")
 
     # PEFT takes a bare name such as down_proj to mean the experts too, so there each name comes with its parent's.
-    module_names = _endings(modules, list(parts.modules), at_least=2 if parts.stacked else 1)
+    frozen = frozen_towers(lm, config)
+    candidates = [path for path, _ in lm.named_modules() if not _is_within(path, frozen)]
+    module_names = _endings(modules, candidates, at_least=2 if parts.stacked else 1)
     all_parameters = [name for name, _ in lm.named_parameters()]
     parameter_names = _endings(parameters, all_parameters, at_least=2)
     shown = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in module_names + parameter_names)
@@ -157,7 +161,22 @@ def _matching(parts: _Parts, pattern: str, config: Config) -> list[str]:
     return paths
 
 
+def _vision_layers(lm: Any, config: Config) -> list[str]:
+    """The linear layers of the parts that train_projector and train_vision_tower add."""
+    trained = trained_roles(config)
+    roles = vision_roles(lm) if trained else {}
+    return [path for path, module in lm.named_modules() if role_of(path, roles) in trained and _is_plain_linear(module)]
+
+
 def saved_paths(lm: Any, config: Config) -> list[str]:
+    """Those of the modules that are trained in full beside an adapter."""
+    roles = vision_roles(lm) if config.train_projector else {}
+    projector = [path for path, role in roles.items() if role == "projector"]
+    has_layers = any(_is_within(path, projector) for path in _vision_layers(lm, config))
+    return _named_to_save(lm, config) + ([] if has_layers else projector)
+
+
+def _named_to_save(lm: Any, config: Config) -> list[str]:
     """Those of the modules that modules_to_save names. As in PEFT, a name fits any path that ends with it."""
     if not config.modules_to_save:
         return []

@@ -70,4 +70,6 @@ class Candidate:
         return FP32 if self.autocasts_weights else self.itemsize
 
     def trainable_params(self, shape: ModelShape) -> int:
-        return shape.num_params if self.full_finetuning else shape.adapter_params
+        if not self.full_finetuning:
+            return shape.adapter_params
+        return shape.num_params - (shape.vision.frozen_params if shape.vision else 0)

@@ -160,6 +160,7 @@ def _workload(config: Config, steps: StepSettings, data: DataSize | None, share_
         examples=steps.global_batch_size * examples_per_pack,
         mean_length=mean_length,
         shared_length=data.shared_part * mean_length if share_prefixes else 0,
+        image_part=data.image_part,
     )
 
 

@@ -50,11 +50,13 @@ def estimate(shape: ModelShape, candidate: Candidate) -> dict[str, int]:
     # A layer that is recomputed saves only its input.
     layer_inputs = (local.recomputed_layers + 2) * hidden_states
     activations = layer_inputs + sum(saved[local.recomputed_layers :])
-    parts["activations"] = activations
+    # A worker encodes the whole of an image, also where sequence parallelism gives it only some of its tokens.
+    parts["activations"] = activations + (shape.vision.activations(candidate) if shape.vision else 0)
     # These follow one another, so the largest counts. The last two come when there are no activations.
     parts["working"] = max(
         _last_all_gather_peak(shape, local, saved),
         _loss_peak(shape, local),
+        shape.vision.peak(candidate) - activations if shape.vision else 0,
         _other_model_peak(shape, local, activations),
         backward_peak(shape, local, saved),
         _outer_weights_peak(shape, local) + 2 * hidden_states - activations,
@@ -132,6 +134,8 @@ def _other_model_peak(shape: ModelShape, candidate: Candidate, activations: floa
     if not other:
         return 0
     one_layer = max(layer_activations(other, replace(candidate, full_finetuning=False)))
+    if other.vision:
+        one_layer = max(one_layer, other.vision.peak(candidate))
     if candidate.strategy in SHARDS_WEIGHTS:
         one_layer += 3 * other.layer_params * candidate.itemsize
     logits = _loss_peak(other, replace(candidate, full_finetuning=False, compiled=False))
@@ -173,7 +177,9 @@ def _buffers(shape: ModelShape, candidate: Candidate) -> float:
     if candidate.strategy == "fsdp":
         buffers += (shape.outer_params + shape.layer_params) * itemsize
     elif candidate.strategy == "zero3":
-        buffers += (shape.largest_params + gathered_ahead(shape.num_params)) * itemsize
+        # With images, the tower and the embeddings stay gathered.
+        gathered = shape.outer_params if shape.vision else shape.largest_params
+        buffers += (gathered + gathered_ahead(shape.num_params)) * itemsize
     elif candidate.autocasts_weights:
         buffers += HALF * shape.linear_params
     if candidate.half_precision and not candidate.full_finetuning:

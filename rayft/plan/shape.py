@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from rayft.plan.vision import VisionShape
+
 
 @dataclass(frozen=True)
 class ActivationSize:
@@ -72,6 +74,8 @@ class ModelShape:
     can_recompute_some: bool = True
     # One for each layer. There are none if the model's code cannot run without weights.
     footprints: tuple[Footprint, ...] = ()
+    # None for a run without images.
+    vision: VisionShape | None = None
     # A teacher, or a reference that has weights of its own.
     other: ModelShape | None = None
 

@@ -52,6 +52,8 @@ class Workload:
     mean_length: float
     # The first tokens that an example has in common with another.
     shared_length: float = 0
+    # The part of the tokens that are images'.
+    image_part: float = 0
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,10 @@ def step_time(shape: ModelShape, candidate: Candidate, hardware: Hardware, workl
 
     computation = _micro_batch_seconds(shape, candidate, rates, tokens, mean_keys)
     computation *= 1 + _other_passes(shape, candidate)
+    if shape.vision:
+        # As if no image came twice.
+        tower_flops = tokens * workload.image_part * shape.vision.flops_per_token(candidate)
+        computation += tower_flops / (rates.flops * _MATMUL_EFFICIENCY)
     per_micro_batch, per_step = _transfer_seconds(shape, candidate, rates, hardware.per_node)
     if candidate.strategy == "fsdp":
         per_micro_batch = _not_hidden(per_micro_batch, behind=computation)

@@ -46,7 +46,7 @@ def _front_matter(record: dict[str, Any], is_adapter: bool) -> str:
     """The metadata that the Hugging Face hub reads."""
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if record["settings"].get("use_images") else "text-generation",
         "tags": ["rayft", record["settings"].get("objective", "sft")],
     }
     if record["base_is_on_the_hub"]:
@@ -71,10 +71,21 @@ def _introduction(record: dict[str, Any], is_adapter: bool, loader: str) -> str:
     )
     if record.get("chat_template_kwargs"):
         text += " Give the variables below to `apply_chat_template`, or to a server as `chat_template_kwargs`."
+    if record["settings"].get("use_images"):
+        text += f"\n\n{_describe_images(record['settings'])}"
     if is_adapter and record["settings"].get("train_special_tokens"):
         text += f"\n\n{MERGE_FOR_VLLM}"
     if is_adapter and record["settings"].get("rope_scaling"):
         text += f"\n\n{MERGE_FOR_ROPE}"
+    return text
+
+
+def _describe_images(settings: dict[str, Any]) -> str:
+    text = "It was trained on images, which were turned upright and put on white. Use the processor in this folder."
+    if settings.get("processor_kwargs"):
+        text += " Its files have the `processor_kwargs` below. Gemma's processors also need them in each call."
+    if settings.get("max_pixels"):
+        text += " Unless the processor has `max_pixels` itself, as Qwen's has, first scale images down to that."
     return text
 
 

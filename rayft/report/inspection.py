@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from itertools import groupby
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from rich.text import Text
 
-from rayft.data.examples import TOO_LONG, Row, Sequence
+from rayft.data.examples import TOO_LONG, ImageFile, Row, Sequence
 from rayft.data.lines import LineNumbers
 from rayft.errors import printable
 from rayft.report.console import plain_console
@@ -25,7 +26,7 @@ def show_inspection(
     stream: IO[str], report: dict[str, Any], rows: list[Row], tokenizer: Any, is_preference: bool
 ) -> None:
     out = plain_console(stream)
-    lines = [*_summary(report), "", *_length_histogram(report)]
+    lines = [*summary(report), "", *_length_histogram(report)]
     out.print(printable("\n".join(lines)))
 
     coloured = out.color_system is not None and not out.no_color
@@ -42,7 +43,7 @@ def show_inspection(
         out.print(printable(f"warning: {warning}"), style="yellow")
 
 
-def _summary(report: dict[str, Any]) -> list[str]:
+def summary(report: dict[str, Any]) -> list[str]:
     formats = "; ".join(f"{name}: {count:,}" for name, count in report["formats"].items())
     lines = [f"Format      {formats or 'none'}"]
     lines += _row_counts("Rows", report)
@@ -52,6 +53,9 @@ def _summary(report: dict[str, Any]) -> list[str]:
     if tokens:
         learned = f"{report['label_tokens']:,} of them learned ({report['label_tokens'] / tokens:.0%})"
         lines.append(f"Tokens      {tokens:,} in {report['examples']:,} examples, {learned}")
+    if report["images"]:
+        each = report["image_tokens"] / report["images"]
+        lines.append(f"Images      {report['images']:,} in those examples, of {each:,.0f} tokens on average")
     return lines
 
 
@@ -92,18 +96,39 @@ def _length_histogram(report: dict[str, Any]) -> list[str]:
     return lines
 
 
+class Run(NamedTuple):
+    """Tokens that are all learned, or all not learned, or those of one image."""
+
+    text: str
+    is_learned: bool = False
+    image: ImageFile | None = None
+
+
+def runs_of(sequence: Sequence, tokenizer: Any) -> Iterator[Run]:
+    # For each token: 0, 1 if it is learned, or 2 + the number of its image.
+    kinds = (sequence.loss_mask != 0).astype(int)
+    for number, span in enumerate(sequence.images.spans if sequence.images else ()):
+        kinds[span.start : span.stop] = 2 + number
+    tokens = zip(sequence.input_ids.tolist(), kinds.tolist(), strict=True)
+    for number, (kind, run) in enumerate(groupby(tokens, key=lambda token: token[1])):
+        if number == _SHOWN_RUNS:
+            yield Run(" ... (the rest is not shown)")
+            return
+        input_ids = [token_id for token_id, _ in run]
+        if sequence.images and kind >= 2:
+            file = sequence.images.files[kind - 2]
+            width, height = file.size
+            yield Run(printable(f"({file.name}, {width} x {height}, {len(input_ids):,} tokens)"), image=file)
+        else:
+            text = tokenizer.decode(input_ids, clean_up_tokenization_spaces=False)
+            yield Run(_shortened(printable(text)), is_learned=bool(kind))
+
+
 def _with_labels_marked(sequence: Sequence, tokenizer: Any, coloured: bool) -> Text:
     text = Text()
-    tokens = zip(sequence.input_ids.tolist(), (sequence.loss_mask != 0).tolist(), strict=True)
-    for number, (is_learned, run) in enumerate(groupby(tokens, key=lambda token: token[1])):
-        if number == _SHOWN_RUNS:
-            text.append(" ... (the rest is not shown)", style="italic")
-            break
-        input_ids = [token_id for token_id, _ in run]
-        part = _shortened(printable(tokenizer.decode(input_ids, clean_up_tokenization_spaces=False)))
-        if is_learned and not coloured:
-            part = f"[[{part}]]"
-        text.append(part, style="green" if is_learned else "dim")
+    for run in runs_of(sequence, tokenizer):
+        part = f"[[{run.text}]]" if run.is_learned and not coloured else run.text
+        text.append(part, style="green" if run.is_learned else "cyan" if run.image else "dim")
     return text
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 
 from rayft import storage
+from rayft.data.images.decoding import THUMBNAIL_BEGINNING
 from rayft.errors import printable
 from rayft.ownership import is_report, refuse_others_files
 from rayft.report.diagnostics import all_problems
@@ -27,6 +28,8 @@ class _Answers:
 
     headings: list[str]
     rows: list[list[str]]
+    # For each row, as data URLs.
+    thumbnails: list[list[str]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +108,11 @@ def _answers(run: History) -> _Answers | None:
         for index, question in enumerate(questions(lines[-1]))
     ]
     models = [f"Tuned (step {line['step']:,})" if line["step"] else "Base (step 0)" for line in lines]
-    return _Answers(headings=["Last message", "Reference", *models], rows=rows)
+    thumbnails = [
+        [url for url in sample.get("thumbnails", ()) if url.startswith(THUMBNAIL_BEGINNING)]
+        for sample in lines[-1]["eval_samples"]
+    ]
+    return _Answers(headings=["Last message", "Reference", *models], rows=rows, thumbnails=thumbnails)
 
 
 def _summary(run: History) -> dict[str, str | None]:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import TextStreamer
 
 from rayft.checkpoint.locate import find_trained
 from rayft.config.template_kwargs import ENABLE_THINKING
+from rayft.data.chat import Marked
 from rayft.data.chat.replies import ReplyParser
-from rayft.data.examples import BadRow
+from rayft.data.examples import BadRow, Sequence
+from rayft.data.images.placing import ImagePlacer
+from rayft.data.images.references import images_of
+from rayft.data.images.setup import image_rules, spec_with_processor
 from rayft.data.messages import Conversation
+from rayft.data.tokenization import TokenizerSpec
 from rayft.data.tokenizer_loading import load_tokenizer, make_tokenizer_spec
 from rayft.data.tools import tool_calls, tool_schemas
 from rayft.errors import InputError
+from rayft.model.image_features import on_device, tower_dtype
+from rayft.model.vision import vision_modules
 
 _DEFAULT_MAX_NEW_TOKENS = 512
 
@@ -51,6 +60,8 @@ def _explaining_refusals() -> Iterator[None]:
     try:
         yield
     except BadRow as error:
+        if "image" in error.reason:
+            raise InputError(f"{error.reason.capitalize()}: {error.detail}.") from None
         raise InputError(f"The chat template refuses this chat: {error.detail}") from None
 
 
@@ -69,6 +80,7 @@ class Chat:
         temperature: float | None = None,
         base_model: str | None = None,
         trust_remote_code: bool = False,
+        fetch_image_urls: bool = False,
     ) -> None:
         trained = find_trained(source, base_model, trust_remote_code)
         self._tokenizer = load_tokenizer(trained.config, trained.chat_template, trained.tokenizer_folder)[0]
@@ -91,25 +103,58 @@ class Chat:
             self._chat.say("system", system)
 
         # The record also has the variables that came from the rows.
-        trained_kwargs = trained.config.template_kwargs | trained.record.get("chat_template_kwargs", {})
-        spec = make_tokenizer_spec(self._tokenizer, self._model.config, datetime.now())
-        with _explaining_refusals():
-            self._template = spec.chat_template(self._tokenizer.get_added_vocab(), trained_kwargs)
+        self._trained_kwargs = trained.config.template_kwargs | trained.record.get("chat_template_kwargs", {})
+        self._config = trained.config.replace(image_folder=os.getcwd(), fetch_image_urls=fetch_image_urls)
+        self._images: ImagePlacer | None = None
+        if self._config.use_images:
+            self._load_processor()
+        else:
+            self._use_template(make_tokenizer_spec(self._tokenizer, self._model.config, datetime.now()))
         if self._chat.tools and not self._template.shows_tools:
             raise InputError("The chat template never shows tools to the model. Describe them in --system instead.")
-        self._parser = ReplyParser(self._template)
         for name in chat_template_kwargs or ():
             if not self._template.reads(name):
                 raise InputError(f"The chat template does not read {name}. Check its spelling, or remove it.")
+
+    def _use_template(self, spec: TokenizerSpec) -> None:
+        with _explaining_refusals():
+            self._template = spec.chat_template(self._tokenizer.get_added_vocab(), self._trained_kwargs)
+        self._parser = ReplyParser(self._template)
+
+    def _load_processor(self) -> None:
+        with _explaining_refusals():
+            spec = spec_with_processor(self._config, self._model.config, self._tokenizer)
+        assert spec.processor
+        self._images = ImagePlacer(spec.processor, image_rules(self._config))
+        self._use_template(spec)
 
     @property
     def awaited_results(self) -> int:
         """The number of tool calls that the last answer has made."""
         return len(self._chat.messages[-1].get("tool_calls", ())) if self._chat.messages else 0
 
-    def ask(self, question: str, on_text: Callable[[str], None] = lambda _: None) -> Answer:
-        """`on_text` gets each piece of the answer as soon as it is generated."""
-        self._chat.say("user", question)
+    def ask(
+        self,
+        question: str,
+        on_text: Callable[[str], None] = lambda _: None,
+        *,
+        images: Iterable[str | os.PathLike[str] | bytes] = (),
+    ) -> Answer:
+        """`on_text` gets each piece of the answer as soon as it is generated.
+
+        `images` are files, or their content. They stand where the question has `<image>`, or else before it.
+        """
+        references = [image if isinstance(image, bytes) else os.path.expanduser(image) for image in images]
+        if references and not self._images:
+            self._load_processor()
+        # Checked first, so that the chat can go on after a mistake.
+        turn = Conversation()
+        with _explaining_refusals():
+            turn.extend([{"role": "user", "content": question, "images": references}], "the question")
+            if self._images:
+                self._images.check_messages(turn.messages)
+                self._images.open(images_of(turn.messages), data_file="")
+        self._chat.messages += turn.messages
         return self._answer(on_text)
 
     def give_results(self, results: list[str], on_text: Callable[[str], None] = lambda _: None) -> Answer:
@@ -123,12 +168,11 @@ class Chat:
     def _answer(self, on_text: Callable[[str], None]) -> Answer:
         with _explaining_refusals():
             prompt = self._template.prompt(self._chat, len(self._chat.messages))
-        inputs = self._tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
+            inputs = self._inputs(prompt)
         prompt_tokens = inputs["input_ids"].shape[1]
         limit = self._answer_limit(prompt_tokens)
 
         streamer = _Streamer(self._tokenizer, on_text)
-        inputs = inputs.to(self._device)
         output_ids = self._model.generate(**inputs, max_new_tokens=limit, streamer=streamer, **self._sampling)
         new_ids = output_ids[0, prompt_tokens:]
         written = self._template.without_stop(self._tokenizer.decode(new_ids))
@@ -144,6 +188,17 @@ class Chat:
         )
         self._remember(answer)
         return answer
+
+    def _inputs(self, prompt: str) -> dict[str, Any]:
+        count = len(images_of(self._chat.messages))
+        if not self._images or not count:
+            inputs = self._tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
+            return dict(inputs.to(self._device))
+        expanded, images = self._images.expand(Marked(prompt, []), self._chat.messages, count, data_file="")
+        input_ids = np.array(self._tokenizer.encode(expanded.text, add_special_tokens=False))
+        sequence = self._images.attach(Sequence(input_ids, np.zeros(len(input_ids), bool)), images)
+        arrays = self._images.processor.process(images.files).inputs_for(sequence)
+        return on_device(arrays, self._device, tower_dtype(vision_modules(self._model)))
 
     def _remember(self, answer: Answer) -> None:
         """By its parts, so that the template writes it as it would in training."""

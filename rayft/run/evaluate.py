@@ -75,7 +75,7 @@ def evaluate(
     if base:
         _check_same_tokens(base.config, inputs)
     rows = MetricRows(config, data, inputs.corpus, _DEFAULT_METRIC_ROWS) if config.metrics else None
-    outline = check_model(config, data.model_config, data.rules.max_length, special_ids=[])
+    outline = check_model(config, data.model_config, data.rules.max_length, special_ids=[], processor=data.processor)
     other = _other_model(given, inputs)
     outline = with_other_model(outline, other)
 
@@ -126,7 +126,9 @@ def _other_model(given: Config, inputs: TrainedInputs) -> OtherModel | None:
             raise InputError(
                 f"{other.location} has changed since the run. To use it all the same, give it as --{name}."
             )
-    outlined = outline_other_model(config, other or find_start(inputs.model), data.rules.max_length, data.tokenizer)
+    outlined = outline_other_model(
+        config, other or find_start(inputs.model), data.rules.max_length, data.tokenizer, data.processor
+    )
     if other:
         return outlined
     # The start of training had the same rows of embeddings as its end.

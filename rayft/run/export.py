@@ -95,7 +95,9 @@ def _save(trained: TrainedModel, output_dir: str, merge: bool, dtype_name: str |
         model.set_adapter(model.active_adapter)
 
     dtype = getattr(torch, dtype_name) if dtype_name else model.dtype
-    exporter = Exporter(model, dtype, must_change=False, base=fetch_base_folder(trained.config, console.warn))
+    base = fetch_base_folder(trained.config, console.warn)
+    settings = trained.config.processor_settings
+    exporter = Exporter(model, dtype, must_change=False, base=base, processor_settings=settings)
     with storage.staged_folder(output_dir) as folder:
         exporter.save(gather, folder, tokenizer, stop_ids=[])
         if trained.record:

@@ -25,6 +25,7 @@ from rayft.errors import InputError
 from rayft.ownership import begins_with, refuse_others_files
 from rayft.paths import moved_output_notice, write_path
 from rayft.report.console import Console
+from rayft.report.rows_page import PAGE_ROWS, check_page_location, write_rows_page
 from rayft.run.starting_point import settle_starting_point
 from rayft.run.tokenizing import open_tokenizers
 
@@ -49,9 +50,12 @@ class Inspection:
             raise InputError("The data has no rows.")
 
 
-def inspect_data(config: Config, console: Console, dump: str | None) -> Inspection:
+def inspect_data(config: Config, console: Console, dump: str | None, page: str | None = None) -> Inspection:
     """With `dump`, it also writes each training sequence to that file, as a line of JSON."""
     config, _ = settle_starting_point(config)
+    page = page and write_path(page)
+    if page:
+        check_page_location(page)
     data = open_data(config)
     training = Survey(hashes=array("q"))
     validation = Survey(hashes=array("q"))
@@ -68,13 +72,17 @@ def inspect_data(config: Config, console: Console, dump: str | None) -> Inspecti
             console.phase(f"tokenizing, at row {training.row_stats.rows:,}")
             if config.strict:
                 training.row_stats.check("dataset", max_ratio=1, strict=True, line_of=line_of)
-            if row.examples and len(first_rows) < _SHOWN_ROWS:
+            if row.examples and len(first_rows) < (PAGE_ROWS if page else _SHOWN_ROWS):
                 first_rows.append(row)
             if dump_file:
                 _dump_row(dump_file, row, line_of(row.origin), config.traits.is_preference)
+    report = _report(config, data, training, validation, line_of)
+    if page:
+        write_rows_page(page, report, first_rows, data.tokenizer, line_of)
+        console.say(f"The first {len(first_rows):,} rows are in {page}")
     return Inspection(
-        report=_report(config, data, training, validation, line_of),
-        first_rows=first_rows,
+        report=report,
+        first_rows=first_rows[:_SHOWN_ROWS],
         tokenizer=data.tokenizer,
         training_rows=training.row_stats,
     )
@@ -110,6 +118,8 @@ def _dump_row(file: IO[str], row: Row, line: int, is_preference: bool) -> None:
                 "input_ids": sequence.input_ids.tolist(),
                 "labels": labels_of(sequence).tolist(),
             }
+            if sequence.images:
+                values["images"] = [file.name for file in sequence.images.files]
             if is_preference:
                 values["side"] = "chosen" if example.is_good and not index else "rejected"
             if sequence.loss_mask.dtype != bool:
@@ -143,6 +153,8 @@ def _report(config: Config, data: Data, training: Survey, validation: Survey, li
         "examples": training.examples,
         "tokens": training.tokens,
         "label_tokens": training.label_tokens,
+        "images": training.images,
+        "image_tokens": training.image_tokens,
         "max_length": data.rules.max_length,
         "longest": training.longest,
         "lengths": dict(sorted(training.lengths.items())),

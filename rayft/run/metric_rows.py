@@ -6,6 +6,7 @@ from typing import Any
 
 from rayft.config import Config
 from rayft.config.metrics import BUILT_IN, metric_name
+from rayft.data.images.files import thumbnail_of
 from rayft.data.startup import Data
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
@@ -17,6 +18,7 @@ from rayft.plan.fitting import USABLE
 from rayft.trainer.job import Generation, Job
 
 _SAMPLES = 8
+_SAMPLE_IMAGES = 4
 _SAMPLE_CHARACTERS = 1000
 
 
@@ -77,18 +79,19 @@ class MetricRows:
         """The keys that metrics add to an evaluation's line."""
         scorer = Scorer(self._config.metrics)
         self.scores = []
-        samples = []
+        samples: list[dict[str, Any]] = []
         for prompt, completion in zip(self.prompts, completions, strict=True):
             reply = reply_to(prompt, completion, self._prompter)
             self.scores.append(scorer.add(prompt, reply))
             assert prompt.reference
-            samples.append(
-                {
-                    "question": _shortened(prompt.question),
-                    "reference": _shortened(prompt.reference.text),
-                    "prediction": _shortened(reply.text),
-                }
-            )
+            sample: dict[str, Any] = {
+                "question": _shortened(prompt.question),
+                "reference": _shortened(prompt.reference.text),
+                "prediction": _shortened(reply.text),
+            }
+            if prompt.images and len(samples) < _SAMPLES:
+                sample["thumbnails"] = [thumbnail_of(file) for file in prompt.images.files[-_SAMPLE_IMAGES:]]
+            samples.append(sample)
         means = scorer.means()
         return {
             **{f"eval_{name}": means[name] for name in map(metric_name, self._config.metrics)},

@@ -8,6 +8,9 @@ from typing import Any
 from rayft.checkpoint.locate import find_trained
 from rayft.checkpoint.trained import TrainedModel
 from rayft.config import Config
+from rayft.data.images.loading import give_the_same
+from rayft.data.images.processor import ProcessorSpec
+from rayft.data.images.setup import spec_with_processor
 from rayft.data.prepared import tokenizer_behaviour
 from rayft.data.startup import longest_allowed
 from rayft.data.tokenizer_loading import hub_commit, load_model_config, load_tokenizer
@@ -47,7 +50,9 @@ def _check_same_tokenizer(config: Config, other: TrainedModel, tokenizer: Any) -
         )
 
 
-def outline_other_model(config: Config, other: TrainedModel, max_length: int, tokenizer: Any) -> OtherModel:
+def outline_other_model(
+    config: Config, other: TrainedModel, max_length: int, tokenizer: Any, processor: ProcessorSpec | None
+) -> OtherModel:
     # It is outlined as the frozen base of an adapter.
     settings = other.config.model_dump(include={"model", "model_revision", "rope_scaling", "trust_remote_code"})
     frozen = Config(**settings, objective="dpo", max_length=max_length)
@@ -56,7 +61,12 @@ def outline_other_model(config: Config, other: TrainedModel, max_length: int, to
     context = longest_allowed(frozen, model_config.get_text_config(), warnings=[])
     if context < max_length:
         raise InputError(f"{name} has positions for only {context:,} tokens. Use --max_length {context}.")
-    outline = check_model(frozen, model_config, max_length, special_ids=[])
+    if processor:
+        image_settings = config.model_dump(include={"max_pixels", "processor_kwargs"})
+        own = spec_with_processor(frozen.replace(**image_settings), model_config, load_tokenizer(frozen)[0]).processor
+        if not own or not give_the_same(own, processor):
+            raise InputError(f"{name} has another image processor than {config.model}. Give one of the same family.")
+    outline = check_model(frozen, model_config, max_length, special_ids=[], processor=processor)
     if (config.sequence_parallel_size or 1) > (outline.shape.num_heads if outline.shape.separable else 1):
         raise InputError(f"{name} cannot be split over so many workers. Leave --sequence_parallel_size out.")
     return OtherModel(model=other, outline=outline, new_token_ids=tokenizer.new_token_ids if tokenizer else [])
@@ -66,4 +76,6 @@ def with_other_model(outline: ModelOutline, other: OtherModel | None) -> ModelOu
     if other is None:
         return outline
     notes = [f"{other.model.location} is off the fast path: {note}." for note in other.outline.capabilities.notes]
+    skips_layers = outline.capabilities.skips_layers or other.outline.capabilities.skips_layers
+    outline = replace(outline, capabilities=replace(outline.capabilities, skips_layers=skips_layers))
     return replace(outline, shape=outline.shape.beside(other.outline.shape), notes=(*outline.notes, *notes))

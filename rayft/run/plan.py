@@ -7,8 +7,9 @@ from dataclasses import replace
 from rayft.cluster.connection import connect, find_head
 from rayft.cluster.hardware import hardware_of
 from rayft.config import Config
+from rayft.data.images.setup import spec_with_processor
 from rayft.data.startup import SHORTEST_DEFAULT, longest_allowed, open_data
-from rayft.data.tokenizer_loading import load_model_config
+from rayft.data.tokenizer_loading import load_model_config, load_tokenizer
 from rayft.errors import InputError, first_line
 from rayft.model.outline import check_model
 from rayft.plan.accelerators import Hardware
@@ -29,6 +30,7 @@ def make_plan(config: Config) -> Plan:
     special_ids: list[int] = []
     data_size = None
     tokenizer = None
+    processor = None
 
     if config.dataset:
         try:
@@ -38,6 +40,7 @@ def make_plan(config: Config) -> Plan:
             special_ids = data.trained_token_ids(config)
             data_size = data.size()
             tokenizer = data.tokenizer
+            processor = data.processor
             remarks += data.describe_mix()
         except InputError as error:
             text = f"The plan is for a max_length of {max_length:,}, without the data: {first_line(error)}"
@@ -47,10 +50,12 @@ def make_plan(config: Config) -> Plan:
                 # Only the estimate of the time needs the data.
                 remarks.append(text)
 
-    outline = check_model(config, model_config, max_length, special_ids)
+    if data_size is None and (config.use_images or config.trains_vision):
+        processor = spec_with_processor(config, model_config, load_tokenizer(config)[0]).processor
+    outline = check_model(config, model_config, max_length, special_ids, processor)
     other = find_other_model(config, tokenizer, needs_weights=False)
     if other:
-        outline = with_other_model(outline, outline_other_model(config, other, max_length, tokenizer))
+        outline = with_other_model(outline, outline_other_model(config, other, max_length, tokenizer, processor))
     plan = preflight.plan_for(config, outline, _find_hardware(config), data_size)
     return replace(plan, reasons=plan.reasons + remarks, warnings=warnings + plan.warnings)
 

@@ -162,6 +162,7 @@ class _Launch:
         replica = ReplicaSpec(
             model=self.inputs.model,
             capabilities=outline.capabilities,
+            processor=outline.processor,
             dtype=dtype,
             quant_bits=config.quant_bits or 0,
             options=replace(generation, sampling=self.options.sampling(config.seed)),
@@ -200,7 +201,11 @@ def _fill(lines: PredictionLines, launch: _Launch, open_backend: OpenBackend) ->
     longest = min(launch.max_length + inputs.config.max_new_tokens, context or math.inf)
     # As a full model, since no adapter has to fit it.
     outline = check_model(
-        inputs.config.replace(train_type="full"), inputs.data.model_config, int(longest), special_ids=[]
+        inputs.config.replace(train_type="full"),
+        inputs.data.model_config,
+        int(longest),
+        special_ids=[],
+        processor=inputs.data.processor,
     )
     console.phase("connecting to Ray")
     with open_backend(inputs.config.address) as backend:
@@ -277,4 +282,6 @@ def _identity(inputs: TrainedInputs, options: PredictOptions) -> dict[str, Any]:
     settings = config.model_dump(include={"max_new_tokens", "quant_bits", "rope_scaling", "torch_dtype"})
     if config.truncation_strategy == "left":
         settings["max_length"] = config.max_length
+    if inputs.data.processor and config.processor_settings:
+        settings["processor"] = config.processor_settings
     return {"model": weights, **settings, **asdict(options.sampling(config.seed))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -118,7 +119,9 @@ class PredictionLines:
                 f"Line {self.written + 1:,} of {self._file.location} is for turn {stored['turn']} of its row, and "
                 f"--answer_turn {self._prompter.turns} asks for turn {prompt.turn}. {START_AGAIN}"
             )
-        if not entry or stored.get("prompt") != (prompt.text if prompt else None):
+        names = [posixpath.basename(file.name) for file in prompt.images.files] if prompt and prompt.images else []
+        has_same_images = names == list(map(posixpath.basename, stored.get("images", ())))
+        if not entry or stored.get("prompt") != (prompt.text if prompt else None) or not has_same_images:
             raise InputError(
                 f"Line {self.written + 1:,} of {self._file.location} is for another prompt, "
                 f"so the data or its settings have changed. {START_AGAIN}"
@@ -151,6 +154,8 @@ class PredictionLines:
             "tool_calls": reply.tool_calls,
             "reference_tool_calls": reference.tool_calls if reference else None,
         }
+        if prompt.images:
+            line["images"] = [file.name for file in prompt.images.files]
         if self._config.metrics:
             line["scores"] = self._scorer.add(prompt, reply, entry.line)
         self.tokens += tokens

@@ -35,5 +35,10 @@ def check_installed(config: Config) -> None:
 def plan_for(config: Config, outline: ModelOutline, hardware: Hardware, data: DataSize | None = None) -> Plan:
     has_deepspeed = find_spec("deepspeed") is not None
     plan = choose_plan(config, outline.shape, hardware, outline.max_length, has_deepspeed, data)
+    if outline.capabilities.skips_layers and plan.strategy != "ddp" and plan.num_workers > 1:
+        raise InputError(
+            f"{config.model} runs some layers only for examples with an image, so workers that share those layers "
+            "would wait for each other for ever. Use --strategy ddp."
+        )
     notes = [f"Off the fast path: {note}." for note in outline.capabilities.notes]
     return replace(plan, reasons=[*plan.reasons, *outline.notes], warnings=plan.warnings + notes)

@@ -15,11 +15,13 @@ from rayft.data.lines import LineNumbers
 from rayft.data.prepared import (
     FORMAT_VERSION,
     MANIFEST,
+    PREFERENCE_VERSION,
     REJECTED_FILE,
     ExampleWriter,
     PreparedExample,
     Stamp,
     data_file_name,
+    image_flags,
     read_manifest,
     write_manifest,
 )
@@ -62,8 +64,10 @@ def prepare_data(config: Config, console: Console) -> Prepared:
             console.warn(warning)
         stamp = Stamp.of(data.tokenizer, config.model, data.rules.max_length, config.template_kwargs)
         stamp = replace(stamp, chat_template_kwargs=json.dumps(data.template_kwargs))
-        if config.traits.is_preference:
-            stamp = replace(stamp, format_version=FORMAT_VERSION)
+        if data.processor:
+            stamp = replace(stamp, format_version=FORMAT_VERSION, image_flags=image_flags(config))
+        elif config.traits.is_preference:
+            stamp = replace(stamp, format_version=PREFERENCE_VERSION)
         # First, because it shows that the other files are rayft's, and that they are not whole.
         write_manifest(folder, stamp, complete=False)
         for split, names in earlier_files.items():
@@ -78,6 +82,8 @@ def prepare_data(config: Config, console: Console) -> Prepared:
         flags += f" --val_dataset {folder}"
     if config.traits.is_preference:
         flags += f" --objective {config.objective}"
+    if stamp.image_flags:
+        flags += f" {stamp.image_flags}"
     console.say(f"Prepared {training.tokens + validation.tokens:,} tokens. Train with {flags}")
     rows = training.row_stats + validation.row_stats
     return Prepared(

@@ -19,7 +19,7 @@ from rayft.storage.adapters import adapter_folder, is_on_the_hub
 _UNTRAINABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 _TEMPLATE_VARIABLES = ("chat_template_kwargs", "enable_thinking")
 # An adapter of rayft's has recorded these. It gets other inputs, or computes something else, without them.
-_INHERITED = ("rope_scaling", "quant_bits", "system", *_TEMPLATE_VARIABLES)
+_INHERITED = ("rope_scaling", "quant_bits", "system", "max_pixels", "processor_kwargs", *_TEMPLATE_VARIABLES)
 
 
 def settle_starting_point(config: Config) -> tuple[Config, list[str]]:

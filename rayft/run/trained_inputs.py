@@ -27,6 +27,8 @@ _PLANNED_AS = {
     "neftune_noise_alpha": 0.0,
     "optim": "adamw",
     "use_dora": False,
+    "train_projector": False,
+    "train_vision_tower": False,
     "train_special_tokens": False,
     "compile": False,
 }
@@ -64,7 +66,7 @@ def open_trained(given: Config, base_model: str | None, date: datetime | None = 
         tokenizer_folder=model.tokenizer_folder,
         use=use,
     )
-    config = config.replace(model_revision=hub_commit(config), **_PLANNED_AS)
+    config = config.replace(model_revision=hub_commit(config), use_images=data.processor is not None, **_PLANNED_AS)
     preflight.check_installed(config)
     return TrainedInputs(config=config, model=model, data=data)
 
@@ -89,6 +91,8 @@ def _inherit_settings(given: Config, model: TrainedModel) -> Config:
         # KTO's reference point, and the term of sft_weight, are taken over a step.
         inherited |= {"global_batch_size", "packing"}
     settings = trained_with.model_dump(include=inherited) | given.model_dump(exclude_unset=True)
+    if trained_with.use_images:
+        settings.setdefault("use_images", True)
     settings["adapter"] = None  # `model` has it.
     # The weights have their vocabulary.
     settings |= trained_with.model_dump(include={"new_special_tokens", "new_tokens"})

@@ -68,6 +68,7 @@ def check_inputs(config: Config, dataset: Any) -> TrainingInputs:
     data = open_data(config, date=date, dataset=dataset, commits=earlier.dataset_commits if earlier else None)
     data.check(config)
     config = config.replace(model_revision=hub_commit(config), dataset_revision=data.pinned_revisions)
+    config = config.replace(use_images=data.processor is not None)
     other = find_other_model(config, data.tokenizer)
 
     if earlier:
@@ -93,10 +94,10 @@ def outline_models(inputs: TrainingInputs) -> tuple[ModelOutline, OtherModel | N
         verify_checkpoint(config.resume_from_checkpoint)
     preflight.check_installed(config)
     data = inputs.data
-    outline = check_model(config, data.model_config, data.rules.max_length, _special_ids(inputs))
+    outline = check_model(config, data.model_config, data.rules.max_length, _special_ids(inputs), data.processor)
     other = None
     if inputs.other:
-        other = outline_other_model(config, inputs.other, data.rules.max_length, data.tokenizer)
+        other = outline_other_model(config, inputs.other, data.rules.max_length, data.tokenizer, data.processor)
     return with_other_model(outline, other), other
 
 

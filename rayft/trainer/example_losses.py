@@ -7,7 +7,7 @@ from hashlib import blake2b
 import numpy as np
 from torch import Tensor
 
-from rayft.data.examples import MicroBatch
+from rayft.data.examples import MicroBatch, image_key
 from rayft.engine.collectives import from_all_ranks
 from rayft.events import ExampleLosses
 from rayft.model.outputs import LossFunction, Outputs
@@ -26,9 +26,10 @@ class LossRecorder:
         losses = -outputs.token_logprobs().cpu().numpy().astype(np.float64)
         done = 0
         for example in batch.unpack() if self._records else ():
-            for input_ids, loss_mask in example.sequences:
+            for input_ids, loss_mask, images in example.sequences:
                 weights = loss_mask[loss_mask != 0].astype(np.float64)
                 content = input_ids.astype(np.int32).tobytes() + loss_mask.astype(np.float32).tobytes()
+                content += image_key(images)
                 loss = float(losses[done : done + len(weights)] @ weights)
                 self._rows.append((blake2b(content, digest_size=8).digest(), loss, len(weights)))
                 done += len(weights)

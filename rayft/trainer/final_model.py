@@ -35,7 +35,7 @@ def make_exporter(job: TrainingJob, lm: Any, emit: Emit) -> Exporter:
     if dist.get_rank() != 0:
         return Exporter(lm, job.dtype, must_change=False)
     base = fetch_base_folder(job.config, warn=lambda text: emit(Notice(text)))
-    return Exporter(lm, job.dtype, must_change=True, base=base)
+    return Exporter(lm, job.dtype, must_change=True, base=base, processor_settings=job.config.processor_settings)
 
 
 def save_final_model(

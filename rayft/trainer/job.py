@@ -11,6 +11,8 @@ import torch
 from rayft.checkpoint.trained import TrainedModel
 from rayft.config import ResolvedConfig
 from rayft.data.examples import Cursor, RankBatch
+from rayft.data.images.pixels import ProcessAhead
+from rayft.data.images.processor import ProcessorSpec
 from rayft.data.rejects import RowStats
 from rayft.events import Asking, Command, Emit
 from rayft.generate.requests import Completion, GenerationOptions, Request
@@ -96,3 +98,5 @@ class WorkerContext:
     next_command: Callable[[], Command]
     # Sends the event, and waits for the answer. Only for rank 0.
     ask_driver: Callable[[Asking], Any]
+    # Starts what processes this rank's images. Without it, a thread of the worker does.
+    open_image_actors: Callable[[ProcessorSpec], ProcessAhead] | None = None

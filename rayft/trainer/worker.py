@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,8 @@ from rayft.checkpoint.reading import fetch_newest_checkpoint, trainable_shapes
 from rayft.checkpoint.retention import remove_checkpoints_after
 from rayft.checkpoint.writing import CheckpointWriter, storing
 from rayft.data.batching import in_longer_run
-from rayft.data.examples import Cursor
+from rayft.data.examples import Cursor, RankBatch
+from rayft.data.images.pixels import PixelSupply
 from rayft.data.rejects import RowStats
 from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions, OptimizerOptions
@@ -75,7 +77,7 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
             state = replace(state, cursor=in_longer_run(state.cursor, config))
         rows_read = checkpoint.index.rows.training.as_stats() if checkpoint else RowStats()
         # First, so that the tokenizers start while the model loads.
-        batches = context.open_loader(state.cursor, rows_read, attention.can_share_prefixes)
+        batches, pixels = _open_data(job, context, state.cursor, rows_read, attention)
 
         if dist.get_rank() == 0:
             # Later ones are incomplete or damaged. No rank can save before this one has joined its first step.
@@ -89,7 +91,7 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
         shapes = trainable_shapes(lm)
 
         strategy = agree_on_strategy(config.strategy, job.may_fall_back, context.device, emit)
-        model = _packed_model(job, lm, job.outline.capabilities, attention, context.device)
+        model = _packed_model(job, lm, job.outline.capabilities, attention, context.device, pixels)
         if config.neftune_noise_alpha:
             model.noise = EmbeddingNoise(alpha=config.neftune_noise_alpha, seed=config.seed)
         if config.traits.is_preference:
@@ -100,7 +102,7 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
         engine = build_engine(model, strategy, options)
         loss.policy = engine.score
         if job.other:
-            _add_other_model(loss, job, options, strategy in SHARDS_WEIGHTS, attention, context)
+            _add_other_model(loss, job, options, strategy in SHARDS_WEIGHTS, attention, context, pixels)
         elif config.traits.needs == "reference":
             loss.reference = StartingWeights(engine).score
         if checkpoint:
@@ -130,12 +132,12 @@ def _train(job: TrainingJob, context: WorkerContext, attention: Attention) -> bo
 
 
 def _evaluate(job: EvaluationJob, context: WorkerContext, attention: Attention) -> None:
-    batches = context.open_loader(Cursor(), RowStats(), attention.can_share_prefixes)
+    batches, pixels = _open_data(job, context, Cursor(), RowStats(), attention)
     context.emit(Phase("loading the model"))
     lm = job.model.load(job.outline.capabilities.attention)
     if job.vocab_size:
         make_room_for(lm, [job.vocab_size - 1])
-    model = _packed_model(job, lm, job.outline.capabilities, attention, context.device)
+    model = _packed_model(job, lm, job.outline.capabilities, attention, context.device, pixels)
     loss = StepLoss(job, context.device)
     options = _engine_options(job, attention, loss)
     recorder = LossRecorder(loss, records=not model.sp_group or model.sp_group.rank == 0)
@@ -145,7 +147,7 @@ def _evaluate(job: EvaluationJob, context: WorkerContext, attention: Attention) 
     frozen = FrozenModel(model, options, sharded=is_sharded)
     loss.policy = frozen.score
     if job.other:
-        _add_other_model(loss, job, options, is_sharded, attention, context)
+        _add_other_model(loss, job, options, is_sharded, attention, context, pixels)
     evaluator = Evaluator(job, loss, frozen.evaluate, context.emit)
     for batch in batches:
         evaluator.add(batch)
@@ -153,6 +155,18 @@ def _evaluate(job: EvaluationJob, context: WorkerContext, attention: Attention) 
         context.emit(recorder.gather())
     measure = partial(measure_answers, job, context, model, frozen.run_inside, is_sharded)
     evaluator.finish(step=0, progress=1.0, measure_answers=measure)
+
+
+def _open_data(
+    job: Job, context: WorkerContext, cursor: Cursor, rows_read: RowStats, attention: Attention
+) -> tuple[Iterator[RankBatch], PixelSupply | None]:
+    batches = context.open_loader(cursor, rows_read, attention.can_share_prefixes)
+    processor = job.outline.processor
+    if not processor:
+        return batches, None
+    pixels = PixelSupply(processor)
+    actors = context.open_image_actors(processor) if context.open_image_actors else None
+    return pixels.beside(batches, actors), pixels
 
 
 def _load_trainable_model(job: TrainingJob, emit: Emit) -> Any:
@@ -166,7 +180,13 @@ def _load_trainable_model(job: TrainingJob, emit: Emit) -> Any:
 
 
 def _add_other_model(
-    loss: StepLoss, job: Job, options: EngineOptions, sharded: bool, attention: Attention, context: WorkerContext
+    loss: StepLoss,
+    job: Job,
+    options: EngineOptions,
+    sharded: bool,
+    attention: Attention,
+    context: WorkerContext,
+    pixels: PixelSupply | None,
 ) -> None:
     assert job.other
     role = job.config.traits.needs
@@ -174,7 +194,7 @@ def _add_other_model(
     capabilities = job.other.outline.capabilities
     lm = job.other.model.load(capabilities.attention)
     make_room_for(lm, job.other.new_token_ids)
-    model = _packed_model(job, lm, capabilities, attention, context.device)
+    model = _packed_model(job, lm, capabilities, attention, context.device, pixels)
     if role == "teacher":
         loss.teach = FrozenModel(model, replace(options, quant_bits=0), sharded).teach
     else:
@@ -182,7 +202,12 @@ def _add_other_model(
 
 
 def _packed_model(
-    job: Job, lm: Any, capabilities: ModelCapabilities, attention: Attention, device: torch.device
+    job: Job,
+    lm: Any,
+    capabilities: ModelCapabilities,
+    attention: Attention,
+    device: torch.device,
+    pixels: PixelSupply | None,
 ) -> PackedModel:
     sp_size = job.config.sequence_parallel_size
     model = PackedModel(
@@ -192,6 +217,7 @@ def _packed_model(
         kernel=attention.kernel,
         sp_group=SequenceParallelGroup(sp_size) if sp_size > 1 else None,
         reports_routing=isinstance(job, TrainingJob) and job.config.router_aux_loss_coef > 0,
+        pixels=pixels,
     )
     if device.type == "cpu" and job.dtype == torch.float32 and not job.config.quant_bits:
         model.choose_cpu_products()

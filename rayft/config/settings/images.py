@@ -24,7 +24,11 @@ class ImageSettings(BaseModel):
         on_eval=OnEval.INHERITED_WITH_DATA,
     )
     fetch_image_urls: bool = setting(
-        False, "download images that rows give as http or https addresses", Group.IMAGES, OnResume.FIXED
+        False,
+        "download images that rows give as http or https addresses",
+        Group.IMAGES,
+        OnResume.FIXED,
+        on_eval=OnEval.INHERITED_WITH_DATA,
     )
     max_pixels: Size | None = setting(
         None,

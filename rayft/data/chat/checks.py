@@ -7,6 +7,7 @@ from itertools import islice
 
 from rayft.data.chat.dialect import REASONING
 from rayft.data.examples import BadRow
+from rayft.data.images.references import IMAGES, MARK
 from rayft.data.messages import Message
 
 USE_OTHER_TEMPLATE = "use --chat_template with one that keeps it"
@@ -53,6 +54,8 @@ def check_context_is_kept(messages: list[Message], first_text: str, last_text: s
         if role not in ("tool", "system"):
             continue
         content = message["content"].strip()
+        if IMAGES in message:
+            content = content.replace(MARK, " ")
         # Going on from the last message keeps a long chat from being searched once for each.
         found = last_text.find(content, position)
         position = max(position, found)

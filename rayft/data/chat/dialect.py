@@ -12,6 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from rayft.data.examples import BadRow
+from rayft.data.images.references import IMAGES, MARK
 from rayft.data.messages import Message
 from rayft.data.tools import WrittenArguments
 
@@ -39,6 +40,8 @@ class Dialect:
     needs_call_ids: bool = False
     needs_short_ids: bool = False
     needs_result_names: bool = False
+    # What stands for an image, for a template that takes no part for one.
+    image_text: str | None = None
 
     def convert(self, message: Message) -> Message:
         converted = dict(message)
@@ -46,7 +49,12 @@ class Dialect:
         reasoning = converted.pop(REASONING, "")
         if self.reasoning_form == INLINE:
             converted["content"] = as_written or _think_block(reasoning) + message["content"]
-        if message["role"] in self.roles_with_parts:
+        has_images = converted.pop(IMAGES, None)
+        if has_images and self.image_text:
+            converted["content"] = converted["content"].replace(MARK, self.image_text)
+        if has_images and not self.image_text:
+            converted["content"] = _with_image_parts(converted["content"])
+        elif message["role"] in self.roles_with_parts:
             converted["content"] = [{"type": "text", "text": converted["content"]}]
         if reasoning and self.reasoning_form == AS_PART:
             converted["content"] = [{"type": "thinking", "thinking": reasoning}]
@@ -134,6 +142,11 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
     if reasoning:
         changed[REASONING] = reasoning
     return changed
+
+
+def _with_image_parts(content: str) -> list[Message]:
+    pieces = filter(None, re.split(f"({MARK})", content))
+    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _think_block(reasoning: str) -> str:

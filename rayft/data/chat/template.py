@@ -35,12 +35,14 @@ class ChatTemplate:
         date: datetime,
         added_tokens: Collection[str],
         declared_stops: Collection[str],
+        image_text: str | None = None,
     ) -> None:
         self._kwargs = kwargs
         pinned = {name: pin_date(template, date) for name, template in templates.items()}
         # The probes turn thinking on and off themselves.
         other_kwargs = {name: value for name, value in kwargs.items() if name not in probes.THINKING_SWITCHES}
-        self.renderer = probes.find_dialect(Renderer(templates=pinned, variables=special_tokens | other_kwargs))
+        renderer = probes.find_dialect(Renderer(templates=pinned, variables=special_tokens | other_kwargs))
+        self.renderer = renderer.with_dialect(image_text=image_text)
         self.endings = find_endings(self.renderer, added_tokens, declared_stops)
         self._writer = TurnWriter(
             renderer=self.renderer,

@@ -63,7 +63,8 @@ def _typed(part: dict[str, Any]) -> dict[str, Any]:
         return {"type": "tool_result", "tool_use_id": result.get("id"), "name": result.get("name"), "content": content}
     media = part.get("filedata") or part.get("inlinedata")
     if media:
-        return {"type": _compact_keys(media).get("mimetype", "file")}
+        media = _compact_keys(media)
+        return {"type": media.get("mimetype", "file"), "data": media.get("data"), "uri": media.get("fileuri")}
     return part | {"type": "thinking"} if part.get("thought") else part
 
 

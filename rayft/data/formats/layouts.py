@@ -16,13 +16,15 @@ from rayft.data.columns import (
     plain_name,
     purpose_of,
 )
-from rayft.data.examples import MARKED_NO_LOSS, BadRow, RowKind
+from rayft.data.examples import MARKED_NO_LOSS, BadRow, RowKind, Sequence
 from rayft.data.formats import anthropic, bedrock, gemini, messages, pairs, text, token_ids, turn_pairs
 from rayft.data.formats.base import Content, Document, Fields, Format
 from rayft.data.formats.chat import finish_chat
+from rayft.data.images.references import HAS_IMAGE, MISPLACED, Reference, attach_images, images_of, references_in
 from rayft.data.marks import Mark, row_weight
 from rayft.data.messages import Conversation
 from rayft.data.parsing import as_list, is_list_of_objects, is_missing, valid_unicode
+from rayft.data.parts import REFUSED_MEDIA
 
 # By their columns. A format that has `recognizes` is also tried on the rows of the plain messages.
 FORMATS = [
@@ -49,12 +51,14 @@ class Layout:
     columns: dict[str, str]
     marks: dict[str, Mark] = field(default_factory=dict)
     media: tuple[str, ...] = ()
+    # The columns that may hold the row's images, each with its purpose.
+    images: dict[str, str] = field(default_factory=dict)
     unused: tuple[str, ...] = ()
 
     @cached_property
     def description(self) -> str:
         marks = [column for column in self.marks if column not in self.unused]
-        columns = ", ".join([*self.columns.values(), *marks])
+        columns = ", ".join([*self.columns.values(), *self.images, *marks])
         if self.unused:
             columns += "; not " + ", ".join(self.unused)[:_SHOWN_UNUSED]
         return valid_unicode(f"{self.format.name} ({columns})")
@@ -73,6 +77,20 @@ class Reading(NamedTuple):
     # Of preference data: the worse side of a pair, whose better side is `content`, or whether `content` is good.
     rejected: Content | None = None
     is_good: bool = True
+    # Those of a row of token ids. A chat has them in its messages.
+    images: tuple[Reference, ...] = ()
+
+    @property
+    def may_have_images(self) -> bool:
+        """Quick, since every row is asked."""
+        sides = (self.content, self.rejected)
+        return bool(self.layout.images) or any(getattr(side, "has_image_parts", False) for side in sides)
+
+    @property
+    def references(self) -> list[Reference]:
+        """Of all its images."""
+        sides = [side for side in (self.content, self.rejected) if isinstance(side, Conversation)]
+        return [*self.images, *(reference for chat in sides for reference in images_of(chat.messages))]
 
     def with_unused(self, columns: list[str]) -> Reading:
         return self._replace(layout=replace(self.layout, unused=(*self.layout.unused, *columns)))
@@ -102,9 +120,7 @@ def interpret(row: Any, renames: Renames, needs_answer: bool = True) -> Reading:
         raise BadRow(MARKED_NO_LOSS, f"by {', '.join(layout.marks)}")
     for column in layout.media:
         if row[column] and not is_missing(row[column]):
-            # Every name of a media column starts with image, audio or video.
-            medium = plain_name(column)[: len("image")]
-            raise BadRow(f"has {medium}", f"in the column {column}")
+            raise _refused_medium(column)
     values = {purpose: row[column] for purpose, column in layout.columns.items()}
     if layout.format is messages.FORMAT:
         values["messages"] = as_list(values["messages"], layout.columns["messages"])
@@ -113,7 +129,35 @@ def interpret(row: Any, renames: Renames, needs_answer: bool = True) -> Reading:
     content = layout.format.read(fields)
     if isinstance(content, Conversation):
         finish_chat(content, fields, needs_answer)
-    return Reading(layout, content, weight)
+    reading = Reading(layout, content, weight)
+    has_parts = isinstance(content, Conversation) and content.has_image_parts
+    return _with_images(reading, row) if layout.images or has_parts else reading
+
+
+def _refused_medium(column: str) -> BadRow:
+    medium = next((medium for medium in REFUSED_MEDIA if medium in plain_name(column)), None)
+    if medium:
+        return BadRow(f"has {medium}", f"in the column {column}; rayft takes text and images")
+    return BadRow(HAS_IMAGE, f"in the column {column}; both sides of a pair need the same images")
+
+
+def _with_images(reading: Reading, row: dict[str, Any]) -> Reading:
+    layout = reading.layout
+    by_column = {column: references_in(row[column], column) for column in layout.images}
+    filled = [column for column, references in by_column.items() if references]
+    if any(by_column[column] != by_column[filled[0]] for column in filled):
+        fix = f"""--columns '{{"{filled[0]}": "{layout.images[filled[0]]}", "{filled[-1]}": "ignore"}}'"""
+        raise BadRow("ambiguous columns", f"{' or '.join(filled)} could be the images; choose with {fix}")
+    column = filled[0] if filled else "the row"
+    references = by_column.get(column, [])
+    content = reading.content
+    if isinstance(content, Sequence):
+        return reading._replace(images=tuple(references))
+    if isinstance(content, Document) and references:
+        raise BadRow(MISPLACED, f"raw text has no place for {column}; give a prompt and a response")
+    if isinstance(content, Conversation) and (references or content.has_image_parts):
+        attach_images(content.messages, references, column, may_prepend=layout.images.get(column) == "image")
+    return reading
 
 
 def _with_answer_column(row: dict[str, Any], renames: Renames) -> dict[str, Any]:
@@ -186,11 +230,12 @@ def _detect(names: tuple[str, ...], renames: Renames) -> Layout:
         if candidates:
             used[purpose] = candidates[0]
     renamed = {plain_name(column) for column, _ in renames}
-    others = [name for name in names if name not in used.values()]
+    images = {name: purpose for purpose in ("images", "image") for name in columns.found.get(purpose, ())}
+    others = [name for name in names if name not in used.values() and name not in images]
     marks = find_marks(others, renames, has_answer=matching.kind == RowKind.CHAT)
     unused = [name for name in others if marks.get(name) in (None, Mark.UNCLEAR) and plain_name(name) not in renamed]
     media = tuple(columns.found.get("media", ()))
-    return Layout(format=matching, columns=used, marks=marks, media=media, unused=tuple(unused))
+    return Layout(format=matching, columns=used, marks=marks, media=media, images=images, unused=tuple(unused))
 
 
 def _no_format(names: tuple[str, ...], columns: Columns) -> BadRow:

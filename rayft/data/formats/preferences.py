@@ -10,6 +10,7 @@ from rayft.data.examples import IDENTICAL_ANSWERS, BadRow
 from rayft.data.formats.answers import as_chat, read_answer
 from rayft.data.formats.chat import check_answers
 from rayft.data.formats.layouts import Reading, interpret
+from rayft.data.images.references import IMAGES
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import is_missing
 
@@ -56,7 +57,8 @@ def _has_token_ids(row: dict[str, Any]) -> bool:
 def _token_ids_of(row: dict[str, Any], side: str) -> dict[str, Any]:
     if f"{side}_input_ids" not in row or f"{side}_labels" not in row:
         raise BadRow("malformed token ids", f"a pair needs {side}_input_ids and {side}_labels")
-    return {name: row[f"{side}_{name}"] for name in _TOKEN_COLUMNS if f"{side}_{name}" in row}
+    own = {name: row[f"{side}_{name}"] for name in _TOKEN_COLUMNS if f"{side}_{name}" in row}
+    return own | {IMAGES: row[IMAGES]} if IMAGES in row else own
 
 
 def _learn_where_they_differ(chosen: Conversation, rejected: Conversation) -> None:

@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
+from PIL.Image import Image
+
 from rayft.data.examples import Origin
+from rayft.data.images.decoding import as_png
 from rayft.data.prepared import Stamp
 from rayft.data.shuffle import lazy_order
 from rayft.data.sources.base import (
@@ -62,7 +65,17 @@ def _rows_of_ray(dataset: Any) -> Iterator[dict[str, Any]]:
 
 def _records(rows: Iterable[Any], first_number: int = 1) -> Iterator[Record]:
     for number, row in enumerate(rows, start=first_number):
-        yield Record(origin=Origin(source="dataset", line=number), value=row)
+        value = {name: _with_image_files(cell) for name, cell in row.items()} if isinstance(row, dict) else row
+        yield Record(origin=Origin(source="dataset", line=number), value=value)
+
+
+def _with_image_files(cell: Any) -> Any:
+    """A Dataset may give its images decoded."""
+    if isinstance(cell, Image):
+        return as_png(cell)
+    if isinstance(cell, list) and cell and isinstance(cell[0], Image):
+        return [_with_image_files(item) for item in cell]
+    return cell
 
 
 class _StreamedDataset:

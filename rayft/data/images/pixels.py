@@ -1,0 +1,52 @@
+"""A rank's supply of processed images. Others may make them ahead, and what nobody has made is made on the spot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from rayft.data.examples import ImageFile, Images, RankBatch
+from rayft.data.images.processor import ProcessedImages, Processor, ProcessorSpec
+
+# Gets the images of some sequences. For each it returns the result, or None if that was not made.
+ProcessAhead = Callable[[list[tuple[ImageFile, ...]]], list[ProcessedImages | None]]
+
+
+class PixelSupply:
+    """It holds the pixels of the running step and of the next."""
+
+    def __init__(self, spec: ProcessorSpec) -> None:
+        self.processor = Processor(spec)
+        # Each model that runs on the batches adds a function that tells whether it would ask for these pixels.
+        self.consumers: list[Callable[[Images], bool]] = []
+        self._of_this_step: dict[bytes, ProcessedImages] = {}
+
+    def get(self, images: Images) -> ProcessedImages:
+        return self._of_this_step.get(images.key) or self.processor.process(images.files)
+
+    def beside(self, batches: Iterable[RankBatch], process: ProcessAhead | None) -> Iterator[RankBatch]:
+        """The same batches. While one is trained on, a thread fetches the next, and its pixels."""
+        batches = iter(batches)
+
+        def fetch() -> tuple[RankBatch | None, dict[bytes, ProcessedImages]]:
+            batch = next(batches, None)
+            return batch, self._process(batch, process) if batch else {}
+
+        thread = ThreadPoolExecutor(1)
+        upcoming: Future[tuple[RankBatch | None, dict[bytes, ProcessedImages]]] = thread.submit(fetch)
+        while True:
+            batch, self._of_this_step = upcoming.result()
+            if batch is None:
+                return
+            upcoming = thread.submit(fetch)
+            yield batch
+
+    def _process(self, batch: RankBatch, process: ProcessAhead | None) -> dict[bytes, ProcessedImages]:
+        all_images = [images for micro_batch in batch.micro_batches for images in micro_batch.images if images]
+        wanted = {images.key: images for images in all_images if any(wants(images) for wants in self.consumers)}
+        ready = {key: self._of_this_step[key] for key in wanted.keys() & self._of_this_step.keys()}
+        missing = {key: images.files for key, images in wanted.items() if key not in ready}
+        results = process(list(missing.values())) if process else [None] * len(missing)
+        for (key, files), result in zip(missing.items(), results, strict=True):
+            ready[key] = result or self.processor.process(files)
+        return ready
