@@ -33,6 +33,7 @@ from rayft.storage.ranges import StoredObject
 _WEIGHT_SAMPLES = 64
 _WEIGHT_SAMPLE_BYTES = 1024
 _SAMPLING_THREADS = 32
+_ONLY_FOR_IMAGES = ("fetch_image_urls", "max_pixels", "processor_kwargs")
 
 
 def find_earlier_run(config: Config, folder: OutputFolder) -> Run | None:
@@ -184,6 +185,8 @@ def check_same_run(earlier: Run, now: Run) -> None:
     newer = {"adapter", "ref_model", "teacher_model", "metric_for_best_model"}
     stored = old_defaults(settings_with(OnResume.FIXED) | newer) | earlier.identity
     current = old_defaults({"metric_for_best_model"}) | now.identity
+    if not current["use_images"]:
+        current = {name: value for name, value in current.items() if name not in _ONLY_FOR_IMAGES}
     changes = [
         f"  {name} was {json.dumps(stored[name])}, and is now {json.dumps(value)}"
         for name, value in current.items()

@@ -219,10 +219,12 @@ def open_data(
             tokenizer,
             make_spec,
             rules,
-            has_images=any(image_counts),
+            images_per_row=sum(image_counts) / max(1, sum(len(sample.records) for sample in samples)),
         )
         encoder = Encoder(tokenizer_spec, rules)
     _check_stamps(config, sources, tokenizer)
+    if any(image_counts) and not rules.images:
+        warnings.append(f"The rows that have images are left out. {rules.why_no_images}")
     if rules.images:
         parts = window_parts(samples, image_counts)
         train = replace(train, window_parts=parts)

@@ -132,7 +132,7 @@ def _add_tokens(tokenizer: Any, config: Config) -> None:
     tokenizer.was_changed = True
 
 
-def _read_model_json(config: Config, name: str) -> dict[str, Any]:
+def read_model_json(config: Config, name: str) -> dict[str, Any]:
     """One of the model's optional files. The result is empty if the model has none of that name."""
     try:
         path = cached_file(loadable(config.model), name, revision=config.model_revision)
@@ -148,7 +148,7 @@ def _read_model_json(config: Config, name: str) -> dict[str, Any]:
 def _processor_template(config: Config) -> Any:
     """Multimodal models may keep their template in a file that only their processor reads."""
     for name in ("chat_template.json", "processor_config.json"):
-        template = _read_model_json(config, name).get("chat_template")
+        template = read_model_json(config, name).get("chat_template")
         if isinstance(template, list):
             return {entry["name"]: entry["template"] for entry in template}
         if template:
@@ -158,7 +158,7 @@ def _processor_template(config: Config) -> Any:
 
 def load_stop_ids(config: Config, model_config: Any) -> list[int]:
     """The ids at which `generate` stops for the base model."""
-    stop_ids = _read_model_json(config, "generation_config.json").get("eos_token_id")
+    stop_ids = read_model_json(config, "generation_config.json").get("eos_token_id")
     for part in (model_config, model_config.get_text_config()):
         if stop_ids is None:
             stop_ids = getattr(part, "eos_token_id", None)

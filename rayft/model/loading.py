@@ -33,11 +33,16 @@ def load_model(
         disable_dropout(lm)
     if recomputed_layers:
         recompute_layers(lm, recomputed_layers)
+    _stop_forcing_input_gradients(lm, config)
     trainable = make_trainable(lm, config, special_ids).train()
-    if config.use_images:
-        # transformers and PEFT ask this of checkpointed models, and a frozen tower would then keep its activations.
-        lm.disable_input_require_grads()
+    _stop_forcing_input_gradients(lm, config)
     return trainable
+
+
+def _stop_forcing_input_gradients(lm: Any, config: Config) -> None:
+    """transformers and PEFT each add such hooks to a checkpointed model. A frozen tower would keep its activations."""
+    if config.use_images:
+        lm.disable_input_require_grads()
 
 
 def recompute_layers(lm: Any, count: int) -> None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rayft.errors import InputError
+
+# Their values go to a template or a processor, for which the text "false" is not false.
+_TYPED_MAPPINGS = ("chat_template_kwargs", "processor_kwargs")
 
 
 def _null_resolvers() -> dict[str, list[Any]]:
@@ -38,10 +42,22 @@ class _RecipeLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _typed_value(content: bytes, name: str, as_text: Any) -> Any:
+    try:
+        return json.loads(json.dumps(yaml.safe_load(content)[name], default=str))
+    except (TypeError, ValueError):
+        # Such as a date that does not exist.
+        return as_text
+
+
 def read_recipe(path: str) -> dict[str, Any]:
     """A key without a value has None."""
     try:
-        settings = yaml.load(Path(path).read_bytes(), _RecipeLoader)
+        content = Path(path).read_bytes()
+        settings = yaml.load(content, _RecipeLoader)
+        for name in _TYPED_MAPPINGS if isinstance(settings, dict) else ():
+            if isinstance(settings.get(name), dict):
+                settings[name] = _typed_value(content, name, settings[name])
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:

@@ -110,7 +110,7 @@ def test_columns_of_other_names_in_a_table(read, tmp_path):
 def test_every_answer_after_the_sides_part_is_learned(read):
     longer = [*HISTORY, ASK, GOOD, turn("user", "Sure?"), turn("assistant", "Yes.")]
     [row] = rows_of(read([{"chosen": longer, "rejected": [*HISTORY, ASK, BAD]}]))
-    learned = [tiny.tokenizer().decode(ids[mask]) for ids, mask in row.examples[0].sequences]
+    learned = [tiny.tokenizer().decode(ids[mask]) for ids, mask, _ in row.examples[0].sequences]
     assert learned == ["At six.<|im_end|>Yes.<|im_end|>", "No idea.<|im_end|>"]
 
 
@@ -197,7 +197,7 @@ def test_a_kto_row_is_never_its_own_mismatch(read, count):
     mismatches = mismatched(examples, list(range(count)), max_length=40)
     assert len(mismatches) == count
     for number, example in enumerate(mismatches):
-        [(ids, mask)] = example.sequences
+        [(ids, mask, _)] = example.sequences
         assert len(ids) <= 40
         assert tiny.tokenizer().decode(ids[~mask]).count("q") == 3 * number
         assert tiny.tokenizer().decode(ids[mask])[0] == str((number - 1) % count)
@@ -229,7 +229,7 @@ def test_a_rejected_answer_of_several_turns_replaces_the_whole_round(read):
     [row] = rows_of(
         read([{"messages": [ASK, *round_with("a")], "rejected_response": round_with("b")}], mask_history=True)
     )
-    learned = [tiny.tokenizer().decode(ids[mask]) for ids, mask in row.examples[0].sequences]
+    learned = [tiny.tokenizer().decode(ids[mask]) for ids, mask, _ in row.examples[0].sequences]
     assert learned == [f"Call {name}.<|im_end|>By {name}.<|im_end|>" for name in "ab"]
 
 

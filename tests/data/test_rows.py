@@ -26,7 +26,7 @@ def shown(row, **rules):
     text = "".join(
         TOKENIZER.decode([token]).upper() if learned else TOKENIZER.decode([token])
         for sequence in sequences(result)
-        for token, learned in zip(*sequence, strict=True)
+        for token, learned in zip(sequence.input_ids, sequence.loss_mask, strict=True)
     )
     for long, short in [("<|im_end|>\n", ";"), ("<|IM_END|>\n", "!"), ("<|im_start|>", "")]:
         text = text.replace(long, short)

@@ -21,7 +21,7 @@ TOKENIZER = tiny.tokenizer()
 
 
 def key_of(example):
-    [(ids, loss_mask)] = example.sequences
+    [(ids, loss_mask, _)] = example.sequences
     return TOKENIZER.decode(ids[loss_mask != 0], skip_special_tokens=True)
 
 

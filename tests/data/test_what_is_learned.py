@@ -19,7 +19,7 @@ def learned(model_dir, tmp_path):
     def learned(row, **settings):
         dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", [row])
         [step] = ranks.steps(model=model_dir(), dataset=dataset, **settings)
-        ids, mask = step.examples[0].sequences[0]
+        ids, mask, _ = step.examples[0].sequences[0]
         decode = AutoTokenizer.from_pretrained(model_dir()).decode
         return decode(ids), decode(ids[mask != 0])
 

@@ -140,7 +140,7 @@ def test_random_trees_give_each_sequence_s_own_loss_and_gradients(model_dir, mon
     sequences = random_tree(rng, rng.randint(2, 12))
     stock = plain.load(folder)
     expected = 0.0
-    for input_ids, loss_mask in sequences:
+    for input_ids, loss_mask, _ in sequences:
         ids = torch.from_numpy(input_ids).long()
         losses = F.cross_entropy(stock(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         expected += losses[loss_mask[1:]].sum()

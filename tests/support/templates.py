@@ -56,14 +56,14 @@ def encode(encoder, value):
 
 
 def sequences(row):
-    """Of a row whose examples have one sequence each."""
+    """The ids and masks of a row whose examples have one sequence each."""
     assert all(len(example.sequences) == 1 for example in row.examples)
-    return [example.sequences[0] for example in row.examples]
+    return [example.sequences[0][:2] for example in row.examples]
 
 
 def as_lists(examples):
     """In a form that `==` compares: for each example and each of its sequences, the ids and the loss mask."""
-    return [[(ids.tolist(), loss_mask.tolist()) for ids, loss_mask in example.sequences] for example in examples]
+    return [[(ids.tolist(), loss_mask.tolist()) for ids, loss_mask, _ in example.sequences] for example in examples]
 
 
 def contents(windows):

@@ -57,7 +57,8 @@ def fitted_size(size: tuple[int, int], max_pixels: int | None) -> tuple[int, int
     if not max_pixels or width * height <= max_pixels:
         return size
     factor = math.sqrt(max_pixels / (width * height))
-    return max(1, int(width * factor)), max(1, int(height * factor))
+    # A side that stays at one pixel leaves less for the other.
+    return min(max(1, int(width * factor)), max_pixels), min(max(1, int(height * factor)), max_pixels)
 
 
 def as_png(image: Image.Image) -> bytes:

@@ -28,6 +28,8 @@ _DIGEST_BYTES = 16
 _STORES = ("s3", "gs", "gcs", "az", "abfs", "abfss", "hf")
 # What is wrong with one name or one file, and not with the disk.
 _ERRNOS_OF_A_FILE = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+# In bytes. Stores refuse a longer one with an error that looks like their own failure.
+_LONGEST_NAME = 1024
 _KEPT_FILES = 16_384
 _KEPT_DOWNLOADS = 16
 _DOWNLOAD_ATTEMPTS = 3
@@ -122,6 +124,8 @@ def _open_location(location: str) -> ImageFile:
 
 def _read(location: str) -> bytes:
     name = storage.split_query(location)[0]
+    if "\0" in name or valid_unicode(name) != name or len(name.encode()) > _LONGEST_NAME:
+        raise BadRow(MISSING, f"{name!a:.200} is no name of a file")
     try:
         found = storage.info(location)
         if not found.is_file:
@@ -129,8 +133,6 @@ def _read(location: str) -> bytes:
         if found.size > MOST_BYTES:
             raise BadRow(TOO_LARGE, f"{name} has more than {MOST_BYTES >> 20} MiB")
         return storage.read(location)
-    except ValueError as error:
-        raise BadRow(MISSING, f"{name!a:.200} is no name of a file: {first_line(error)}") from None
     except OSError as error:
         if error.errno in _ERRNOS_OF_A_FILE and not storage.is_uri(location):
             raise BadRow(MISSING, f"{os.strerror(error.errno)}: {name}") from None

@@ -22,6 +22,7 @@ from rayft.data.images.processor import Processor, ProcessorSpec, as_arrays
 from rayft.data.images.references import IMAGES, MARK
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec
+from rayft.data.tokenizer_loading import read_model_json
 from rayft.errors import InputError, first_line
 from rayft.storage.models import loadable
 from rayft.storage.retries import has_passing_status, retrying
@@ -82,7 +83,7 @@ def _from_pretrained(config: Config, model_config: Any, settings: dict[str, Any]
         try:
             return transformers.AutoProcessor.from_pretrained(location, **source, **settings)
         except (ImportError, ValueError):
-            processor_class = transformers.PROCESSOR_MAPPING.get(type(model_config), None)
+            processor_class = _processor_class(config, model_config)
             if find_spec("torchvision") or not processor_class or _VIDEO not in processor_class.get_attributes():
                 raise
         return _without_video(processor_class, location, source | settings)
@@ -94,6 +95,13 @@ def _from_pretrained(config: Config, model_config: Any, settings: dict[str, Any]
             raise InputError(f"The processor refuses processor_kwargs or max_pixels: {first_line(error)}") from error
         cure = "Install torchvision." if "torchvision" in str(error).lower() else "Check its processor's files."
         raise NoProcessor(f"The processor of {config.model} does not load. {cure} {first_line(error)}") from error
+
+
+def _processor_class(config: Config, model_config: Any) -> Any:
+    files = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
+    names = (read_model_json(config, file).get("processor_class") for file in files)
+    named = getattr(transformers, next(filter(None, names), ""), None)
+    return named or transformers.PROCESSOR_MAPPING.get(type(model_config), None)
 
 
 def _without_video(processor_class: Any, location: str, options: dict[str, Any]) -> Any:

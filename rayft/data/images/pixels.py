@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from rayft.data.examples import ImageFile, Images, RankBatch
 from rayft.data.images.processor import ProcessedImages, Processor, ProcessorSpec
+from rayft.errors import TrainingError
 
 # Gets the images of some sequences. For each it returns the result, or None if that was not made.
 ProcessAhead = Callable[[list[tuple[ImageFile, ...]]], list[ProcessedImages | None]]
@@ -22,7 +23,13 @@ class PixelSupply:
         self._of_this_step: dict[bytes, ProcessedImages] = {}
 
     def get(self, images: Images) -> ProcessedImages:
-        return self._of_this_step.get(images.key) or self.processor.process(images.files)
+        processed = self._of_this_step.get(images.key) or self.processor.process(images.files)
+        if list(map(len, processed.spans)) != list(map(len, images.spans)):
+            raise TrainingError(
+                f"The model's processor gives {images.files[0].name} another number of tokens than a blank image "
+                "of that size, which rayft cannot follow. Turn that off with --processor_kwargs."
+            )
+        return processed
 
     def beside(self, batches: Iterable[RankBatch], process: ProcessAhead | None) -> Iterator[RankBatch]:
         """The same batches. While one is trained on, a thread fetches the next, and its pixels."""

@@ -6,6 +6,7 @@ It gets them in a short text of rayft's, and not in the row's. So all rows with 
 from __future__ import annotations
 
 import pickle
+import threading
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from PIL import Image
 from rayft.data.examples import BadRow, ImageFile, Sequence
 from rayft.data.images.decoding import fitted_size
 from rayft.data.images.files import load_image
-from rayft.errors import InputError, first_line
+from rayft.errors import InputError
 
 Size = tuple[int, int]
 
@@ -71,7 +72,8 @@ class ProcessedImages(NamedTuple):
 class Processor:
     def __init__(self, spec: ProcessorSpec) -> None:
         self.spec = spec
-        self.expansions = lru_cache(_KEPT_EXPANSIONS)(self._expansions)
+        self._cached_expansions = lru_cache(_KEPT_EXPANSIONS)(self._expansions)
+        self._lock_for = lru_cache(_KEPT_EXPANSIONS)(lambda _sizes: threading.Lock())
 
     @cached_property
     def stock(self) -> Any:
@@ -87,14 +89,18 @@ class Processor:
         added = self.stock.tokenizer.added_tokens_decoder
         return [token_id for token_id, token in added.items() if token.content.strip()]
 
+    def expansions(self, sizes: tuple[Size, ...]) -> list[Expansion]:
+        """An image's tokens follow from its size alone, so threads that ask for one size share the work."""
+        with self._lock_for(sizes):
+            return self._cached_expansions(sizes)
+
     def _expansions(self, sizes: tuple[Size, ...]) -> list[Expansion]:
-        """An image's tokens follow from its size alone. `process` would notice if they did not."""
         blanks = [Image.new("RGB", fitted_size(size, self.spec.max_pixels), "gray") for size in sizes]
         try:
             return self._expansions_in(self._run(blanks)["input_ids"][0], len(sizes))
         except Exception as error:  # A processor checks sizes in many ways.
             shown = ", ".join(f"{width} x {height}" for width, height in sizes)
-            raise BadRow("image refused by the processor", f"{shown} pixels: {first_line(error)}") from None
+            raise BadRow("image refused by the processor", f"{shown} pixels: {' '.join(str(error).split())}") from None
 
     def process(self, files: tuple[ImageFile, ...]) -> ProcessedImages:
         return self.process_decoded([load_image(file) for file in files])

@@ -58,7 +58,7 @@ def set_up_images(
     make_spec: Callable[[], TokenizerSpec],
     rules: RowRules,
     *,
-    has_images: bool,
+    images_per_row: float,
 ) -> tuple[TokenizerSpec, RowRules]:
     """With images, `tokenizer` gets the processor's chat template, which is the one that inference uses then."""
     if not takes_images(model_config):
@@ -67,7 +67,7 @@ def set_up_images(
         return make_spec(), replace(rules, why_no_images="the model takes none; give a vision-language model")
     if config.use_images is False:
         return make_spec(), replace(rules, why_no_images="use_images is false in this run")
-    if not config.use_images and not has_images:
+    if not config.use_images and not images_per_row:
         return make_spec(), replace(rules, why_no_images="the start-up sample had none; give --use_images true")
 
     own_template = tokenizer.chat_template
@@ -79,7 +79,7 @@ def set_up_images(
         with_images = replace(rules, images=image_rules(config))
         return add_processor(make_spec(), with_images, config, model_config, loaded), with_images
     except NoProcessor as error:
-        if config.use_images:
+        if config.use_images or images_per_row > config.max_rejected_ratio:
             raise
         # The other rows can still be trained on.
         tokenizer.chat_template = own_template
@@ -90,7 +90,9 @@ def spec_with_processor(config: Config, model_config: Any, tokenizer: Any) -> To
     """For a command that has no data."""
     make_spec = partial(make_tokenizer_spec, tokenizer, model_config, datetime.now())
     rules = RowRules(max_length=2, template_kwargs=config.template_kwargs)
-    return set_up_images(config.replace(use_images=True), model_config, tokenizer, make_spec, rules, has_images=True)[0]
+    return set_up_images(config.replace(use_images=True), model_config, tokenizer, make_spec, rules, images_per_row=1)[
+        0
+    ]
 
 
 def window_parts(samples: list[Sample], image_counts: list[int]) -> int:
