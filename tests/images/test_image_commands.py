@@ -74,7 +74,7 @@ def with_large_weights(model, folder):
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", slow("qwen2_5_vl"), slow("llava")])
 def test_predict_gives_the_answers_of_plain_generate(vlm, folder, tmp_path, family):
     # With fewer slots than rows, later prompts find the tokens of an equal question on another image in the cache.
-    rows = [*ROWS[:5], *(chat("a long and equal beginning <image>what?", images=[f"{n % 2}.png"]) for n in range(5))]
+    rows = [*ROWS[:5], *(chat("a long and equal beginning <image>", images=[f"{n % 2}.png"]) for n in range(5))]
     model = with_large_weights(vlm(family), tmp_path / "model")
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     settings = {"max_new_tokens": NEW_TOKENS, "generation_batch_size": 3, "image_folder": str(folder)}
