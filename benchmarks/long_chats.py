@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoTokenizer
 from workload import TOKENIZER
 
 from rayft.data.examples import Origin
+from rayft.data.row_rules import RowRules
 from rayft.data.sources.base import Record
-from rayft.data.tokenization import Encoder, RowRules
+from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_loading import make_tokenizer_spec
 
 QWEN3 = Path(find_spec("trl").origin).parent / "chat_templates/qwen3.jinja"

@@ -13,8 +13,9 @@ from rayft.data.formats import Content, Reading
 from rayft.data.marks import Mark, as_number, mark_named, says_bad
 from rayft.data.messages import Conversation
 from rayft.data.parsing import is_missing
+from rayft.data.row_rules import RowRules
 from rayft.data.sample import Sample
-from rayft.data.tokenization import RowRules, parse_record
+from rayft.data.tokenization import parse_record
 from rayft.errors import InputError
 
 # A text with this many characters is unlikely to be a name or a tag. In some scripts, a word is one or two.

@@ -21,7 +21,8 @@ from rayft.data.examples import Cursor, RankBatch
 from rayft.data.partition import Partitioner
 from rayft.data.placement import ONE_SHARING_A_CPU, PoolSize, beside_this_process
 from rayft.data.rejects import RowStats
-from rayft.data.tokenization import Encode, EncodedWindow, Encoder, RowRules, TokenizerSpec
+from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.tokenization import Encode, EncodedWindow, Encoder
 from rayft.data.windows import Corpus, Window
 
 _MESSAGES_AHEAD = 2

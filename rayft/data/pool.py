@@ -28,7 +28,8 @@ from rayft.data import blocks
 from rayft.data.driver_link import DriverLink
 from rayft.data.fetching import fetched
 from rayft.data.placement import PoolSize, avoiding, beside_this_process
-from rayft.data.tokenization import EncodedWindow, Encoder, RowRules, TokenizerSpec
+from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.tokenization import EncodedWindow, Encoder
 from rayft.data.windows import Span, Window
 from rayft.errors import Fault, InputError, TrainingError, first_line
 

@@ -116,7 +116,7 @@ class Prompter:
                 labelled = rules.read(value)
                 if labelled.is_good:
                     return labelled
-        return rules.checked(interpret(value, rules.renames, self.needs_answer))
+        return rules.read_with(interpret, value, rules.renames, self.needs_answer)
 
     def _prompts_of(self, reading: Reading, origin: Origin) -> Iterable[Prompt]:
         content = reading.content

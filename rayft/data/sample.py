@@ -12,9 +12,10 @@ from typing import Any
 from rayft.data.examples import BadRow, Example, Row, image_key
 from rayft.data.formats.chat import add_system_prompt
 from rayft.data.messages import Conversation
+from rayft.data.row_rules import RowRules
 from rayft.data.shuffle import order
 from rayft.data.sources.base import Record, Source
-from rayft.data.tokenization import Encoder, RowRules, parse_record
+from rayft.data.tokenization import Encoder, parse_record
 from rayft.data.windows import WINDOW_CHUNKS, Corpus
 
 _MIN_ROWS = 200

@@ -25,11 +25,12 @@ from rayft.data.messages import Conversation
 from rayft.data.prefixes import sort_by_prefix
 from rayft.data.prepared import Stamp, image_flags
 from rayft.data.rejects import RowStats
+from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sample import Sample, estimate_tokens
 from rayft.data.sample_warnings import sample_warnings
 from rayft.data.sources.base import Source, Use
 from rayft.data.sources.hub import Hub
-from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec
+from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_checks import check_parity, fast_tokenizer_agrees
 from rayft.data.tokenizer_loading import load_model_config, load_stop_ids, load_tokenizer, make_tokenizer_spec
 from rayft.data.windows import Corpus

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -14,19 +12,18 @@ import numpy as np
 
 from rayft.config.objectives import Feedback
 from rayft.config.template_kwargs import ENABLE_THINKING
-from rayft.data.chat import ChatTemplate, LengthLimit, Marked
-from rayft.data.columns import NO_COLUMN, SIDES, Renames
+from rayft.data.chat import LengthLimit, Marked
+from rayft.data.columns import NO_COLUMN, SIDES
 from rayft.data.examples import TOO_LONG, BadRow, Reject, Row, Sequence
 from rayft.data.fitting import Limits, supervised_examples
-from rayft.data.formats import Document, Layout, Reading, read_row
+from rayft.data.formats import Document, Layout, Reading
 from rayft.data.formats.chat import add_system_prompt
-from rayft.data.images.files import ImageRules
 from rayft.data.images.placing import ImagePlacer, TextImages
-from rayft.data.images.processor import ProcessorSpec
-from rayft.data.images.references import HAS_IMAGE, images_of
+from rayft.data.images.references import images_of
 from rayft.data.messages import Conversation
 from rayft.data.parsing import parse_json, valid_unicode
 from rayft.data.preferences import preference_examples
+from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sources.base import Record
 from rayft.data.split import Split, content_hash
 from rayft.data.text_tokenizer import BATCH_CHARACTERS, TextTokenizer
@@ -37,66 +34,6 @@ from rayft.data.windows import Span, Window
 _IMAGE_THREADS = 8
 
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class TokenizerSpec:
-    """What an actor needs of `AutoTokenizer`, which would cost it seconds and hundreds of MB to import."""
-
-    tokenizer_json: str
-    templates: dict[str, str]
-    variables: dict[str, str]
-    # The ids around a document.
-    begin_ids: list[int]
-    end_ids: list[int]
-    # The tokens at which the model's own generation settings stop.
-    declared_stops: list[str]
-    # Tokens that this tokenizer would spell out if they stood in a message.
-    sanitized: list[str]
-    embedding_rows: int
-    date: datetime
-    # True only if `FastTokenizer` made the same examples from the start-up sample.
-    use_fast_tokenizer: bool = False
-    # None for a run without images.
-    processor: ProcessorSpec | None = None
-
-    def chat_template(self, added_tokens: Collection[str], kwargs: dict[str, Any]) -> ChatTemplate:
-        return ChatTemplate(
-            self.templates,
-            special_tokens=self.variables,
-            kwargs=kwargs,
-            date=self.date,
-            added_tokens=added_tokens,
-            declared_stops=self.declared_stops,
-            image_text=self.processor.placeholder if self.processor and not self.processor.takes_parts else None,
-        )
-
-
-@dataclass(frozen=True)
-class RowRules:
-    """The settings that decide what examples a row gives."""
-
-    max_length: int
-    truncation: str = "delete"
-    system: str | None = None
-    renames: Renames = ()
-    # For the rows that do not give these themselves.
-    template_kwargs: dict[str, Any] = field(default_factory=dict)
-    train_on_prompt: bool | str = False
-    mask_history: bool = False
-    raw_completions: bool = False
-    feedback: Feedback = Feedback.NONE
-    # None for a run without images, whose rows with one are told why.
-    images: ImageRules | None = None
-    why_no_images: str = "the model takes none"
-
-    def read(self, value: Any) -> Reading:
-        return self.checked(read_row(value, self.renames, self.feedback))
-
-    def checked(self, reading: Reading) -> Reading:
-        if not self.images and reading.may_have_images and reading.references:
-            raise BadRow(HAS_IMAGE, self.why_no_images)
-        return reading
 
 
 class EncodedWindow(NamedTuple):

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from rayft.config import Config
 from rayft.config.rope_scaling import scale_rope
-from rayft.data.tokenization import TokenizerSpec
+from rayft.data.row_rules import TokenizerSpec
 from rayft.errors import InputError, first_line
 from rayft.storage.adapters import adapter_folder, has_tokenizer
 from rayft.storage.models import loadable

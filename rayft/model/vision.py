@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Role = Literal["tower", "projector"]
 
 _NOT_FOR_SEEING = re.compile("audio|speech|sound|talker|vq|generation")
-_PROJECTOR = re.compile("project|connector|merger|adapter|aligner|resampler|perceiver")
+_PROJECTOR = re.compile("project|connector|merger|adapter|aligner|resampler|perceiver|table")
 _TOWER = re.compile("^(?!embed_).*(vis|tower|vit|image_encoder|sam)(?!.*norm)")
 
 

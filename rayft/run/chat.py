@@ -22,7 +22,7 @@ from rayft.data.images.placing import ImagePlacer
 from rayft.data.images.references import images_of
 from rayft.data.images.setup import image_rules, spec_with_processor
 from rayft.data.messages import Conversation
-from rayft.data.tokenization import TokenizerSpec
+from rayft.data.row_rules import TokenizerSpec
 from rayft.data.tokenizer_loading import load_tokenizer, make_tokenizer_spec
 from rayft.data.tools import tool_calls, tool_schemas
 from rayft.errors import InputError

@@ -23,7 +23,7 @@ def test_what_is_read_is_written_again_byte_for_byte(tmp_path, kind, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 6, "shards": "of a new kind"}, "saved by a newer rayft"),
+        ({"format_version": 7, "shards": "of a new kind"}, "saved by a newer rayft"),
         ({"records": {"../run.json": 1}}, "not a complete rayft checkpoint: records"),
         ({"state": None}, "not a complete rayft checkpoint: state"),
     ],

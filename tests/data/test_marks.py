@@ -26,7 +26,7 @@ def learned(row, encoder=ENCODER):
     [carried] = blocks.table_to_rows(blocks.rows_to_table([encoded]))
     assert templates.as_lists(carried.examples) == templates.as_lists(encoded.examples)
     runs = []
-    for ids, weights in templates.sequences(encoded):
+    for ids, weights, _ in templates.sequences(encoded):
         for weight, run in groupby(zip(ids.tolist(), weights.tolist(), strict=True), key=lambda token: token[1]):
             if weight:
                 runs.append((encoder.tokenizer.decode([token for token, _ in run], False), weight))

@@ -83,7 +83,7 @@ def test_random_conversations_never_get_a_label_on_user_text(name):
 def test_an_answer_that_starts_with_a_newline_is_learned_whole():
     """In one text, its newline and the header's would become one token, which no prompt ends with."""
     row = {"messages": chat("Hi", "\n\nHello")}
-    [(ids, learned)] = sequences(encode(encoder("qwen2_5"), row))
+    [(ids, learned, _)] = sequences(encode(encoder("qwen2_5"), row))
     prompt = templates.stock("qwen2_5", chat("Hi"), add_generation_prompt=True).input_ids
     assert ids[: learned.argmax()].tolist() == prompt
     assert labels("qwen2_5", row) == ["\n\nHello<|im_end|>"]
@@ -126,7 +126,7 @@ def test_a_row_is_rejected_if_the_template_would_lose_part_of_it(name, messages,
 def test_a_rule_that_vanishes_once_there_is_an_answer_stays_in_the_prompt():
     template = "{% if messages[-1].role == 'user' %}Mind this rule. {% endif %}" + tiny.CHATML
     own = tiny.tokenizer(template)
-    [(ids, learned)] = sequences(encode(templates.encoder_for(own), {"messages": chat("Q", "A")}))
+    [(ids, learned, _)] = sequences(encode(templates.encoder_for(own), {"messages": chat("Q", "A")}))
     assert (
         own.decode(ids[: learned.argmax()]) == "Mind this rule. <|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     )
@@ -168,7 +168,7 @@ def test_there_is_one_bos(row):
 def test_a_base_model_gets_a_plain_template_and_learns_one_end_token_although_that_pads(tmp_path, answer):
     AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>").save_pretrained(tmp_path)
     own, notes = load_tokenizer(Config(model=tmp_path))
-    [(ids, learned)] = sequences(encode(templates.encoder_for(own), {"prompt": "Well?", "completion": answer}))
+    [(ids, learned, _)] = sequences(encode(templates.encoder_for(own), {"prompt": "Well?", "completion": answer}))
     answer = answer.removesuffix("<|endoftext|>")
     assert own.decode(ids) == f"User: Well?\n\nAssistant: {answer}<|endoftext|>\n\n"
     assert learned_texts(own, ids, learned) == [f" {answer}<|endoftext|>"]

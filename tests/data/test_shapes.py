@@ -133,7 +133,7 @@ def test_documents_and_other_names_for_the_prompts_parts_are_used():
 def test_a_template_with_a_place_for_documents_gets_them_there():
     tokenizer = tiny.tokenizer("{% for d in documents or [] %}[{{ d.title }}: {{ d.text }}]{% endfor %}" + tiny.CHATML)
     row = {"messages": [ASK, SAY], "documents": [{"title": "Notice", "content": "At six."}]}
-    [(ids, _)] = templates.sequences(templates.encode(templates.encoder_for(tokenizer), row))
+    [(ids, _, _)] = templates.sequences(templates.encode(templates.encoder_for(tokenizer), row))
     assert tokenizer.decode(ids).startswith("[Notice: At six.]<|im_start|>user\nWhen?")
 
 

@@ -219,6 +219,14 @@ def _register_special_operators():
         visible = kernels.visible(offsets[1:].long(), key_offsets[1:].long(), options["window_size_left"])
         return _map(_device_view, kernels.gradients(upstream, q, k, v, visible, options["scale"]))
 
+    def convolution(*args):
+        return _run_operator(_aten.convolution.default, *args)
+
+    def convolution_backward(upstream, images, weight, *options):
+        return _run_operator(_aten.convolution_backward.default, upstream, images, weight, weight.shape[:1], *options)
+
+    register("convolution_overrideable", convolution)
+    register("convolution_backward_overrideable", convolution_backward)
     register("_copy_from", copy_from)
     register("_to_copy", to_copy)
     register("_flash_attention_forward", flash_forward)
@@ -234,7 +242,7 @@ def _register_special_operators():
 def _register_autocast():
     """CUDA's rules, for the operators that language models use."""
     in_16_bits = ["linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d"]
-    in_16_bits += ["scaled_dot_product_attention"]
+    in_16_bits += ["conv2d", "conv3d", "scaled_dot_product_attention"]
     in_fp32 = ["pow.Tensor_Scalar", "rsqrt", "exp", "log", "softplus", "layer_norm", "cumsum"]
     in_fp32 += ["softmax.int", "log_softmax.int"]
 

@@ -91,7 +91,7 @@ def judge_row(oracle, encoder, row):
     # What rayft keeps for generation. It may add to the row's variables, and must not change them.
     kwargs = encoder.template.kwargs_for(interpret(row, ()).content) | row.get("chat_template_kwargs", {})
     try:
-        oracle.judge(row, [(ids.tolist(), mask) for ids, mask in templates.sequences(encoded)], kwargs)
+        oracle.judge(row, [(ids.tolist(), mask) for ids, mask, _ in templates.sequences(encoded)], kwargs)
     except Wrong as error:
         return Outcome(Verdict.WRONG, str(error))
     return Outcome(Verdict.RIGHT)

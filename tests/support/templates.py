@@ -13,8 +13,9 @@ from unittest import mock
 from transformers import AutoTokenizer
 
 from rayft.data.examples import Origin
+from rayft.data.row_rules import RowRules
 from rayft.data.sources.base import Record
-from rayft.data.tokenization import Encoder, RowRules
+from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_loading import make_tokenizer_spec
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -56,9 +57,9 @@ def encode(encoder, value):
 
 
 def sequences(row):
-    """The ids and masks of a row whose examples have one sequence each."""
+    """Of a row whose examples have one sequence each."""
     assert all(len(example.sequences) == 1 for example in row.examples)
-    return [example.sequences[0][:2] for example in row.examples]
+    return [example.sequences[0] for example in row.examples]
 
 
 def as_lists(examples):
@@ -76,7 +77,7 @@ def stock(name, messages, tools=None, **options):
         return tokenizer(name).apply_chat_template(messages, tools, **options)
 
 
-def learned_texts(tokenizer, ids, learned):
+def learned_texts(tokenizer, ids, learned, _images=None):
     """The text of each run of labels."""
     runs = re.finditer("1+", "".join(str(int(flag)) for flag in learned))
     return [tokenizer.decode(ids[run.start() : run.end()]) for run in runs]

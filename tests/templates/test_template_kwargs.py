@@ -16,7 +16,7 @@ WITH_MOOD = "{{ mood | default('calm') }}{{ ' thinking' if enable_thinking }}\n"
 def prompt_of(name, row, **settings):
     tokenizer = byte_tokenizer(templates.source(name))
     encoder = templates.encoder_for(tokenizer, template_kwargs=settings)
-    [(ids, loss_mask)] = templates.sequences(templates.encode(encoder, row))
+    [(ids, loss_mask, _)] = templates.sequences(templates.encode(encoder, row))
     return tokenizer.decode(ids[: loss_mask.argmax()])
 
 

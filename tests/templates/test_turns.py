@@ -41,7 +41,7 @@ def turns(template, row):
     encoded = templates.encode(own_encoder, row)
     assert not encoded.reject, encoded.reject
     pairs = []
-    for ids, loss_mask in templates.sequences(encoded):
+    for ids, loss_mask, _ in templates.sequences(encoded):
         learned = templates.learned_texts(tokenizer, ids, loss_mask)[-1]
         pairs.append((tokenizer.decode(ids).rpartition(learned)[0], learned))
     return pairs
@@ -173,7 +173,7 @@ def test_no_token_reaches_from_the_prompt_into_the_answer_under_a_tokenizer_that
     template = "{% for m in messages %}{{ m.content + (': ' if m.role == 'user' else eos_token) }}{% endfor %}"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template)
     row = templates.encode(templates.encoder_for(tokenizer), {"prompt": "Q", "response": "A"})
-    [(ids, loss_mask)] = templates.sequences(row)
+    [(ids, loss_mask, _)] = templates.sequences(row)
     assert tokenizer.convert_ids_to_tokens(ids[~loss_mask]) == ["▁", "Q", ":", "▁"]
     assert tokenizer.convert_ids_to_tokens(ids[loss_mask]) == ["A", "</s>"]
 

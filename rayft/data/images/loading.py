@@ -20,8 +20,9 @@ from rayft.data.formats.answers import as_chat
 from rayft.data.images.decoding import as_png
 from rayft.data.images.processor import Processor, ProcessorSpec, as_arrays
 from rayft.data.images.references import IMAGES, MARK
+from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sources.base import Record
-from rayft.data.tokenization import Encoder, RowRules, TokenizerSpec
+from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_loading import read_model_json
 from rayft.errors import InputError, first_line
 from rayft.storage.models import loadable
@@ -121,7 +122,8 @@ def add_processor(
     tokenizer_spec: TokenizerSpec, rules: RowRules, config: Config, model_config: Any, loaded: LoadedProcessor
 ) -> TokenizerSpec:
     processor, call_kwargs, max_pixels = loaded
-    placeholder = str(getattr(processor, "image_token", None) or "")
+    tokens = (getattr(processor, name, None) for name in ("image_placeholder_token", "image_token"))
+    placeholder = str(next(filter(None, tokens), ""))
     if not placeholder:
         raise NoProcessor(f"The processor of {config.model} has no token that marks an image's place in a text.")
     template = tokenizer_spec.chat_template(processor.tokenizer.get_added_vocab(), rules.template_kwargs)

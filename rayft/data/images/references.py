@@ -15,6 +15,9 @@ IMAGES = "images"
 HAS_IMAGE = "has image"
 WRONG_COUNT = "wrong count of images"
 MISPLACED = "misplaced image"
+_NO_IMAGE = "not an image"
+# A row that is rejected for one of these was meant to have an image.
+MISTAKES = (WRONG_COUNT, MISPLACED, _NO_IMAGE)
 
 # A path, an address or a data URL, or the content of a file.
 Reference = str | bytes
@@ -43,7 +46,7 @@ def reference_in(value: Any) -> Reference | None:
         return value
     if is_missing(value):
         return None
-    raise BadRow("not an image", f"give a path, bytes or a data URL, and not {value!r:.50}")
+    raise BadRow(_NO_IMAGE, f"give a path, bytes or a data URL, and not {value!r:.50}")
 
 
 def _as_data_url(base64: str) -> str:
@@ -53,7 +56,7 @@ def _as_data_url(base64: str) -> str:
 def references_in(cell: Any, column: str) -> list[Reference]:
     if isinstance(cell, str) and cell.lstrip().startswith(_JSON_BEGINNINGS):
         cell = parse_if_text(cell, column)
-    found = map(reference_in, cell if isinstance(cell, list) else [cell])
+    found = map(reference_in, cell if isinstance(cell, list) else [cell or None])
     return [reference for reference in found if reference is not None]
 
 

@@ -15,10 +15,11 @@ from rayft.data.examples import BadRow
 from rayft.data.formats import interpret
 from rayft.data.images.files import ImageRules
 from rayft.data.images.loading import NoProcessor, add_processor, load_processor, takes_images
-from rayft.data.images.references import MISPLACED, WRONG_COUNT
+from rayft.data.images.references import MISTAKES
+from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sample import Sample
 from rayft.data.sources.base import Record
-from rayft.data.tokenization import RowRules, TokenizerSpec, parse_record
+from rayft.data.tokenization import parse_record
 from rayft.data.tokenizer_loading import make_tokenizer_spec
 from rayft.data.windows import WINDOW_CHUNKS
 from rayft.errors import InputError
@@ -48,7 +49,7 @@ def _images_in(record: Record, rules: RowRules) -> int:
             # A row that is only to be answered.
             return len(interpret(value, rules.renames, needs_answer=False).references)
     except BadRow as error:
-        return int(error.reason in (MISPLACED, WRONG_COUNT))
+        return int(error.reason in MISTAKES)
 
 
 def set_up_images(
