@@ -24,8 +24,12 @@ RIGHT = ("fast", "fallback")
 
 def judge(name, folder):
     """The verdict is fast, fallback, refused, unbuilt (there is no tiny model to try) or wrong."""
+    return wrong_on_error(_judge, name, folder)
+
+
+def wrong_on_error(judge_class, name, folder):
     try:
-        return _judge(name, Path(folder))
+        return judge_class(name, Path(folder))
     except Exception as error:
         problem = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         return {"verdict": "wrong", "why": problem, "traceback": traceback.format_exc()}

@@ -72,7 +72,7 @@ def all_classes():
     return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()})
 
 
-def _model_type(name):
+def model_type_of(name):
     """A text-only class is published with its text config, where the mappings have one."""
     pairs = [*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(), *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items()]
     model_types = [model_type for model_type, class_name in pairs if class_name == name]
@@ -82,7 +82,7 @@ def _model_type(name):
 
 def published_config(name):
     """The class's default config, which is mostly that of a published model."""
-    model_type = _model_type(name)
+    model_type = model_type_of(name)
     config = AutoConfig.for_model(model_type, **copy.deepcopy(REPAIRS.get(model_type, {})))
     if not isinstance(config, getattr(transformers, name).config_class):
         config = config.get_text_config()
@@ -95,10 +95,13 @@ def published_config(name):
 
 
 def tiny_config(name, shallow=True):
-    config = published_config(name)
+    return shrunk(published_config(name), shallow)
+
+
+def shrunk(config, shallow=True, vocab_size=VOCAB_SIZE):
     text_config = config.get_text_config()
     # Such a config checks that its audio tokens are within the vocabulary.
-    settings = small_settings(config, text_config.vocab_size if hasattr(config, "audio_token_offset") else VOCAB_SIZE)
+    settings = small_settings(config, text_config.vocab_size if hasattr(config, "audio_token_offset") else vocab_size)
     if shallow and text_config is config:
         settings = _cut(settings, _enough_layers(settings))
     for part in config.sub_configs:
@@ -179,9 +182,16 @@ def save_tiny(folder, name):
     model_class = getattr(transformers, name)
     torch.manual_seed(SEEDS.get(name, 0))
     try:
-        model = _built(model_class, tiny_config(name))
+        model = build(model_class, tiny_config(name))
     except Exception:
-        model = _built(model_class, tiny_config(name, shallow=False))
+        model = build(model_class, tiny_config(name, shallow=False))
+    randomize(model)
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def randomize(model):
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim > 1 and weight.is_floating_point():
@@ -190,12 +200,9 @@ def save_tiny(folder, name):
                 weight.mul_(torch.empty_like(weight).uniform_(0.9, 1.1))
         for module in model.modules():
             soften_attention(module)
-    model.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return str(folder)
 
 
-def _built(model_class, config):
+def build(model_class, config):
     with torch.device("meta"):
         size = model_class(copy.deepcopy(config)).num_parameters()
     assert size < 400e6, f"{size:,} parameters"
