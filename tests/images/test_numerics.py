@@ -210,7 +210,8 @@ def test_sequence_parallelism_may_cut_through_an_image(compare, family, strategy
 def test_one_worker_matches_the_plain_loop_in_two_lanes(compare, monkeypatch, tmp_path, family, parts):
     monkeypatch.setattr("rayft.trainer.worker.threads_divide_evenly", lambda: True)
     compare(family, [*MANY_IMAGES, *QUESTIONS[BATCH:]], "lora", parts, num_workers=1)
-    if family in PADDING_FREE:
+    # With trained vision weights, the planner keeps to one lane.
+    if family in PADDING_FREE and parts == "language":
         assert json.loads((tmp_path / "out/plan.json").read_text())["two_lanes"]
 
 
