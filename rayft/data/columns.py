@@ -32,7 +32,7 @@ COLUMN_NAMES = {
     "attention_mask": ("attention_mask",),
     "label_mask": ("label_mask", "completion_mask", "assistant_masks", "loss_mask"),
     "token_weights": ("token_weights",),
-    "images": ("images", "image_urls", "image_paths"),
+    "images": ("images",),
     # These need no <image> in the text.
     "image": ("image", "image_url", "image_path"),
     "media": ("audio", "audios", "video", "videos", "rejected_images"),
@@ -60,6 +60,7 @@ _PURPOSES = {name: purpose for purpose, names in COLUMN_NAMES.items() for name i
 _PURPOSES[NO_COLUMN] = "response"
 _MEANINGFUL = re.compile(
     r"choices|options|summary|title|label|chosen|rejected|(^|_)cot($|_)|rationale|explanation|thinking"
+    r"|^(imgs?|photos?|pictures?|image_(urls|paths|files?))$"
 )
 
 

@@ -19,6 +19,7 @@ from rayft.data.tokenization import Encoder, parse_record
 from rayft.data.windows import WINDOW_CHUNKS, Corpus
 
 _MIN_ROWS = 200
+_MOST_IMAGES = 200
 _MAX_WINDOWS = 8
 _MAX_BYTES = 2 << 20
 _DIGEST_LENGTH = 16
@@ -48,12 +49,13 @@ class Sample:
     def encoded(self, encoder: Encoder) -> Sample:
         return replace(self, rows=list(encoder.encode(self.records)))
 
-    def thinned(self, seed: int) -> Sample:
-        """For rows with images, each of which takes long to check."""
-        if len(self.records) <= _MIN_ROWS:
+    def thinned(self, seed: int, images: int) -> Sample:
+        """Fewer rows, if they have so many `images` that checking those would take long."""
+        count = max(_MIN_ROWS, len(self.records) * _MOST_IMAGES // max(1, images))
+        if len(self.records) <= count:
             return self
-        kept = sorted(order(len(self.records), seed)[:_MIN_ROWS])
-        fraction = self.fraction * _MIN_ROWS / len(self.records)
+        kept = sorted(order(len(self.records), seed)[:count])
+        fraction = self.fraction * count / len(self.records)
         return replace(self, records=[self.records[index] for index in kept], fraction=fraction)
 
     @property

@@ -230,10 +230,7 @@ def open_data(
         parts = window_parts(samples, image_counts)
         train = replace(train, window_parts=parts)
         validation = validation and replace(validation, window_parts=parts)
-        samples = [
-            sample.thinned(config.seed) if count else sample
-            for sample, count in zip(samples, image_counts, strict=True)
-        ]
+        samples = [sample.thinned(config.seed, count) for sample, count in zip(samples, image_counts, strict=True)]
 
     samples = [sample.encoded(encoder) for sample in samples]
     meanings = {} if rules.feedback == Feedback.LABELS else meanings_of_labels(samples, renames)

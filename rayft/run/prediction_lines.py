@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from rayft.config import Config
 from rayft.data.chat.replies import Reply
-from rayft.data.examples import Reject
+from rayft.data.examples import Reject, image_key
 from rayft.data.lines import LineNumbers
 from rayft.data.prompts import Prompt, Prompter
 from rayft.data.windows import Corpus
@@ -119,8 +118,7 @@ class PredictionLines:
                 f"Line {self.written + 1:,} of {self._file.location} is for turn {stored['turn']} of its row, and "
                 f"--answer_turn {self._prompter.turns} asks for turn {prompt.turn}. {START_AGAIN}"
             )
-        names = [posixpath.basename(file.name) for file in prompt.images.files] if prompt and prompt.images else []
-        has_same_images = names == list(map(posixpath.basename, stored.get("images", ())))
+        has_same_images = stored.get("images_digest", "") == image_key(prompt.images if prompt else None).hex()
         if not entry or stored.get("prompt") != (prompt.text if prompt else None) or not has_same_images:
             raise InputError(
                 f"Line {self.written + 1:,} of {self._file.location} is for another prompt, "
@@ -156,6 +154,7 @@ class PredictionLines:
         }
         if prompt.images:
             line["images"] = [file.name for file in prompt.images.files]
+            line["images_digest"] = prompt.images.key.hex()
         if self._config.metrics:
             line["scores"] = self._scorer.add(prompt, reply, entry.line)
         self.tokens += tokens

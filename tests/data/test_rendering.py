@@ -93,7 +93,7 @@ def test_each_qwen3_turn_is_learned_in_the_context_that_it_has_at_inference():
     messages = chat("Q1", "<think>\nR1\n</think>\n\nA1", "Q2", "A2")
     messages[3]["reasoning_content"] = "R2"
     examples = sequences(encode(encoder("qwen3"), {"messages": messages}))
-    for (ids, learned), turn in zip(examples, (1, 3), strict=True):
+    for (ids, learned, _), turn in zip(examples, (1, 3), strict=True):
         prompt = templates.stock("qwen3", messages[:turn], add_generation_prompt=True).input_ids
         assert ids[: learned.argmax()].tolist() == prompt
     assert labels("qwen3", {"messages": messages}) == [f"<think>\nR{n}\n</think>\n\nA{n}<|im_end|>" for n in (1, 2)]

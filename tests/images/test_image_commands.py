@@ -196,3 +196,18 @@ def test_a_recipe_gives_the_processor_typed_values(vlm, folder, tmp_path, comman
     from_recipe = command("inspect", str(tmp_path / "recipe.yaml"), "--json", **settings)
     assert from_recipe == command("inspect", "--json", "--processor_kwargs", json.dumps(NOT_SPLIT), **settings)
     assert from_recipe != command("inspect", "--json", **settings)
+
+
+def test_predict_does_not_resume_on_other_images(vlm, tmp_path):
+    settings = {"model": vlm("llava"), "dataset": image_rows.write_data(tmp_path, ROWS[:2]), "max_new_tokens": 1}
+    _, lines = ranks.predict(tmp_path / "out.jsonl", **settings)
+    assert ranks.predict(tmp_path / "out.jsonl", **settings)[1] == lines
+    shutil.copy(tmp_path / "0.png", tmp_path / "1.png")
+    with pytest.raises(InputError, match=r"Line 2 .* is for another prompt"):
+        ranks.predict(tmp_path / "out.jsonl", **settings)
+
+
+def test_a_full_result_keeps_its_max_pixels_as_the_base_of_another_run(vlm, folder, tmp_path):
+    settings = {"dataset": str(folder / "rows.jsonl"), "train_type": "full"}
+    ranks.drive(model=vlm("llava"), max_pixels=64, output_dir=tmp_path, **settings)
+    assert ranks.prepare(model=str(tmp_path / "model"), **settings)[1].processor.max_pixels == 64

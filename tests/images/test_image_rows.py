@@ -74,6 +74,7 @@ def with_part(part, **columns):
         },
         with_part({"type": "image", "text": None}, images=["0.png"]),
         with_part({"type": "image", "image": "0.png"}),
+        with_part({"type": "image", "image": "0.png"}, image="0.png"),
         with_part({"type": "image", "path": "0.png", "url": ""}),
         with_part({"type": "image_url", "image_url": {"url": DATA_URL, "detail": "low"}}),
         with_part({"type": "input_image", "image_url": DATA_URL}),
@@ -103,6 +104,7 @@ def test_every_form_gives_the_same_example(encode, row):
         (chat("<image>what?"), "wrong count of images", "the row has no image"),
         (chat("<image>what?", images=[]), "wrong count of images", "the row has no image"),
         (with_part({"type": "image"}), "wrong count of images", "the row has 0"),
+        (with_part({"type": "image", "image": "0.png"}, image="1.png"), "wrong count of images", "their own images"),
         (chat("<image><|image_pad|>", images=["0.png"]), "wrong count of images", "<|image_pad|>"),
         (chat("<image>what?", images=["9.png"]), "missing image", "9.png"),
         (chat("<image>what?", images=[7]), "not an image", "7"),
@@ -253,3 +255,13 @@ def test_a_processor_that_does_not_load_ends_the_run_unless_few_rows_need_it(vlm
         open_data(Config(model=model, dataset=image_rows.write_data(tmp_path, [USUAL])))
     data = open_data(Config(model=model, dataset=image_rows.write_data(tmp_path, [USUAL, *[chat("text")] * 9])))
     assert any("have images are left out. The processor of" in warning for warning in data.warnings)
+
+
+def test_the_sample_keeps_rare_images_and_few_of_many(vlm, tmp_path):
+    def sampled_images(rows):
+        data = open_data(Config(model=vlm(), dataset=image_rows.write_data(tmp_path, rows)))
+        assert data.size().examples == pytest.approx(len(rows))
+        return sum(bool(example.sequences[0].images) for example in data.samples[0].examples)
+
+    assert sampled_images([*[chat("text")] * 1000, USUAL, USUAL]) == 2
+    assert sampled_images([USUAL] * 1000) == 200

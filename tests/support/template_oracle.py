@@ -132,7 +132,7 @@ class Oracle:
         messages = row["messages"]
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         runs = []
-        for ids, loss_mask in sequences:
+        for ids, loss_mask, *_ in sequences:
             flags = "".join(str(int(flag)) for flag in loss_mask)
             runs += [(ids[: run.start()], ids[run.start() : run.end()]) for run in re.finditer("1+", flags)]
         if len(runs) != len(turns):

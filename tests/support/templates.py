@@ -89,7 +89,7 @@ def assert_matches_oracle(name, messages, tools, row):
     own = tokenizer(name)
     examples = sequences(row)
     chats = [messages] if len(examples) == 1 else [messages[:end] for end in turns]
-    for chat, (ids, _) in zip(chats, examples, strict=True):
+    for chat, (ids, *_) in zip(chats, examples, strict=True):
         assert ids.tolist() == stock(name, chat, tools).input_ids
     got = [text for example in examples for text in learned_texts(own, *example)]
     for text, end in zip(got, turns, strict=True):

@@ -86,5 +86,5 @@ def test_a_template_that_numbers_its_turns_is_not_shortened_on_the_left():
     own = byte_tokenizer(template)
     row = templates.encode(templates.encoder_for(own, max_length=128, truncation="left"), {"messages": chat(30)})
     assert len(row.examples) == 30
-    for turn, (ids, _) in enumerate(templates.sequences(row)):
+    for turn, (ids, *_) in enumerate(templates.sequences(row)):
         assert f"user {2 * turn + 1}\nQuestion {turn}?" in own.decode(ids)

@@ -73,7 +73,9 @@ def load_processor(config: Config, model_config: Any) -> LoadedProcessor:
     if "size" in call_kwargs and settings.keys() & set(_NOT_FOR_CALLS):
         del call_kwargs["size"]
     processor = _from_pretrained(config, model_config, settings) if settings else plain
-    return LoadedProcessor(processor, call_kwargs, max_pixels=None if scales_itself else config.max_pixels)
+    # A result has it in its processor's files, also where only rayft knows what it means.
+    max_pixels = config.max_pixels or getattr(processor.image_processor, "max_pixels", None)
+    return LoadedProcessor(processor, call_kwargs, max_pixels=None if scales_itself else max_pixels)
 
 
 def _from_pretrained(config: Config, model_config: Any, settings: dict[str, Any]) -> Any:

@@ -73,18 +73,23 @@ def attach_images(messages: list[dict[str, Any]], references: list[Reference], c
         elif IMAGES not in message and MARK in message["content"]:
             message[IMAGES] = [None] * message["content"].count(MARK)
 
-    open_places = sum(reference is None for reference in images_of(messages))
+    own = images_of(messages)
+    open_places = sum(reference is None for reference in own)
+    if own == references:
+        return  # The column repeats what the parts say.
+    if references and own and not open_places:
+        raise BadRow(WRONG_COUNT, f"the messages have their own images, and {column} has others; keep one")
     question = next((message for message in messages if message["role"] == "user"), None)
     if references and not open_places and may_prepend and question:
         question["content"] = MARK * len(references) + question["content"]
-        question[IMAGES] = [*references, *question.get(IMAGES, ())]
+        question[IMAGES] = references
         return
     if open_places != len(references):
         raise BadRow(WRONG_COUNT, _describe_counts(open_places, len(references), column))
     waiting = iter(references)
     for message in messages:
         if IMAGES in message:
-            message[IMAGES] = [next(waiting) if own is None else own for own in message[IMAGES]]
+            message[IMAGES] = [next(waiting) if given is None else given for given in message[IMAGES]]
 
 
 def _describe_counts(places: int, images: int, column: str) -> str:
