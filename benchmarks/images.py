@@ -36,7 +36,7 @@ TRAINABLE_PARAMS = 2_442_240
 TITLES = {"one": "one question per picture", "several": "several questions per picture"}
 TARGETS = {"one": 1.3, "several": 2.5}
 MOST_WAITING = 0.02
-CANDIDATES = ["micro=3,ranks=2,labels_only=1"]
+CANDIDATES = ["micro=1,ranks=2,labels_only=1"]
 COLORS = ("red", "green", "blue", "yellow", "white", "purple")
 # Rounding stays far below this. Other rows, pixels, labels or adapters do not.
 LOSS_TOLERANCE = 1e-3

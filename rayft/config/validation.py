@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from copy import deepcopy
 from itertools import pairwise
 from typing import Any, Self
 
@@ -225,7 +226,8 @@ class Config(Settings):
     @property
     def processor_settings(self) -> dict[str, Any]:
         """processor_kwargs, with max_pixels if that was given."""
-        return self.processor_kwargs | ({"max_pixels": self.max_pixels} if self.max_pixels else {})
+        # A copy, since a processor may change its arguments.
+        return deepcopy(self.processor_kwargs) | ({"max_pixels": self.max_pixels} if self.max_pixels else {})
 
     @property
     def trains_vision(self) -> bool:

@@ -28,8 +28,6 @@ WINDOW_SCHEMA = pa.schema(
         "span": pa.struct({"epoch": pa.int64(), "number": pa.int64(), "start": pa.float64(), "end": pa.float64()}),
         "shuffle_seed": pa.uint64(),
         "split": pa.struct({"ratio": pa.float64(), "seed": pa.int64(), "held_out": pa.bool_(), "by_place": pa.bool_()}),
-        "part": pa.int64(),
-        "parts": pa.int64(),
         # Pickled, since each kind of source has its own class of chunk, which knows how to read itself.
         "chunks": pa.large_binary(),
         "padding": pa.binary(),
@@ -89,8 +87,6 @@ def window_to_table(window: Window) -> pa.Table:
         "span": window.span._asdict(),
         "shuffle_seed": window.shuffle_seed,
         "split": asdict(window.split) if window.split else None,
-        "part": window.part,
-        "parts": window.parts,
         "chunks": chunks,
         "padding": bytes(max(0, BLOCK_BYTES - len(chunks))),
     }
@@ -104,8 +100,6 @@ def table_to_window(table: pa.Table) -> Window:
         chunks=pickle.loads(values["chunks"]),
         shuffle_seed=values["shuffle_seed"],
         split=Split(**values["split"]) if values["split"] else None,
-        part=values["part"],
-        parts=values["parts"],
     )
 
 

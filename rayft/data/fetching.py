@@ -43,7 +43,7 @@ def fetched(windows: Iterable[Window]) -> Iterator[Window]:
     pending: deque[_Pending] = deque()
     try:
         for window in windows:
-            if not pending and not window.remote_chunks:
+            if not pending and not window.needs_fetching:
                 yield window
                 continue
             size = sum(chunk.size for chunk in window.chunks)

@@ -39,12 +39,16 @@ class Sample:
     fraction: float
     # Of the records. A run stores it, to notice on resume that the data has changed.
     digest: str
+    # About how many rows a window of the source has.
+    window_rows: float
 
     @classmethod
     def draw(cls, source: Source, seed: int) -> Sample:
         """It has no rows until it is encoded."""
-        records, fraction = _draw_records(source, seed)
-        return cls(source=source, records=records, rows=[], fraction=fraction, digest=_digest(records))
+        records, fraction, window_rows = _draw_records(source, seed)
+        return cls(
+            source=source, records=records, rows=[], fraction=fraction, digest=_digest(records), window_rows=window_rows
+        )
 
     def encoded(self, encoder: Encoder) -> Sample:
         return replace(self, rows=list(encoder.encode(self.records)))
@@ -108,17 +112,19 @@ def estimate_tokens(samples: Iterable[Sample]) -> float:
     return total
 
 
-def _draw_records(source: Source, seed: int) -> tuple[list[Record], float]:
+def _draw_records(source: Source, seed: int) -> tuple[list[Record], float, float]:
     """Rows from all over the source, in the order of the files. A source of up to one window comes whole."""
     records: list[Record] = []
     size = 0
     fraction = 0.0
+    window_rows = 0.0
     for window in islice(Corpus([source], seed, shuffle=True).windows(0), _MAX_WINDOWS):
         if source.num_chunks > _CHUNKS_FETCHED_WHOLE:
             window = window.alone()
         records += replace(window, shuffle_seed=None).read()
         size += sum(chunk.size for chunk in window.chunks)
         fraction = window.span.end
+        window_rows = len(records) / (window.span.number + 1)
         if len(records) >= _MIN_ROWS:
             break
     # Keep as many rows as fit into _MAX_BYTES, at their mean size.
@@ -127,7 +133,7 @@ def _draw_records(source: Source, seed: int) -> tuple[list[Record], float]:
         fraction = fraction * max_rows / len(records)
         records = [records[index] for index in order(len(records), seed)[:max_rows]]
     records.sort(key=lambda record: (record.origin.source, record.origin.offset, record.origin.line))
-    return records, fraction
+    return records, fraction, window_rows
 
 
 def _digest(records: list[Record]) -> str:

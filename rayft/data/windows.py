@@ -6,6 +6,7 @@ Nothing here depends on the hardware, so neither does the order of the rows.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from rayft import storage
 from rayft.data.mixing import pieces_of_epoch, spread
 from rayft.data.shuffle import derive_seed, order
-from rayft.data.sources.base import Chunk, ChunkView, Piece, Record, Source, interleave
+from rayft.data.sources.base import Chunk, ChunkView, InMemoryChunk, Piece, Record, Source, interleave
 from rayft.data.sources.remote import RemoteChunk
 from rayft.data.split import Split
 
@@ -49,9 +50,6 @@ class Window:
     chunks: list[Chunk]
     shuffle_seed: int | None
     split: Split | None
-    # It has only the rows of this part of so many.
-    part: int = 0
-    parts: int = 1
 
     def read(self) -> list[Record]:
         """A split by content is left to the `Encoder`, which parses the rows."""
@@ -62,17 +60,26 @@ class Window:
             records = list(chain.from_iterable(records_by_chunk))
         if self.split and self.split.by_place:
             records = [record for record in records if self.split.holds_place(record)]
-        if self.shuffle_seed is not None:
-            records = [records[index] for index in order(len(records), self.shuffle_seed)]
-        return records[self.part * len(records) // self.parts : (self.part + 1) * len(records) // self.parts]
+        if self.shuffle_seed is None:
+            return records
+        return [records[index] for index in order(len(records), self.shuffle_seed)]
 
     def in_parts(self, parts: int) -> Iterator[Window]:
-        """Windows that have the same rows together, in the same order."""
+        """Windows that have the same rows together, in the same order. The first that is used reads for all."""
+        if parts == 1:
+            yield self
+            return
         epoch, number, start, end = self.span
         bounds = [start + (end - start) * part / parts for part in range(parts)] + [end]
+        whole = _ReadOnce(self)
         for part in range(parts):
             span = Span(epoch=epoch, number=number * parts + part, start=bounds[part], end=bounds[part + 1])
-            yield replace(self, span=span, part=part, parts=parts)
+            yield Window(span=span, chunks=[_Part(whole, part, parts)], shuffle_seed=None, split=self.split)
+
+    @property
+    def needs_fetching(self) -> bool:
+        """Before it goes to another process."""
+        return bool(self.remote_chunks) or any(isinstance(chunk, _Part) for chunk in self.chunks)
 
     @property
     def remote_chunks(self) -> list[RemoteChunk]:
@@ -81,6 +88,8 @@ class Window:
 
     def fetched(self) -> Window:
         """The same window, which carries its rows from the stores to any process."""
+        if self.needs_fetching and not self.remote_chunks:
+            return replace(self, chunks=[InMemoryChunk(chunk.read(), chunk.size) for chunk in self.chunks])
         # Only the waiting is done in threads. Cutting rows out of a block is four times as fast without them.
         remote = self.remote_chunks
         missing = {(chunk.chunk.file, chunk.block or id(chunk)): chunk for chunk in remote if not chunk.is_cached}
@@ -94,6 +103,36 @@ class Window:
     def alone(self) -> Window:
         """For a reader that will not want the next windows, and so needs no whole blocks."""
         return replace(self, chunks=[_change_if_remote(RemoteChunk.alone, chunk) for chunk in self.chunks])
+
+
+class _ReadOnce:
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self._records: list[Record] | None = None
+        self._lock = threading.Lock()
+
+    def records(self) -> list[Record]:
+        with self._lock:
+            if self._records is None:
+                self._records = self.window.read()
+            return self._records
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A chunk that has one of `parts` equal runs of a window's rows."""
+
+    whole: _ReadOnce
+    part: int
+    parts: int
+
+    @property
+    def size(self) -> int:
+        return sum(chunk.size for chunk in self.whole.window.chunks) // self.parts
+
+    def read(self) -> list[Record]:
+        records = self.whole.records()
+        return records[self.part * len(records) // self.parts : (self.part + 1) * len(records) // self.parts]
 
 
 def _read_chunk(chunk: Chunk) -> list[Record]:

@@ -79,7 +79,7 @@ def probe_image_capabilities(
                 continue
             found = _choose(lm, sequences, expected, of_text, supply)
             return with_skipped_layers(found, with_image != without_image), shape
-    stock = _alone(of_text, f"a small copy did not run on an image ({problem})")
+    stock = _alone(of_text, f"a small copy did not run on an image; see any processor_kwargs ({problem})")
     has_cross_attention = bool(getattr(config.get_text_config(), "cross_attention_layers", None))
     return with_skipped_layers(replace(stock, chunked_loss=False), has_cross_attention), VisionShape.guessed(config)
 

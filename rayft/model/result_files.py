@@ -11,6 +11,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from rayft.config.rope_scaling import as_in_transformers_4
+from rayft.data.images.processor import with_pixel_limits
 from rayft.model.base_files import CONFIG_FILE, GENERATION_FILE, read_json, update_json
 
 ChatTemplate = str | dict[str, str]
@@ -178,10 +179,16 @@ def update_processor(folder: Path, settings: dict[str, Any]) -> None:
     stored = read_json(path)
     changes = {name: value for name, value in settings.items() if name in stored}
     if isinstance(stored.get("image_processor"), dict):
-        changes["image_processor"] = stored["image_processor"] | settings
+        changes["image_processor"] = _with_settings(stored["image_processor"], settings)
     update_json(path, changes)
-    if (folder / "preprocessor_config.json").exists():
-        update_json(folder / "preprocessor_config.json", settings)
+    own_path = folder / "preprocessor_config.json"
+    if own_path.exists():
+        update_json(own_path, _with_settings(read_json(own_path), settings))
+
+
+def _with_settings(stored: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    is_qwens = {"merge_size", "min_pixels"} & stored.keys()
+    return stored | (with_pixel_limits(settings) if is_qwens else settings)
 
 
 def complete_tokenizer(folder: Path, tokenizer: Any) -> None:

@@ -144,6 +144,8 @@ class Chat:
 
         `images` are files, or their content. They stand where the question has `<image>`, or else before it.
         """
+        if isinstance(images, str | bytes | os.PathLike):
+            raise InputError("images must be a list, also for one image.")
         references = [image if isinstance(image, bytes) else os.path.expanduser(image) for image in images]
         if references and not self._images:
             self._load_processor()

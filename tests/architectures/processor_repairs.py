@@ -12,6 +12,8 @@ class Repair:
     other_tokens: list = field(default_factory=list)
     # What the template writes for an image, if not the processor's `image_token`.
     placeholder: str = ""
+    # What the template writes before all else.
+    beginning: str = ""
 
 
 # Releases of these types name the processor of a relative.
@@ -106,6 +108,7 @@ REPAIRS = {
     ),
     "llava_onevision1_5": Repair(image_processor={"temporal_patch_size": 1}),
     "mllama": Repair(
+        beginning="{{ bos_token }}",
         config=tower(image_size=56, num_global_layers=1, intermediate_layers_indices=[0], vision_output_dim=320)
         | {"text_config": {"cross_attention_layers": [1]}},
         image_processor={"size": square(56)},

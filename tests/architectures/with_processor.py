@@ -103,7 +103,7 @@ def _processor(name, config, repair):
             raise NoProcessor("it needs torchvision") from error
         raise
     image = repair.placeholder or getattr(processor, "image_token", "")
-    processor.chat_template = TEMPLATE.replace("IMAGE", str(image))
+    processor.chat_template = repair.beginning + TEMPLATE.replace("IMAGE", str(image))
     return processor
 
 
@@ -130,8 +130,10 @@ def _most_repeated_token(processor):
     """The one that stands for an image's features."""
     chat = [{"role": "user", "content": [{"type": "image", "image": vlms.picture(0, (112, 112))}]}]
     [ids] = processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")["input_ids"]
-    [(token_id, _)] = Counter(token_id for token_id in ids.tolist() if token_id > 255).most_common(1)
-    return processor.tokenizer.convert_ids_to_tokens(token_id)
+    [(token_id, count)] = Counter(token_id for token_id in ids.tolist() if token_id > 255).most_common(1)
+    # Under cross-attention, an image is one token.
+    is_one_token = count <= 2 and hasattr(processor, "image_token")
+    return processor.image_token if is_one_token else processor.tokenizer.convert_ids_to_tokens(token_id)
 
 
 def _merged(settings, changes):

@@ -134,7 +134,8 @@ def test_on_a_store_an_outage_is_waited_for_and_rejects_no_row(gated_s3):
     gated_s3.fail(stores.BAD_GATEWAY, count=2)
     assert read_again(reader().open("../a.png", data_file)) == PNG
     assert gated_s3.failures == 2
-    assert rejection("b.png", data_file).reason == "missing image"
+    assert read_again(reader().open("s3://bucket/pictures//a.png", data_file)) == PNG
+    assert "--image_folder" in rejection("b.png", data_file).detail
     gated_s3.fail(403)
     with pytest.raises(InputError, match=r"Cannot read s3://bucket/pictures/a\.png"):
         reader().open("s3://bucket/pictures/a.png", "rows.jsonl")

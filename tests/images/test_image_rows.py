@@ -13,12 +13,15 @@ from support.image_rows import chat, content_of, in_base64
 from rayft.config import Config
 from rayft.data import blocks
 from rayft.data.examples import Origin
+from rayft.data.fetching import fetched
 from rayft.data.images import setup
 from rayft.data.images.processor import Processor
 from rayft.data.sources.base import Record
 from rayft.data.startup import open_data
 from rayft.data.tokenization import Encoder
+from rayft.data.windows import Window
 from rayft.errors import InputError
+from rayft.model.result_files import update_processor
 
 PNG = content_of(vlms.picture(0, image_rows.SIZES[0]))
 DATA_URL = f"data:image/png;base64,{in_base64(PNG)}"
@@ -265,3 +268,27 @@ def test_the_sample_keeps_rare_images_and_few_of_many(vlm, tmp_path):
 
     assert sampled_images([*[chat("text")] * 1000, USUAL, USUAL]) == 2
     assert sampled_images([USUAL] * 1000) == 200
+
+
+def test_the_parts_of_a_window_are_read_once_and_travel_with_their_own_rows(vlm, tmp_path, monkeypatch):
+    monkeypatch.setattr(setup, "_IMAGES_IN_A_WINDOW", 10)
+    data = open_data(Config(model=vlm(), dataset=image_rows.write_data(tmp_path, [USUAL] * 40)))
+    reads = []
+    read = Window.read
+    monkeypatch.setattr(Window, "read", lambda window: reads.append(window) or read(window))
+    tables = [blocks.window_to_table(window) for window in fetched(data.train.windows(0))]
+    assert len(reads) == 1
+    assert [len(blocks.table_to_window(table).read()) for table in tables] == [10] * 4
+
+
+def test_a_size_wins_over_the_max_pixels_in_qwens_files(vlm, dataset, tmp_path):
+    model = shutil.copytree(vlm("qwen2_5_vl"), tmp_path / "model")
+    update_processor(model, {"min_pixels": 64, "max_pixels": 12_800})
+    size = {"shortest_edge": 64, "longest_edge": 640}
+    config = Config(model=model, dataset=dataset, processor_kwargs={"size": dict(size)})
+    large = vlms.picture(0, (80, 80))
+    grid = Processor(open_data(config).processor).process_decoded([large]).per_image["image_grid_thw"]
+    assert grid.tolist() == [[1, 6, 6]]
+    assert config.processor_kwargs == {"size": size}
+    update_processor(model, config.processor_settings)
+    assert vlms.load_processor(model).image_processor(large)["image_grid_thw"].tolist() == grid.tolist()

@@ -63,13 +63,22 @@ class ImageReader:
         if scheme == "data":
             return self.open(_content_of_data_url(reference), data_file)
         if scheme not in ("http", "https"):
-            return self._open_location(self._locate(reference, data_file))
+            return self._open_path(reference, data_file)
         if not self._rules.fetches_urls:
             raise BadRow("image on the web", f"{_without_secrets(reference)}; add --fetch_image_urls to download it")
         return self._open_url(reference)
 
+    def _open_path(self, path: str, data_file: str) -> ImageFile:
+        try:
+            return self._open_location(self._locate(path, data_file))
+        except BadRow as error:
+            if error.reason != MISSING or self._rules.folder or storage.is_uri(path) or os.path.isabs(path):
+                raise
+            raise BadRow(MISSING, f"{error.detail}; --image_folder says where relative paths start") from None
+
     def _locate(self, path: str, data_file: str) -> str:
         path = path.removeprefix("file://")
+        path = os.path.expanduser(path) if path.startswith("~/") else path
         is_local = not storage.is_uri(data_file)
         data_location = os.path.join(self._rules.working_dir, os.path.expanduser(data_file)) if is_local else data_file
         folder = self._rules.folder or storage.parent(data_location)
@@ -81,9 +90,14 @@ class ImageReader:
             return os.path.join(folder or "/", path)
         if "?" in path:
             raise BadRow(MISSING, f"{path} has a question mark, which a name on a store cannot have")
-        folder, options = storage.split_query(folder)
-        scheme, _, prefix = folder.partition("://")
-        return f"{scheme}://{posixpath.normpath(posixpath.join(prefix, path))}{options}"
+        return _normalized(storage.join(folder, path))
+
+
+def _normalized(uri: str) -> str:
+    """Stores know neither `..` nor a doubled slash."""
+    address, options = storage.split_query(uri)
+    scheme, _, path = address.partition("://")
+    return f"{scheme}://{posixpath.normpath(path)}{options}"
 
 
 def _on_a_store(uri: str, folder: str) -> str:
@@ -91,7 +105,8 @@ def _on_a_store(uri: str, folder: str) -> str:
     scheme = uri.partition("://")[0]
     if scheme not in _STORES or "?" in uri or holds_credentials(uri):
         raise BadRow(MISSING, f"{_without_secrets(uri)} is no plain address on a store, such as s3://BUCKET/KEY")
-    return uri + storage.split_query(folder)[1] if folder.startswith(f"{scheme}://") else uri
+    options = storage.split_query(folder)[1] if folder.startswith(f"{scheme}://") else ""
+    return _normalized(uri + options)
 
 
 def _without_secrets(address: str) -> str:

@@ -18,7 +18,7 @@ from rayft.data.chat import ChatTemplate
 from rayft.data.examples import BadRow, Origin
 from rayft.data.formats.answers import as_chat
 from rayft.data.images.decoding import as_png
-from rayft.data.images.processor import Processor, ProcessorSpec, as_arrays
+from rayft.data.images.processor import Processor, ProcessorSpec, as_arrays, with_pixel_limits
 from rayft.data.images.references import IMAGES, MARK
 from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sources.base import Record
@@ -31,7 +31,7 @@ from rayft.storage.retries import has_passing_status, retrying
 _VIDEO = "video_processor"
 _BEFORE = "RayftBefore"
 _AFTER = "RayftAfter"
-# Some processors know these only when they are built.
+# Qwen's processors know these only when they are built, and make their size of them.
 _NOT_FOR_CALLS = ("min_pixels", "max_pixels")
 _SET_BY_RAYFT = ("return_tensors", "device", "data_format", "input_data_format", "chat_template")
 _PROBE_SIZES = ((96, 64), (48, 80))
@@ -64,14 +64,13 @@ def load_processor(config: Config, model_config: Any) -> LoadedProcessor:
         names = ", ".join(sorted(name for name in known if not name.endswith(("_type", "_class"))))
         raise InputError(f"processor_kwargs: the processor of {config.model} has no {name!r}. It has: {names}.")
 
-    settings = dict(config.processor_kwargs)
+    settings = config.processor_settings
     scales_itself = "max_pixels" in per_call
-    if config.max_pixels and scales_itself:
-        settings["max_pixels"] = config.max_pixels
+    if scales_itself:
+        settings = with_pixel_limits(settings)
     # A processor's class may have defaults for calls, which would win over what it was built with.
-    call_kwargs = {name: value for name, value in settings.items() if name in per_call and name not in _NOT_FOR_CALLS}
-    if "size" in call_kwargs and settings.keys() & set(_NOT_FOR_CALLS):
-        del call_kwargs["size"]
+    for_calls = per_call - {*_NOT_FOR_CALLS, "size"} if scales_itself else per_call
+    call_kwargs = {name: value for name, value in config.processor_settings.items() if name in for_calls}
     processor = _from_pretrained(config, model_config, settings) if settings else plain
     # A result has it in its processor's files, also where only rayft knows what it means.
     max_pixels = config.max_pixels or getattr(processor.image_processor, "max_pixels", None)

@@ -144,6 +144,13 @@ class Processor:
         return expansions
 
 
+def with_pixel_limits(settings: dict[str, Any]) -> dict[str, Any]:
+    """For Qwen's processors, where the limits in the model's files would win over a given size."""
+    size = settings.get("size")
+    names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+    return {names[edge]: size[edge] for edge in names if isinstance(size, dict) and edge in size} | settings
+
+
 def as_arrays(inputs: Any) -> dict[str, Any]:
     """Tensors become arrays, which Ray passes without a copy."""
     arrays = {}

@@ -21,7 +21,6 @@ from rayft.data.sample import Sample
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import parse_record
 from rayft.data.tokenizer_loading import make_tokenizer_spec
-from rayft.data.windows import WINDOW_CHUNKS
 from rayft.errors import InputError
 
 # About this many images are checked before the first step.
@@ -98,10 +97,6 @@ def spec_with_processor(config: Config, model_config: Any, tokenizer: Any) -> To
 
 def window_parts(samples: list[Sample], image_counts: list[int]) -> int:
     """Into how many parts a window is cut. It follows from the data and the seed, as the order of the rows must."""
-    images = 0.0
-    for sample, count in zip(samples, image_counts, strict=True):
-        # A sample of a source of unknown size is about one window.
-        chunks = sample.fraction * sample.source.num_chunks
-        per_window = min(WINDOW_CHUNKS, sample.source.num_chunks) / chunks if 0 < chunks < math.inf else 1
-        images = max(images, count * per_window)
+    pairs = zip(samples, image_counts, strict=True)
+    images = max(sample.window_rows * count / max(1, len(sample.records)) for sample, count in pairs)
     return max(1, math.ceil(images / _IMAGES_IN_A_WINDOW))
