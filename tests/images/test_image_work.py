@@ -7,11 +7,13 @@ import pytest
 import torch
 from support import clusters, image_rows, plain, ranks, tiny
 from support.image_rows import chat
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from rayft.data.examples import Cursor
 from rayft.data.images.pixels import PixelSupply
 from rayft.data.images.processor import Processor
 from rayft.data.partition import Partitioner
+from rayft.errors import InputError
 from rayft.model import image_features
 from rayft.model.loading import load_model
 from rayft.model.packed_model import PackedModel
@@ -124,3 +126,12 @@ def test_on_ray_the_steps_are_the_same_also_when_an_image_actor_dies(vlm, head, 
     lines = tiny.read_jsonl(tmp_path / "out/metrics.jsonl")
     plain.assert_same_steps(lines, [line for line in wanted if "loss" in line])
     assert lines[-1]["eval_loss"] == pytest.approx(wanted[-1]["eval_loss"], rel=1e-4)
+
+
+def test_a_model_that_skips_layers_for_text_is_not_sharded(settings, monkeypatch):
+    """As one with cross-attention does. The probe's text is shorter than its sequences with an image."""
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: forward(mlp, x) if x.shape[1] > 7 else x)
+    with pytest.raises(InputError, match="Use --strategy ddp"):
+        ranks.planned_job(**settings, num_workers=2, strategy="fsdp")
+    assert ranks.planned_job(**settings, num_workers=2).outline.capabilities.has_unused_weights
