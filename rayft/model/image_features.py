@@ -234,7 +234,7 @@ def on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) 
     tensors = dict(inputs)
     for name, value in inputs.items():
         if isinstance(value, np.ndarray):
-            # A copy, since arrays in Ray's object store are read-only.
+            # A copy, since a model may change its inputs, and other micro-batches need them too.
             tensor = to_device(torch.tensor(value), device)
             tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
     return tensors

@@ -215,9 +215,8 @@ def _small_copy_that_sees(config: Any, trust_remote_code: bool, layer_inputs: li
 
 def _measured_shape(layer_inputs: list[int], processed: ProcessedImages) -> VisionShape:
     tokens = sum(map(len, processed.spans))
-    pixel_bytes = sum(value.nbytes for value in processed.per_image.values() if isinstance(value, np.ndarray))
     return VisionShape(
         layer_inputs=sum(layer_inputs) / tokens,
         widest_input=max(layer_inputs, default=0) / tokens,
-        pixel_bytes=pixel_bytes / tokens,
+        pixel_bytes=processed.pixel_bytes / tokens,
     )

@@ -8,9 +8,12 @@ import datasets
 import pytest
 import yaml
 from huggingface_hub import constants, hf_hub_download
-from support import files, ranks, servers, stores
+from support import files, ranks, servers, stores, vlms
+from support.image_rows import content_of
 
 from rayft import InputError
+from rayft.data.examples import BadRow
+from rayft.data.images.files import ImageReader, ImageRules, read_again
 from rayft.data.sources import open_source
 from rayft.data.sources.hub_splits import paths_by_split
 from rayft.events import Command
@@ -80,7 +83,9 @@ def rows_of(name, count=4, padding=0):
 
 
 LARGE = rows_of("large", 20_000, padding=900)
+PNG = content_of(vlms.picture(0))
 REPOS = {
+    "org/pictures": ({}, {"train.jsonl": files.jsonl([{"image": "images/0.png"}]), "images/0.png": PNG}),
     "org/set": (None, {"train.jsonl": files.jsonl(rows_of("first")), "more/x.csv": files.delimited(rows_of("csv"))}),
     "org/set@v2": (None, {"train.jsonl": files.jsonl(rows_of("second", 5))}),
     "org/lines": (None, {"train.jsonl": files.jsonl(LARGE)}),
@@ -193,3 +198,11 @@ def test_a_run_keeps_its_commit_when_the_set_changes_upstream(hub, model_dir, tm
 def test_a_set_without_a_train_split_can_be_evaluated(hub, model_dir):
     assert ranks.evaluate(model=model_dir(), dataset="org/exam")["rows"] == 4
     assert ranks.evaluate(model=model_dir(), val_dataset="org/exam")["rows"] == 4
+
+
+def test_an_image_is_found_beside_its_data_file(hub):
+    source = open_source("org/pictures", 0)
+    reader = ImageReader(ImageRules(working_dir="/"))
+    assert read_again(reader.open("images/0.png", source.files[0].name)) == PNG
+    with pytest.raises(BadRow, match="missing image"):
+        reader.open("images/1.png", source.files[0].name)

@@ -292,3 +292,12 @@ def test_a_size_wins_over_the_max_pixels_in_qwens_files(vlm, dataset, tmp_path):
     assert config.processor_kwargs == {"size": size}
     update_processor(model, config.processor_settings)
     assert vlms.load_processor(model).image_processor(large)["image_grid_thw"].tolist() == grid.tolist()
+
+
+def test_a_template_that_ends_no_answer_still_teaches_the_end(dataset, tmp_path):
+    """As LLaVA-1.5's."""
+    model = vlms.save_vlm(tmp_path, "llava", template=vlms.LLAVA_TEMPLATE.replace("'</s>'", "' '"))
+    data = open_data(Config(model=model, dataset=dataset))
+    [(input_ids, loss_mask, _)] = data.samples[0].examples[0].sequences
+    assert input_ids[0] == data.tokenizer.bos_token_id
+    assert data.tokenizer.decode(input_ids[loss_mask]).replace(" ", "") == "ok</s>"

@@ -10,6 +10,7 @@ from support.image_rows import chat
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from rayft.data.examples import Cursor
+from rayft.data.images import pixels
 from rayft.data.images.pixels import PixelSupply
 from rayft.data.images.processor import Processor
 from rayft.data.partition import Partitioner
@@ -35,8 +36,8 @@ def settings(vlm, tmp_path):
 
 def packed_model(job, recomputed_layers=0):
     lm = load_model(job.config, job.outline.capabilities, [], recomputed_layers)
-    pixels = PixelSupply(job.outline.processor)
-    return PackedModel(lm, job.outline.capabilities, torch.device("cpu"), pixels=pixels).train(), pixels
+    supply = PixelSupply(job.outline.processor)
+    return PackedModel(lm, job.outline.capabilities, torch.device("cpu"), pixels=supply).train()
 
 
 def rank_batches(settings, ranks_count=1):
@@ -55,7 +56,7 @@ def test_an_image_passes_through_the_tower_once_in_a_step_and_once_in_all_if_tha
     settings, monkeypatch, changes, cache_bytes, passes
 ):
     monkeypatch.setattr(image_features, "CACHE_BYTES", cache_bytes)
-    model, _ = packed_model(ranks.planned_job(**settings | changes))
+    model = packed_model(ranks.planned_job(**settings | changes))
     calls = []
     model.images.modules[0].register_forward_hook(lambda *_: calls.append(1))
     for [batch] in rank_batches(settings):
@@ -68,7 +69,7 @@ def test_an_image_passes_through_the_tower_once_in_a_step_and_once_in_all_if_tha
 @pytest.mark.parametrize("recomputed_layers", [0, 2])
 @pytest.mark.parametrize(("flag", "keeps"), [("train_projector", False), ("train_vision_tower", True)])
 def test_a_frozen_tower_keeps_no_activations(settings, flag, keeps, recomputed_layers):
-    model, _ = packed_model(ranks.planned_job(**settings, **{flag: True}), recomputed_layers)
+    model = packed_model(ranks.planned_job(**settings, **{flag: True}), recomputed_layers)
     has_graph = []
     tower = model.images.modules[0]
     tower.register_forward_hook(lambda _, __, output: has_graph.append(output.last_hidden_state.requires_grad))
@@ -94,7 +95,7 @@ def test_a_rank_gets_the_pixels_of_its_own_images_and_no_batch_carries_any(setti
     for batch in by_rank:
         asked = []
 
-        def process(jobs, asked=asked):
+        def process(jobs, _room, asked=asked):
             asked += [file.name for files in jobs for file in files]
             return [Processor(spec).process(files) for files in jobs]
 
@@ -105,6 +106,19 @@ def test_a_rank_gets_the_pixels_of_its_own_images_and_no_batch_carries_any(setti
         asked_by_rank.append(asked)
     assert [len(asked) for asked in asked_by_rank] == [2, 2]
     assert len({*asked_by_rank[0], *asked_by_rank[1]}) == 4
+
+
+def test_pixels_beyond_the_limit_are_made_when_they_are_needed(settings, monkeypatch):
+    monkeypatch.setattr(pixels, "MOST_BYTES_AHEAD", 1)
+    supply = PixelSupply(ranks.prepare(**settings)[1].processor)
+    supply.consumers.append(lambda _: True)
+    made = []
+    process = supply.processor.process
+    monkeypatch.setattr(supply.processor, "process", lambda files: made.append(files) or process(files))
+    [batch] = supply.beside(rank_batches(settings)[0], process=None)
+    assert len(made) == 1
+    distinct = {images.key: images for images in batch.micro_batches[0].images}
+    assert len({supply.get(images).per_image["pixel_values"].tobytes() for images in distinct.values()}) == 2
 
 
 @pytest.mark.ray

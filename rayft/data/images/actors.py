@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from copy import deepcopy
 from typing import Any
 
 import ray
@@ -50,7 +51,7 @@ class ImageActors:
         for _ in range(size.least):
             self._start_one()
 
-    def __call__(self, jobs: list[tuple[ImageFile, ...]]) -> list[ProcessedImages | None]:
+    def __call__(self, jobs: list[tuple[ImageFile, ...]], room: int) -> list[ProcessedImages | None]:
         """None for a job that found no actor, or that failed. The rank then meets any error of the data itself."""
         started = time.monotonic()
         self._take_started()
@@ -58,18 +59,22 @@ class ImageActors:
         waiting = deque(enumerate(jobs))
         free = self._ready * _CALLS_IN_FLIGHT
         running: dict[ray.ObjectRef, tuple[int, Any]] = {}
-        while running or (waiting and free):
-            while waiting and free:
+        while running or (waiting and free and room > 0):
+            while waiting and free and room > 0:
                 index, files = waiting.popleft()
                 actor = free.pop()
                 running[actor.process.remote(files)] = (index, actor)
             [done], _ = ray.wait(list(running))
             index, actor = running.pop(done)
             try:
-                results[index] = ray.get(done)
-                free.append(actor)
+                # A copy, so that two steps' pixels do not fill Ray's object store.
+                processed = deepcopy(ray.get(done))
             except ray.exceptions.RayError:
                 self._ready = [other for other in self._ready if other is not actor]
+                continue
+            results[index] = processed
+            room -= processed.pixel_bytes
+            free.append(actor)
         self._grow(busy_since=started)
         return results
 

@@ -21,11 +21,12 @@ from rayft.data.images.decoding import TOO_LARGE, decode, thumbnail_url
 from rayft.data.images.references import Reference
 from rayft.data.parsing import valid_unicode
 from rayft.errors import InputError, TrainingError, first_line
+from rayft.storage import hub_files
 
 MOST_BYTES = 128 << 20
 MISSING = "missing image"
 _DIGEST_BYTES = 16
-_STORES = ("s3", "gs", "gcs", "az", "abfs", "abfss", "hf")
+_STORES = ("s3", "gs", "gcs", "az", "abfs", "abfss")
 # What is wrong with one name or one file, and not with the disk.
 _ERRNOS_OF_A_FILE = (errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 # In bytes. Stores refuse a longer one with an error that looks like their own failure.
@@ -142,16 +143,32 @@ def _read(location: str) -> bytes:
     if "\0" in name or valid_unicode(name) != name or len(name.encode()) > _LONGEST_NAME:
         raise BadRow(MISSING, f"{name!a:.200} is no name of a file")
     try:
-        found = storage.info(location)
-        if not found.is_file:
+        size = _size_of(location)
+        if size is None:
             raise BadRow(MISSING, f"there is no file {name}")
-        if found.size > MOST_BYTES:
+        if size > MOST_BYTES:
             raise BadRow(TOO_LARGE, f"{name} has more than {MOST_BYTES >> 20} MiB")
-        return storage.read(location)
+        if not location.startswith(storage.HUB_PREFIX):
+            return storage.read(location)
+        with storage.open_file(location) as file:
+            return file.read()
     except OSError as error:
         if error.errno in _ERRNOS_OF_A_FILE and not storage.is_uri(location):
             raise BadRow(MISSING, f"{os.strerror(error.errno)}: {name}") from None
         raise InputError(f"Cannot read {name}: {first_line(error)}\nCheck that every node can read it.") from error
+
+
+def _size_of(location: str) -> int | None:
+    """None if it is no file."""
+    if not location.startswith(storage.HUB_PREFIX):
+        found = storage.info(location)
+        return found.size if found.is_file else None
+    try:
+        return hub_files.size_of(location)
+    except OSError as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None
+        raise
 
 
 def _open_url(url: str) -> ImageFile:

@@ -9,8 +9,11 @@ from rayft.data.examples import ImageFile, Images, RankBatch
 from rayft.data.images.processor import ProcessedImages, Processor, ProcessorSpec
 from rayft.errors import TrainingError
 
-# Gets the images of some sequences. For each it returns the result, or None if that was not made.
-ProcessAhead = Callable[[list[tuple[ImageFile, ...]]], list[ProcessedImages | None]]
+# Of one step's pixels, about this much is made ahead.
+MOST_BYTES_AHEAD = 2 << 30
+
+# Gets the images of some sequences, and the bytes after which it stops. It returns None for what it has not made.
+ProcessAhead = Callable[[list[tuple[ImageFile, ...]], int], list[ProcessedImages | None]]
 
 
 class PixelSupply:
@@ -53,7 +56,13 @@ class PixelSupply:
         wanted = {images.key: images for images in all_images if any(wants(images) for wants in self.consumers)}
         ready = {key: self._of_this_step[key] for key in wanted.keys() & self._of_this_step.keys()}
         missing = {key: images.files for key, images in wanted.items() if key not in ready}
-        results = process(list(missing.values())) if process else [None] * len(missing)
+        room = MOST_BYTES_AHEAD - sum(processed.pixel_bytes for processed in ready.values())
+        results = process(list(missing.values()), room) if process else [None] * len(missing)
+        room -= sum(result.pixel_bytes for result in results if result)
         for (key, files), result in zip(missing.items(), results, strict=True):
-            ready[key] = result or self.processor.process(files)
+            if result:
+                ready[key] = result
+            elif room > 0:
+                ready[key] = self.processor.process(files)
+                room -= ready[key].pixel_bytes
         return ready

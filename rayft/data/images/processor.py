@@ -58,6 +58,10 @@ class ProcessedImages(NamedTuple):
     per_token: dict[str, np.ndarray]
     per_image: dict[str, Any]
 
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(value.nbytes for value in self.per_image.values() if isinstance(value, np.ndarray))
+
     def inputs_for(self, sequence: Sequence) -> dict[str, Any]:
         """What the processor would give for the sequence's own text."""
         assert sequence.images
