@@ -27,6 +27,11 @@ def refuse_others_files(folder: str, paths: list[str], flag: str = "--output_dir
     )
 
 
+def refuse_others_file(location: str, flag: str) -> None:
+    """For the one file that `flag` names."""
+    refuse_others_files(storage.parent(location), [storage.basename(location)], flag)
+
+
 def begins_with(location: str, pattern: re.Pattern[bytes]) -> bool:
     """An empty file counts too, since replacing it loses nothing."""
     if not storage.info(location).is_file:

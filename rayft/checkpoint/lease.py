@@ -45,6 +45,15 @@ def read_lease(output_dir: str) -> dict[str, Any] | None:
     return lease
 
 
+def has_others_lease_file(output_dir: str) -> bool:
+    """Whether a file has the lease's name, and is not rayft's."""
+    try:
+        read_lease(output_dir)
+    except ValueError:
+        return True
+    return False
+
+
 def check_lease(output_dir: str, holder_id: str, flag: str = "--output_dir") -> None:
     """Every process of a run asks before each change, since any of them may have slept for longer than the lease."""
     try:

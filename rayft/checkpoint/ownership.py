@@ -19,7 +19,7 @@ from rayft.checkpoint.format import (
     checkpoint_files,
     checkpoint_folder,
 )
-from rayft.checkpoint.lease import LEASE_FILE, read_lease
+from rayft.checkpoint.lease import LEASE_FILE, has_others_lease_file
 from rayft.checkpoint.training_record import RECORD_FILE, read_record
 from rayft.data.prepared import rejected_file
 from rayft.errors import InputError
@@ -89,7 +89,7 @@ def survey_output(output_dir: str) -> OutputFolder:
         others += [f"checkpoints/step-{step:06}" for step in checkpoints]
     if REPORT_FILE in entries and not is_report(storage.join(output_dir, REPORT_FILE)):
         others.append(REPORT_FILE)
-    if LEASE_FILE in entries and not _is_lease(output_dir):
+    if LEASE_FILE in entries and has_others_lease_file(output_dir):
         others.append(LEASE_FILE)
 
     model_dir = storage.join(output_dir, "model")
@@ -148,14 +148,6 @@ def _was_a_runs(output_dir: str, entries: set[str], index: CheckpointIndex | Non
     # A run that is killed as it starts may leave only an empty one.
     is_only_empty = not content and entries.isdisjoint(set(_run_files(output_dir)) - {RUN_FILE})
     return has_own_plan or index is not None or is_only_empty
-
-
-def _is_lease(output_dir: str) -> bool:
-    try:
-        read_lease(output_dir)
-    except ValueError:
-        return False
-    return True
 
 
 def _own_model_files(model_dir: str, paths: list[str], run: Run | None) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from posixpath import basename
 from typing import Any
 
 from rayft import storage
@@ -48,7 +47,7 @@ def describe_training(config: Config, run: Run, rows: RowCounts, totals: Totals)
 def _public_name(location: str) -> str:
     """The record may be published, so it names no folder or bucket."""
     if storage.is_uri(location) or location.startswith(("/", ".", "~")):
-        return basename(storage.split_query(location)[0].rstrip("/"))
+        return storage.basename(location)
     return location
 
 

@@ -114,7 +114,7 @@ def _rows_read(run: History) -> float:
 
 def _long_rows(run: History) -> Iterator[str]:
     rows = _rows_read(run)
-    rejected = run.rejected["too long"]
+    rejected = run.rejected[TOO_LONG]
     truncated = int(run.total("truncated_rows"))
     if rejected + truncated <= max(_TOLERATED_LONG_ROWS, _MAX_BAD_ROW_FRACTION * rows):
         return

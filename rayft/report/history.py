@@ -12,6 +12,7 @@ from typing import Any, Literal
 import yaml
 
 from rayft import storage
+from rayft.checkpoint.lease import LEASE_FILE
 from rayft.config.metrics import OTHER_EVALUATION_KEYS
 from rayft.data.prepared import rejected_file
 from rayft.errors import InputError, first_line
@@ -149,7 +150,7 @@ def _status(folder: str, run: dict[str, Any]) -> Status:
     if run.get("failure"):
         return "failed"
     try:
-        lease = json.loads(_read_file(folder, "lease.json"))
+        lease = json.loads(_read_file(folder, LEASE_FILE))
         lease_age = time.time() - lease["renewed"]
     except (OSError, ValueError, KeyError, TypeError):
         return "stopped"

@@ -14,7 +14,7 @@ import jinja2
 from rayft import storage
 from rayft.data.images.decoding import THUMBNAIL_BEGINNING
 from rayft.errors import printable
-from rayft.ownership import is_report, refuse_others_files
+from rayft.ownership import is_report, refuse_others_file
 from rayft.report.diagnostics import all_problems
 from rayft.report.history import History, Line, task_metrics
 from rayft.report.plots import draw_plots, run_color
@@ -66,7 +66,7 @@ def write_page(runs: list[History], location: str) -> None:
     differing = {name: values for name, values in settings.items() if any(value != values[0] for value in values)}
     page = _template().render(rows=rows, columns=columns, plots=plots, settings=settings, differing=differing)
     if storage.exists(location) and not is_report(location):
-        refuse_others_files(storage.parent(location), [basename(storage.split_query(location)[0])], flag="--output")
+        refuse_others_file(location, "--output")
     storage.write(location, page.encode())
 
 
@@ -82,7 +82,7 @@ def _as_text(value: Any) -> str:
 def _run_names(runs: list[History]) -> list[str]:
     """The names of the runs' folders, or their whole paths if two names are the same."""
     paths = [storage.split_query(run.location)[0] for run in runs]
-    names = [basename(path.rstrip("/")) for path in paths]
+    names = [storage.basename(path) for path in paths]
     return names if len(set(names)) == len(names) else paths
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cache
 from importlib.resources import files
-from posixpath import basename
 from typing import Any
 
 import jinja2
@@ -14,7 +13,7 @@ from rayft.data.examples import Row
 from rayft.data.images.files import thumbnail_of
 from rayft.data.lines import LineNumbers
 from rayft.errors import InputError, first_line, printable
-from rayft.ownership import is_rows_page, refuse_others_files
+from rayft.ownership import is_rows_page, refuse_others_file
 from rayft.report.inspection import runs_of, summary
 
 PAGE_ROWS = 50
@@ -26,7 +25,7 @@ def check_page_location(location: str) -> None:
     except OSError as error:
         raise InputError(f"Cannot write {location}: {first_line(error)}") from None
     if is_in_the_way:
-        refuse_others_files(storage.parent(location), [basename(storage.split_query(location)[0])], flag="--page")
+        refuse_others_file(location, "--page")
 
 
 def write_rows_page(

@@ -9,7 +9,6 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from posixpath import basename
 from typing import Any, Protocol
 
 from rayft import storage
@@ -98,7 +97,7 @@ class WandbClient:
         self.run_id = os.environ.get("WANDB_RUN_ID") or run_id or uuid.uuid4().hex[:12]
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "rayft"),
-            name=config.run_name or os.environ.get("WANDB_NAME", _run_name(config)),
+            name=config.run_name or os.environ.get("WANDB_NAME", storage.basename(config.output_dir)),
             id=self.run_id,
             resume="allow",
             dir=os.environ.get("WANDB_DIR", _local_dir(config)),
@@ -159,15 +158,11 @@ class MlflowClient:
         from mlflow.entities import Param
 
         experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._experiment_id()
-        run_id = self._client.create_run(experiment_id, run_name=config.run_name or _run_name(config)).info.run_id
+        run_name = config.run_name or storage.basename(config.output_dir)
+        run_id = self._client.create_run(experiment_id, run_name=run_name).info.run_id
         params = [Param(name, str(value)[:_MLFLOW_MAX_PARAM_LENGTH]) for name, value in config]
         self._client.log_batch(run_id, params=params)
         return run_id
-
-
-def _run_name(config: Config) -> str:
-    path, _ = storage.split_query(config.output_dir)
-    return basename(path.rstrip("/"))
 
 
 def _local_dir(config: Config) -> str:

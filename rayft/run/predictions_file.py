@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from posixpath import basename
 from typing import IO, Any
 
 from rayft import storage
 from rayft.checkpoint.lease import Lease, LeaseLost
 from rayft.errors import InputError
-from rayft.ownership import refuse_others_files
+from rayft.ownership import refuse_others_file
 from rayft.report.history import Line
 from rayft.storage.growing import copy_growing, open_growing, remove_growing
 
@@ -25,11 +24,7 @@ START_AGAIN = "Choose another --output, or replace it with --overwrite."
 
 
 def _own_folder(location: str) -> str:
-    return storage.join(storage.parent(location), f".{_name(location)}.rayft")
-
-
-def _name(location: str) -> str:
-    return basename(storage.split_query(location)[0])
+    return storage.join(storage.parent(location), f".{storage.basename(location)}.rayft")
 
 
 def read_record(location: str) -> dict[str, Any] | None:
@@ -45,7 +40,7 @@ def read_record(location: str) -> dict[str, Any] | None:
             if record["identity"] is None:
                 return None  # It has only rejected rows.
             return {"identity": dict(record["identity"]), "date": datetime.fromisoformat(record["date"])}
-    refuse_others_files(storage.parent(location), [_name(location)], flag="--output")
+    refuse_others_file(location, "--output")
     return None
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 from functools import partial
 from pathlib import Path
-from posixpath import basename
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
@@ -18,7 +17,7 @@ from rayft.storage.retries import has_passing_status
 
 def open_repository(config: Config) -> str:
     """Makes the repository if there is none, so that a missing right shows before training. Returns its id."""
-    name = config.hub_model_id or basename(storage.split_query(storage.absolute(config.output_dir))[0].rstrip("/"))
+    name = config.hub_model_id or storage.basename(storage.absolute(config.output_dir))
     hub = HfApi()
 
     def create() -> tuple[str, bool | None]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rayft import storage
 from rayft.errors import InputError, first_line
+from rayft.ownership import REPORT_FILE
 from rayft.paths import read_path, write_path
 from rayft.report.diagnostics import all_problems
 from rayft.report.history import History
@@ -35,5 +36,5 @@ def write_report(folders: list[str], output: str | None = None) -> Report:
 
 def _default_output(runs: list[History]) -> str:
     if len(runs) == 1:
-        return storage.join(runs[0].location, "report.html")
+        return storage.join(runs[0].location, REPORT_FILE)
     return "comparison.html"

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import yaml
 
 from rayft import storage
-from rayft.checkpoint.lease import read_lease
+from rayft.checkpoint.lease import LEASE_FILE, has_others_lease_file
 from rayft.config import Config
 from rayft.config.declaration import OnResume
 from rayft.config.lookup import settings_with
@@ -67,10 +67,8 @@ def read_stopped(output_dir: str) -> set[str]:
         others.append(BEST_FILE)
     if REPORT_FILE in names and not (stored and is_report(storage.join(output_dir, REPORT_FILE))):
         others.append(REPORT_FILE)
-    try:
-        read_lease(output_dir)
-    except ValueError:
-        others.append("lease.json")
+    if has_others_lease_file(output_dir):
+        others.append(LEASE_FILE)
     refuse_others_files(output_dir, others)
     return stored[1] if stored else set()
 

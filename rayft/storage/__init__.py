@@ -9,6 +9,7 @@
     growing.py      a file that is appended to
     azure.py        the account and the key of a location on Azure
     models.py       a node's copy of a model that is on a store
+    adapters.py     a node's copy of an adapter, also from the hub
     hub_files.py    the files of a data set on the hub
 
 Every failure is an `OSError`. Nothing here removes a folder together with its content.
@@ -18,6 +19,7 @@ from rayft.storage.locations import (
     HUB_PREFIX,
     absolute,
     as_shipped,
+    basename,
     is_on_a_store,
     is_uri,
     is_within,
@@ -50,6 +52,7 @@ __all__ = [
     "absolute",
     "add_fence",
     "as_shipped",
+    "basename",
     "check_fence",
     "children",
     "download",

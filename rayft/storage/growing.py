@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from rayft.storage import operations
-from rayft.storage.locations import is_uri, join, parent, split_query
+from rayft.storage.locations import basename, is_uri, join, parent
 from rayft.storage.ranges import download
 from rayft.storage.retries import retrying, without_waiting
 
@@ -66,8 +66,7 @@ def remove_growing(location: str) -> None:
 
 
 def _parts_folder(location: str) -> str:
-    name = split_query(location)[0].rpartition("/")[2]
-    return join(parent(location), f".{name}.parts")
+    return join(parent(location), f".{basename(location)}.parts")
 
 
 def _parts(location: str) -> dict[str, int]:

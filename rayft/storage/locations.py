@@ -70,6 +70,12 @@ def parent(location: str) -> str:
     return path.rstrip("/").rpartition("/")[0] + query
 
 
+def basename(location: str) -> str:
+    """The name of the file or folder, without a URI's query."""
+    path, _ = split_query(location)
+    return path.rstrip("/").rpartition("/")[2]
+
+
 def is_within(inner: str, outer: str) -> bool:
     """Whether `inner` is `outer` or lies under it."""
     return f"{_canonical(inner)}/".startswith(f"{_canonical(outer)}/")

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from rayft.errors import InputError, first_line
-from rayft.storage.locations import is_on_a_store, join, on_this_node, split_query
+from rayft.storage.locations import basename, is_on_a_store, join, on_this_node
 from rayft.storage.operations import entries
 from rayft.storage.ranges import download
 
@@ -62,7 +62,7 @@ def _local_copy(model: str, with_weights: bool) -> Path:
 
     # A model that is written again gets another folder.
     facts = [model, [(path, files[path].size, files[path].mtime_ns) for path in small + weights]]
-    label = re.sub(r"[^\w.-]", "_", split_query(model)[0].rstrip("/").rpartition("/")[2])
+    label = re.sub(r"[^\w.-]", "_", basename(model))
     folder = cache_folder("models") / f"{label}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
     folder.mkdir(parents=True, exist_ok=True)
     for path in small + weights if with_weights else small:
