@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from rayft import storage
+from rayft.checkpoint.digests import adapter_digest, model_digest, trained_digest
 from rayft.checkpoint.format import RUN_FILE, Run, checkpoint_steps, own_step
 from rayft.checkpoint.ownership import OutputFolder
 from rayft.checkpoint.reading import read_index
@@ -22,17 +18,11 @@ from rayft.config.declaration import OnResume
 from rayft.config.lookup import old_defaults, settings_with
 from rayft.config.metrics import FROM_THE_OBJECTIVE
 from rayft.data.prepared import Stamp
-from rayft.data.sources.streams import reading
 from rayft.data.startup import Data
 from rayft.errors import InputError
 from rayft.ownership import refuse_others_files
 from rayft.plan.step_size import StepSettings
-from rayft.storage.adapters import adapter_folder
-from rayft.storage.ranges import StoredObject
 
-_WEIGHT_SAMPLES = 64
-_WEIGHT_SAMPLE_BYTES = 1024
-_SAMPLING_THREADS = 32
 _ONLY_FOR_IMAGES = ("fetch_image_urls", "max_pixels", "processor_kwargs")
 
 
@@ -160,16 +150,6 @@ def _other_identity(config: Config, other: TrainedModel | None) -> dict[str, str
     return {"ref_model": config.ref_model and digest, "teacher_model": config.teacher_model and digest}
 
 
-def trained_digest(trained: TrainedModel) -> str:
-    digest = model_digest(trained.config.model, trained.config.model_revision)
-    if trained.kind == "adapter":
-        return f"{digest} with the adapter {adapter_digest(trained.location)}"
-    if trained.kind == "checkpoint":
-        checksums = [shard.files[shard.weights_file] for shard in read_index(trained.location).shards]
-        return f"{digest} with the checkpoint {sum(checksums):x}"
-    return digest
-
-
 def _best_by(config: Config) -> dict[str, Any]:
     """A checkpoint holds the best evaluation so far, which later ones must be comparable with."""
     if config.metric_for_best_model == "loss" and not config.prefers_higher:
@@ -198,31 +178,3 @@ def check_same_run(earlier: Run, now: Run) -> None:
     if earlier.resumed_from:
         cure = "Undo that to resume it. To train its weights in a new way, see `rayft export`."
     raise InputError("\n".join(["The earlier run differs from this one:", *changes, cure]))
-
-
-def model_digest(model: str, revision: str | None) -> str:
-    """A hub model's name and commit, or a hash of a folder's config and of samples of its weights."""
-    is_folder = storage.is_uri(model) or os.path.isfile(os.path.join(model, "config.json"))
-    if not is_folder:
-        return f"{model}@{revision or ''}"
-    with reading(model):
-        digest = hashlib.sha256(storage.read(storage.join(model, "config.json")))
-        for name in storage.children(model):
-            if fnmatchcase(name, "*.safetensors") or fnmatchcase(name, "pytorch_model*.bin"):
-                digest.update(_samples_of(storage.join(model, name)))
-    return digest.hexdigest()[:16]
-
-
-def adapter_digest(source: str) -> str:
-    folder = Path(adapter_folder(source))
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("adapter_model.*")):
-        digest.update(_samples_of(str(path)))
-    return digest.hexdigest()[:16]
-
-
-def _samples_of(location: str) -> bytes:
-    file = StoredObject(location)
-    starts = [file.size() * sample // _WEIGHT_SAMPLES for sample in range(_WEIGHT_SAMPLES)]
-    with ThreadPoolExecutor(_SAMPLING_THREADS) as threads:
-        return b"".join(threads.map(lambda start: file.read(start, start + _WEIGHT_SAMPLE_BYTES), starts))

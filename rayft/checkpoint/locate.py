@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from rayft import storage
+from rayft.checkpoint.digests import adapter_digest, model_digest
 from rayft.checkpoint.format import DAMAGE, INDEX_FILE, RUN_FILE, checkpoint_folder, checkpoint_steps
-from rayft.checkpoint.identity import adapter_digest, model_digest
 from rayft.checkpoint.reading import read_index, read_totals
 from rayft.checkpoint.trained import TrainedModel
 from rayft.checkpoint.training_record import RECORD_FILE, describe_training, read_record

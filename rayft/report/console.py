@@ -21,8 +21,8 @@ from rayft.data.startup import Data
 from rayft.errors import printable
 from rayft.events import Event, Metrics, Notice, Phase, Waiting
 from rayft.plan.choice import Plan
-from rayft.plan.fitting import gibibytes
 from rayft.report.history import Line, task_metrics
+from rayft.report.summaries import counted, describe_plan, describe_rows, describe_start
 from rayft.storage.retries import add_listener, remove_listener
 
 _SECONDS_BETWEEN_LINES = 10
@@ -30,7 +30,6 @@ _SECONDS_BETWEEN_WAITING = 30
 _MAX_SILENCE_SECONDS = 45
 # The speed and the time left are averaged over this many steps.
 _RECENT_STEPS = 20
-_SHOWN_FORMATS = 3
 _SHOWN_REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 _CENTURY_SECONDS = 100 * 365 * 24 * 3600
 
@@ -95,18 +94,8 @@ class Console:
         self, config: ResolvedConfig, plan: Plan, cluster: str, data: Data, trainable_params: int, steps: int
     ) -> None:
         """The summary at the start of training."""
-        sources = ", ".join(source.name for source in data.train.sources)
-        formats = "; ".join(data.formats()[:_SHOWN_FORMATS])
-        num_steps = f"{steps:,}" if config.max_steps else f"about {steps:,}"
-        self.say(f"Model    {config.model}, {_describe_method(config)}, {trainable_params:,} trainable parameters")
-        if config.objective != "sft":
-            self.say(f"Loss     {_describe_objective(config)}")
-        self.say(f"Data     {sources}: {formats}, up to {config.max_length:,} tokens")
-        for line in data.describe_mix():
-            self.say(f"         {line}")
-        self.say(f"Steps    {num_steps} of {_describe_batch(config)}, learning rate {config.learning_rate:g}")
-        self.say(f"Workers  {config.num_workers} x {plan.accelerator} on {cluster}, {_describe_strategy(plan)}")
-        self.say(f"Output   {config.output_dir}")
+        for line in describe_start(config, plan, cluster, data, trainable_params, steps):
+            self.say(line)
         for warning in plan.warnings:
             self.warn(warning)
         if not self._bar.disable:
@@ -114,21 +103,8 @@ class Console:
 
     def explain_plan(self, plan: Plan) -> None:
         """The output of `rayft plan`."""
-        self.say(
-            f"Trains   train_type {plan.train_type}: {'every weight' if plan.train_type == 'full' else 'an adapter'}"
-        )
-        self.say(f"Workers  {plan.num_workers} x {plan.accelerator} over {plan.backend}, {_describe_strategy(plan)}")
-        self.say(f"Memory   of {gibibytes(plan.device_memory_bytes)} for each, at a max_length of {plan.max_length:,}:")
-        for part, size in plan.memory_bytes.items():
-            label = "on the host" if part == "host" else part
-            self.say(f"  {label:<12}{gibibytes(size):>12}")
-        self.say(
-            f"Time     an estimated {plan.estimated_step_seconds:,.2f} s a step, "
-            f"of which {plan.estimated_communication_seconds:,.2f} s are communication: "
-            f"{plan.estimated_tokens_per_second:,} tokens/s"
-        )
-        for reason in plan.reasons:
-            self.say(reason)
+        for line in describe_plan(plan):
+            self.say(line)
         for warning in plan.warnings:
             self.warn(warning)
 
@@ -164,9 +140,9 @@ class Console:
     def show_accounts(self, training: RowStats, validation: RowStats) -> None:
         """How many rows were used, and how many were rejected."""
         if training.rows:
-            self.say(f"Training rows: {_describe_rows(training)}.")
+            self.say(f"Training rows: {describe_rows(training)}.")
         if validation.rows:
-            self.say(f"Validation rows: {_describe_rows(validation)}.")
+            self.say(f"Validation rows: {describe_rows(validation)}.")
 
     def show_sources(self, totals: Mapping[str, Mapping[str, int]]) -> None:
         for name, counts in totals.items():
@@ -190,7 +166,7 @@ class Console:
         if report:
             self.say(f"The report is {report}")
         elapsed = _duration(time.monotonic() - self._started_at)
-        self.say(f"Finished {_count(steps, 'step')} in {elapsed}. The model is in {model_dir}")
+        self.say(f"Finished {counted(steps, 'step')} in {elapsed}. The model is in {model_dir}")
 
     def close(self) -> None:
         self._closed.set()
@@ -246,52 +222,3 @@ def describe_evaluation(line: Line) -> str:
 
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))) if seconds < _CENTURY_SECONDS else "over a century"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def _describe_method(config: ResolvedConfig) -> str:
-    method = f"LoRA of rank {config.lora_rank}" if config.train_type == "lora" else "full fine-tuning"
-    if config.adapter:
-        method += f" from {config.adapter}"
-    if config.quant_bits:
-        method += f" on {config.quant_bits}-bit weights"
-    return method
-
-
-def _describe_objective(config: ResolvedConfig) -> str:
-    text = f"{config.traits.title}, beta {config.beta:g}"
-    if config.traits.needs:
-        text += f"; the {config.traits.needs} is {config.other_model or 'the model as training found it'}"
-    return text
-
-
-def _describe_batch(config: ResolvedConfig) -> str:
-    if config.packing:
-        return f"{config.global_batch_size} x {config.max_length:,} tokens"
-    return _count(config.global_batch_size, "pair" if config.traits.sequences == 2 else "example")
-
-
-def _describe_strategy(plan: Plan) -> str:
-    parts: list[str] = [plan.strategy, plan.torch_dtype]
-    if plan.compile:
-        parts.append("compiled")
-    if plan.offload:
-        parts.append("offload")
-    if plan.gradient_checkpointing:
-        parts.append(f"gradient checkpointing in {_count(plan.recomputed_layers, 'layer')}")
-    if plan.sequence_parallel_size > 1:
-        parts.append(f"sequence parallelism over {plan.sequence_parallel_size}")
-    return ", ".join(parts)
-
-
-def _describe_rows(stats: RowStats) -> str:
-    text = f"{stats.kept:,} used"
-    if stats.truncated:
-        text += f" ({stats.truncated:,} cut to max_length)"
-    text += f", {stats.rejected:,} rejected"
-    if stats.rejected:
-        text += f" ({stats.by_reason()}): see rejected.jsonl"
-    return text

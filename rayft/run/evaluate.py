@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rayft.checkpoint.identity import trained_digest
+from rayft.checkpoint.digests import trained_digest
 from rayft.checkpoint.locate import find_base, find_start
 from rayft.cluster.launcher import LaunchSpec
 from rayft.config import Config

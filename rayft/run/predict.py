@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from rayft import storage
+from rayft.checkpoint.digests import adapter_digest, model_digest
 from rayft.checkpoint.format import CheckpointIndex
-from rayft.checkpoint.identity import adapter_digest, model_digest
 from rayft.cluster.replicas import BLOCK_REQUESTS, PoolSpec
 from rayft.config import Config
 from rayft.config.options import check_option
