@@ -20,6 +20,7 @@ from rayft.checkpoint.training_record import RECORD_FILE, describe_training, rea
 from rayft.config import Config
 from rayft.config.declaration import OnResume
 from rayft.config.lookup import old_defaults, settings_with
+from rayft.data.sources.streams import reading
 from rayft.errors import InputError, first_line
 from rayft.model.result_files import read_chat_template
 from rayft.paths import read_path, with_absolute_paths
@@ -36,7 +37,7 @@ def find_trained(name: str, base: str | None, trust_remote_code: bool, base_flag
             trained = _in_folder(location, base, trust_remote_code)
             if trained.kind != "model":
                 _check_base_model(trained, base_flag)
-            return replace(trained, identity=_identity_in(location))
+            return replace(trained, named_folder=location)
     except InputError:
         raise
     except (OSError, yaml.YAMLError, *DAMAGE) as error:
@@ -62,16 +63,18 @@ def find_base(trained: TrainedModel) -> TrainedModel:
 def find_start(trained: TrainedModel) -> TrainedModel:
     """The model as the training of `trained` found it: its base, with the adapter that it continued."""
     continued = trained.continued or trained.config.adapter
-    is_known = bool(continued) if trained.record.get("adapter") else trained.kind != "model" or bool(trained.base)
+    knows_base = trained.kind != "model" or bool(trained.base)
+    is_known = bool(continued) if trained.record.get("adapter") else knows_base
     if trained.record.get("ref_model") or not is_known:
         raise InputError(f"{trained.location} does not say where its reference is. Give that as --ref_model.")
+    identity = read_identity(trained)
     if continued:
         location = adapter_folder(continued) if is_on_the_hub(continued) else continued
         start = find_trained(location, trained.config.model, trained.config.trust_remote_code)
-        is_same = trained.identity.get("adapter") in (None, adapter_digest(start.location))
+        is_same = identity.get("adapter") in (None, adapter_digest(start.location))
     else:
         start = find_base(trained)
-        digest = trained.identity.get("model") if trained.kind == "model" else None
+        digest = identity.get("model") if trained.kind == "model" else None
         is_same = not digest or "@" in digest or digest == model_digest(start.config.model, None)
     if not is_same:
         raise InputError(f"{start.location} has changed since it was the reference. Give that one as --ref_model.")
@@ -79,11 +82,15 @@ def find_start(trained: TrainedModel) -> TrainedModel:
     return replace(start, config=start.config.replace(rope_scaling=rope_scaling))
 
 
-def _identity_in(location: str) -> dict[str, Any]:
+def read_identity(trained: TrainedModel) -> dict[str, Any]:
+    """That of its run, with the digests of what it was trained from. A model's folder alone has none."""
+    if not trained.named_folder:
+        return {}
     for name in (RUN_FILE, INDEX_FILE):
+        location = storage.join(trained.named_folder, name)
         # A run's model is usable also if this record is damaged.
-        with suppress(*DAMAGE):
-            return dict(json.loads(storage.read(storage.join(location, name)))["identity"])
+        with reading(location), suppress(*DAMAGE):
+            return dict(json.loads(storage.read(location))["identity"])
     return {}
 
 
@@ -119,10 +126,17 @@ def _in_folder(location: str, base: str | None, trust_remote_code: bool) -> Trai
         # Its own files have the effect of these.
         applied = dict.fromkeys(["model_revision", "quant_bits", "adapter", "rope_scaling", "eos_token"])
         config = _config(settings, model=location, new_special_tokens=[], new_tokens=[], **applied)
-        known_base = settings.get("model") or (record["base_model"] if record.get("base_is_on_the_hub") else None)
-        origin = (base, None) if base else known_base and (known_base, settings.get("model_revision"))
+        origin = (base, None) if base else _stored_base(settings, record)
         return TrainedModel(kind="model", location=location, config=config, record=record, base=origin)
     raise InputError(f"{location} holds no run, checkpoint, adapter or model.")
+
+
+def _stored_base(settings: dict[str, Any], record: dict[str, Any]) -> tuple[str, str | None] | None:
+    """Its name and its revision. The record alone does not say where a base in a folder is."""
+    name = settings.get("model")
+    if not name and record.get("base_is_on_the_hub"):
+        name = record["base_model"]
+    return (name, settings.get("model_revision")) if name else None
 
 
 def _newest_result(output_dir: str) -> str:

@@ -54,8 +54,8 @@ class TrainedModel:
     base: tuple[str, str | None] | None = None
     # For an adapter: where the one is that it continued, if the run's own folder tells.
     continued: str | None = None
-    # That of its run, with the digests of what it was trained from. A model's folder alone has none.
-    identity: dict[str, Any] = field(default_factory=dict)
+    # The folder that the user has named. For a run, `location` lies within it.
+    named_folder: str | None = None
 
     @property
     def tokenizer_folder(self) -> str | None:

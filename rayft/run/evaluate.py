@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rayft.checkpoint.digests import trained_digest
-from rayft.checkpoint.locate import find_base, find_start
+from rayft.checkpoint.locate import find_base, find_start, read_identity
 from rayft.cluster.launcher import LaunchSpec
 from rayft.config import Config
 from rayft.config.metrics import metric_name
@@ -122,7 +122,7 @@ def _other_model(given: Config, inputs: TrainedInputs) -> OtherModel | None:
         return None
     if other and not given.other_model:
         name = "ref_model" if config.ref_model else "teacher_model"
-        if inputs.model.identity.get(name) not in (None, trained_digest(other)):
+        if read_identity(inputs.model).get(name) not in (None, trained_digest(other)):
             raise InputError(
                 f"{other.location} has changed since the run. To use it all the same, give it as --{name}."
             )
