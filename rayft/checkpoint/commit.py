@@ -38,8 +38,10 @@ class CheckpointCommitter:
 
     def add(self, saved: Saved) -> None:
         self._saved[saved.step].append(saved)
-        saving, _ = self._pending.get(saved.step, (None, None))
-        if saving and len(self._saved[saved.step]) == saving.ranks:
+        if saved.step not in self._pending:
+            return
+        saving, _ = self._pending[saved.step]
+        if len(self._saved[saved.step]) == saving.ranks:
             self._commit(saved.step)
 
     def roll_back_to(self, start: CheckpointIndex | None) -> None:

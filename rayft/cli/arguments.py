@@ -113,7 +113,9 @@ def _grid_points(recipe: str | None, settings: dict[str, Any], grid: Flags, tool
 def _setting_value(name: str, values: list[str]) -> Any:
     """The value as a recipe would hold it. `Config` converts the text."""
     if name in WITHOUT_EFFECT or name not in (*Config.model_fields, *ALIASES, *TRANSLATED):
-        return values[0] if len(values) == 1 else values or True
+        if not values:
+            return True
+        return values[0] if len(values) == 1 else values
     if not values and is_boolean(name):
         return True
     if values and takes_list(name):

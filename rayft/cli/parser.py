@@ -165,7 +165,8 @@ def _add_settings(parser: argparse.ArgumentParser, command: str) -> None:
 
 def _setting_flag(name: str, command: str) -> _Flag:
     # A sweep's trials are runs.
-    if {"sweep": "train"}.get(command, command) not in declaration_of(name).commands:
+    declared_as = "train" if command == "sweep" else command
+    if declared_as not in declaration_of(name).commands:
         return _Flag(name=name, repeats_add=takes_list(name))
     metavar = "X"
     if is_boolean(name):

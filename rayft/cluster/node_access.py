@@ -60,12 +60,13 @@ def find_problems(needs: NodeNeeds) -> list[str]:
     if not needs.is_worker:
         return problems
 
-    revisions = ({needs.other_model: None} if needs.other_model else {}) | {needs.model: needs.revision}
+    revisions: dict[str, str | None] = {needs.other_model: None} if needs.other_model else {}
+    revisions[needs.model] = needs.revision
     for model, revision in revisions.items():
         fix = f"{_MOUNT_IT}." if os.path.isabs(model) else f"Download it to a folder. {_MOUNT_IT}."
-        with _noting_failure(
-            problems, f"cannot read the model {model}", _GIVE_ACCESS if storage.is_uri(model) else fix
-        ):
+        if storage.is_uri(model):
+            fix = _GIVE_ACCESS
+        with _noting_failure(problems, f"cannot read the model {model}", fix):
             _check_model(model, revision)
 
     fix = f"{_MOUNT_IT}, or use an object store."

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import math
 import queue
 import socket
 import threading
@@ -64,7 +65,7 @@ class PoolSpec:
 
     @property
     def blocks_each(self) -> int:
-        return min(_MOST_BLOCKS, _OVERBOOKING * -(-self.replica.options.max_rows // BLOCK_REQUESTS))
+        return min(_MOST_BLOCKS, _OVERBOOKING * math.ceil(self.replica.options.max_rows / BLOCK_REQUESTS))
 
 
 class Generate:
@@ -179,7 +180,8 @@ class ReplicaPool:
             raise TrainingError(f"Ray Data failed: {reason}")
         rows = result.to_pylist()
         if rows and "error" in rows[0]:
-            raise (InputError if rows[0]["is_input"] else TrainingError)(rows[0]["error"])
+            kind = InputError if rows[0]["is_input"] else TrainingError
+            raise kind(rows[0]["error"])
         return [Completion(**values) for values in rows]
 
     def _collect(self, dataset: ray.data.Dataset) -> None:
@@ -198,7 +200,7 @@ class ReplicaPool:
         # Otherwise the first actor to load its model would take all the work.
         requests.context.wait_for_min_actors_s = _LOADING_SECONDS
         nodes = sum(bool(node["Alive"] and node["Resources"].get("CPU")) for node in ray.nodes())
-        neighbours = -(-spec.workers // max(1, nodes))
+        neighbours = math.ceil(spec.workers / max(1, nodes))
         resources = {name: amount for name, amount in self._bundle.items() if name not in ("CPU", "GPU")}
         return requests.map_batches(
             Generate,

@@ -128,7 +128,8 @@ def _with_labels_marked(sequence: Sequence, tokenizer: Any, coloured: bool) -> T
     text = Text()
     for run in runs_of(sequence, tokenizer):
         part = f"[[{run.text}]]" if run.is_learned and not coloured else run.text
-        text.append(part, style="green" if run.is_learned else "cyan" if run.image else "dim")
+        unlearned_style = "cyan" if run.image else "dim"
+        text.append(part, style="green" if run.is_learned else unlearned_style)
     return text
 
 

@@ -175,13 +175,18 @@ def _summary(values: dict[str, Any], config: Config, all_outcomes: list[RowOutco
     line_of.learn(span for outcomes in all_outcomes for span in outcomes.line_spans)
     nll = values.get("eval_loss" if config.objective == "sft" else "eval_nll_loss")
     preferences = {name: values[f"eval_{name}"] for name in _OF_PREFERENCES if f"eval_{name}" in values}
+    optional: dict[str, Any] = {}
+    if config.objective != "sft":
+        optional["objective"] = config.objective
+    if preferences:
+        optional["preferences"] = preferences
+    if "eval_sources" in values:
+        optional["sources"] = values["eval_sources"]
     return {
         "loss": values["eval_loss"],
         "perplexity": None if nll is None else math.exp(min(nll, _LARGEST_LOSS)),
         "token_accuracy": values.get("eval_token_accuracy"),
-        **({} if config.objective == "sft" else {"objective": config.objective}),
-        **({"preferences": preferences} if preferences else {}),
-        **({"sources": values["eval_sources"]} if "eval_sources" in values else {}),
+        **optional,
         "examples": values["eval_examples"],
         "label_tokens": values["eval_label_tokens"],
         "rows": stats.rows,

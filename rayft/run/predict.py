@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -19,6 +20,7 @@ from rayft.config import Config
 from rayft.config.options import check_option
 from rayft.data.sources.listing import matches_glob
 from rayft.errors import InputError, TrainingError, first_line
+from rayft.events import Event
 from rayft.generate.answers import make_prompter
 from rayft.generate.method import context_of, plan_generation
 from rayft.generate.replica import ReplicaSpec
@@ -223,7 +225,7 @@ def _fill(lines: PredictionLines, launch: _Launch, open_backend: OpenBackend) ->
             raise
 
 
-def _follow(events: Any, lines: PredictionLines, console: Console) -> None:
+def _follow(events: Iterator[Event | Completion | None], lines: PredictionLines, console: Console) -> None:
     answers = lines.finish_reasons.total()
     tokens = 0
     # The time before the first answer is mostly loading.
@@ -234,8 +236,10 @@ def _follow(events: Any, lines: PredictionLines, console: Console) -> None:
             continue
         lines.add(event)
         answers += 1
-        tokens += len(event.token_ids) if started else 0
-        started = started or time.monotonic()
+        if started is None:
+            started = time.monotonic()
+        else:
+            tokens += len(event.token_ids)
         seconds = time.monotonic() - started
         speed = f"  {tokens / seconds:,.0f} tokens/s" if seconds > 1 else ""
         console.phase("generating")

@@ -168,9 +168,15 @@ class PredictionLines:
         self.rejected[reject.reason] += 1
         self.first_reject = self.first_reject or self._line_of.describe(reject)
         self._count(entry)
-        place = {"source": reject.origin.source, "line": entry.line}
-        outcome = {"finish_reason": REJECTED, "reason": reject.reason, "detail": reject.detail}
-        return place | {"prediction": None, "reference": None} | outcome
+        return {
+            "source": reject.origin.source,
+            "line": entry.line,
+            "prediction": None,
+            "reference": None,
+            "finish_reason": REJECTED,
+            "reason": reject.reason,
+            "detail": reject.detail,
+        }
 
     def _count(self, entry: _Entry) -> None:
         self.written += 1

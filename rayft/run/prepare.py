@@ -6,7 +6,6 @@ import json
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
 from pathlib import Path
 
 from rayft import storage
@@ -155,5 +154,7 @@ def _find_earlier_files(config: Config, data: Data) -> dict[str, list[str]]:
 def _others_among(paths: list[str]) -> list[str]:
     """rayft's files are numbered from 0, with no gap."""
     present = set(paths)
-    own = set(takewhile(present.__contains__, map(data_file_name, count())))
+    own: set[str] = set()
+    while data_file_name(len(own)) in present:
+        own.add(data_file_name(len(own)))
     return [path for path in paths if path not in own and not is_partial(path)]

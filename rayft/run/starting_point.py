@@ -62,7 +62,7 @@ def _adopt_adapter(config: Config, source: str, warnings: list[str]) -> Config:
         raise InputError("An adapter keeps its vocabulary. To add tokens, merge it first with `rayft export --merge`.")
     trained = find_adapter(config, source)
     own = _settings_of(trained.location, source)
-    for name in sorted(own.keys() & config.model_fields_set - {"lora_dropout"}):
+    for name in sorted((own.keys() & config.model_fields_set) - {"lora_dropout"}):
         given = getattr(config, name)
         if given != own[name] and (name, given) != ("target_modules", ["all-linear"]):
             warnings.append(f"{name} has no effect: the adapter keeps its own, {json.dumps(own[name])}.")
@@ -72,8 +72,11 @@ def _adopt_adapter(config: Config, source: str, warnings: list[str]) -> Config:
     inherited = trained.config.model_dump(include=set(_INHERITED) - config.model_fields_set)
     if config.template_kwargs:
         inherited = {name: value for name, value in inherited.items() if name not in _TEMPLATE_VARIABLES}
-    # The hub's cache keeps the files as snapshots/COMMIT.
-    pinned = f"{source.partition('@')[0]}@{Path(trained.location).name}" if is_on_the_hub(source) else trained.location
+    pinned = trained.location
+    if is_on_the_hub(source):
+        # The hub's cache keeps the files as snapshots/COMMIT.
+        commit = Path(trained.location).name
+        pinned = f"{source.partition('@')[0]}@{commit}"
     revision = config.model_revision or trained.config.model_revision
     return config.replace(model=trained.config.model, model_revision=revision, adapter=pinned, **own, **inherited)
 
@@ -89,11 +92,12 @@ def _settings_of(location: str, source: str) -> dict[str, Any]:
             raise InputError(f"{source} has {name}, a variant of LoRA that rayft cannot train.")
     targets = stored.get("target_modules") or []
     targets = [targets] if isinstance(targets, str) else sorted(targets)
+    targets += stored.get("target_parameters") or []
     return {
         "lora_rank": stored.get("r", 8),
         "lora_alpha": max(1, round(stored.get("lora_alpha", 8))),
         "lora_dropout": stored.get("lora_dropout", 0.0),
-        "target_modules": targets + (stored.get("target_parameters") or []) or ["peft-default"],
+        "target_modules": targets or ["peft-default"],
         "modules_to_save": stored.get("modules_to_save") or [],
         "use_rslora": bool(stored.get("use_rslora")),
         "use_dora": bool(stored.get("use_dora")),

@@ -132,12 +132,13 @@ def _follow(
                     write_state(output_dir, stopped)
                 elif isinstance(event, TrialEnded):
                     errors[event.name] = event.error
-                    console.say(
-                        f"{event.name} has failed: {event.error}" if event.error else f"{event.name} has ended."
-                    )
+                    outcome = f"has failed: {event.error}" if event.error else "has ended."
+                    console.say(f"{event.name} {outcome}")
     except KeyboardInterrupt as interruption:
-        overwrites = any(config.overwrite_output_dir for config in spec.tasks.values())
-        interruption.args = (f" Run the same command{' without --overwrite_output_dir' * overwrites} to resume.",)
+        command = "the same command"
+        if any(config.overwrite_output_dir for config in spec.tasks.values()):
+            command += " without --overwrite_output_dir"
+        interruption.args = (f" Run {command} to resume.",)
         raise
     return {name: errors.get(name, "Ray Tune did not run it.") for name in spec.tasks}
 

@@ -40,7 +40,7 @@ _PASSING_TEXT = re.compile(
     """,
     re.VERBOSE,
 )
-# These come as failures of the network, and only a person can mend them.
+# These come as failures of the network, and only a person can fix them.
 _LASTING_TEXT = re.compile(r"SSL (peer )?certificate|SSL CA cert|Could not create a OAuth2 access token")
 # By its words, so that it is also known when it has come from another process.
 _GAVE_UP = "it still fails after"
@@ -122,7 +122,7 @@ def retrying(
             waited = time.monotonic() - started
             if not _may_wait.get() or waited >= 60 * minutes or interrupts_so_far() > interrupts:
                 raise GaveUp(f"{_GAVE_UP} {waited:.0f} seconds: {first_line(error)}") from error
-            # One failure that the next attempt mends is not worth a message.
+            # One failure that the next attempt fixes is not worth a message.
             if pause > _FIRST_PAUSE_SECONDS:
                 announce(f"Waiting up to {minutes:g} minutes for {location}, which fails: {first_line(error)}")
         # Unequal pauses keep the readers of a run from all returning at once.
@@ -152,7 +152,8 @@ def without_waiting() -> Iterator[None]:
 
 def announce(text: str) -> None:
     """Tells the user what this process waits for."""
-    (current_listener() or logger.warning)(text)
+    listener = current_listener() or logger.warning
+    listener(text)
 
 
 def current_listener() -> Listener | None:

@@ -52,8 +52,9 @@ def _publish(folder: Path, location: str, added_later: Sequence[str]) -> None:
     paths = list(operations.file_sizes(str(folder)))
     all_paths = [*paths, *added_later]
     remove_unfinished(location)
-    for path in sorted(operations.file_sizes(location).keys() & all_paths):
-        raise FileExistsError(f"{join(location, path)} is in the way")
+    in_the_way = operations.file_sizes(location).keys() & all_paths
+    if in_the_way:
+        raise FileExistsError(f"{join(location, min(in_the_way))} is in the way")
     if not is_uri(location):
         if added_later:
             mark_unfinished(str(folder), all_paths)
