@@ -41,9 +41,10 @@ def find_trained(name: str, base: str | None, trust_remote_code: bool, base_flag
     except InputError:
         raise
     except (OSError, yaml.YAMLError, *DAMAGE) as error:
-        raise InputError(f"Cannot read {location}: {first_line(error)}") from None
+        cure = "Check that it can be reached, and that its files are whole."
+        raise InputError(f"Cannot read {location}: {first_line(error)}\n{cure}") from None
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"There is no folder {location}.")
+        raise InputError(f"There is no folder {location}. Check the path, or give an id on the hub as owner/name.")
     config = Config(model=name, trust_remote_code=trust_remote_code)
     return TrainedModel(kind="model", location=name, config=config, base=(base, None) if base else None)
 
@@ -128,7 +129,10 @@ def _in_folder(location: str, base: str | None, trust_remote_code: bool) -> Trai
         config = _config(settings, model=location, new_special_tokens=[], new_tokens=[], **applied)
         origin = (base, None) if base else _stored_base(settings, record)
         return TrainedModel(kind="model", location=location, config=config, record=record, base=origin)
-    raise InputError(f"{location} holds no run, checkpoint, adapter or model.")
+    raise InputError(
+        f"{location} holds no run, checkpoint, adapter or model. "
+        "Give the output_dir of `rayft train`, or a folder that has config.json or adapter_config.json."
+    )
 
 
 def _stored_base(settings: dict[str, Any], record: dict[str, Any]) -> tuple[str, str | None] | None:
@@ -145,7 +149,9 @@ def _newest_result(output_dir: str) -> str:
         return model_dir
     steps = checkpoint_steps(output_dir)
     if not steps:
-        raise InputError(f"The run in {output_dir} has neither a model nor a checkpoint yet.")
+        raise InputError(
+            f"The run in {output_dir} has neither a model nor a checkpoint yet. Wait for one, or resume the run."
+        )
     return checkpoint_folder(output_dir, steps[-1])
 
 

@@ -170,7 +170,8 @@ def _join(address: str) -> Iterator[Cluster]:
         try:
             ray.init(address, runtime_env=_hub_environment())
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
-            raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from error
+            cure = "Run this on a node of the cluster. If that needs a token, set RAY_AUTH_MODE and RAY_AUTH_TOKEN."
+            raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}\n{cure}") from error
         yield _describe(f"Ray at {address}")
     finally:
         ray.shutdown()

@@ -174,7 +174,10 @@ class ReplicaPool:
 
     def _as_completions(self, result: pa.Table | Exception | None) -> list[Completion]:
         if isinstance(result, ray.exceptions.RayActorError):
-            raise TrainingError("A worker died again and again, perhaps with its node or for lack of host memory.")
+            raise TrainingError(
+                "A worker died again and again, perhaps with its node or for lack of host memory. "
+                "Lower --num_workers or --generation_batch_size."
+            )
         if not isinstance(result, pa.Table):
             reason = first_line(getattr(result, "cause", result)) if result else "its read task died"
             raise TrainingError(f"Ray Data failed: {reason}")

@@ -69,7 +69,8 @@ class History:
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"There is no run in {folder}. Give the output_dir of `rayft train`.") from None
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
-            raise InputError(f"Cannot read the run in {folder}: {first_line(error)}") from None
+            cure = "Check that it can be reached, and that its files are whole."
+            raise InputError(f"Cannot read the run in {folder}: {first_line(error)}\n{cure}") from None
         return cls(
             location=folder,
             settings=settings,

@@ -23,7 +23,7 @@ def check_page_location(location: str) -> None:
     try:
         is_in_the_way = storage.exists(location) and not is_rows_page(location)
     except OSError as error:
-        raise InputError(f"Cannot write {location}: {first_line(error)}") from None
+        raise InputError(f"Cannot write {location}: {first_line(error)}\nChoose another file with --page.") from None
     if is_in_the_way:
         refuse_others_file(location, "--page")
 
@@ -43,4 +43,4 @@ def write_rows_page(
     try:
         storage.write(location, page.encode())
     except OSError as error:
-        raise InputError(f"Cannot write {location}: {first_line(error)}") from None
+        raise InputError(f"Cannot write {location}: {first_line(error)}\nChoose another file with --page.") from None

@@ -53,7 +53,10 @@ def export(
     with writing(output_dir):
         trained = find_trained(source, base_model, trust_remote_code)
         if trained.kind == "model" and not trained.record:
-            raise InputError(f"{source} is not a run, a checkpoint or an adapter, so there is nothing to export.")
+            raise InputError(
+                f"{source} is not a run, a checkpoint or an adapter, so there is nothing to export. "
+                "Give the output_dir of `rayft train`."
+            )
         _check_output_dir(output_dir)
         # The default is the precision of training. In a narrower one, rounding would undo small updates.
         kind = _save(trained, output_dir, merge, dtype_name or trained.config.torch_dtype, console)

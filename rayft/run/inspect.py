@@ -47,7 +47,7 @@ class Inspection:
         """Raises `InputError` if there is nothing to train on. The report is worth showing before that."""
         self.training_rows.check("dataset", max_ratio=1, strict=False)
         if not self.report["rows"]:
-            raise InputError("The data has no rows.")
+            raise InputError("The data has no rows. Check the files of --dataset.")
 
 
 def inspect_data(config: Config, console: Console, dump: str | None, page: str | None = None) -> Inspection:

@@ -113,7 +113,7 @@ def predict(
 
     if not lines.finish_reasons:
         problem = f"No row can be answered. For example, {lines.first_reject}"
-        raise InputError(problem if lines.first_reject else "The data has no rows.")
+        raise InputError(problem if lines.first_reject else "The data has no rows. Check the files of --dataset.")
     if lines.first_reject:
         console.warn(f"{lines.rejected.total():,} rows have no answer. For example, {lines.first_reject}")
     for name, count in scorer.counts.items():

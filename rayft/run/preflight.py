@@ -22,7 +22,7 @@ def check_weights(model: str) -> None:
     with reading(model):
         lacks_weights = is_folder and not weight_files(storage.children(model))
     if lacks_weights:
-        raise InputError(f"There are no weights in {model}: it has no .safetensors file.")
+        raise InputError(f"There are no weights in {model}: it has no .safetensors file. Download the whole model.")
 
 
 def check_installed(config: Config) -> None:

@@ -122,7 +122,8 @@ class Records:
         model_dir = self._path("model")
         model_files = unfinished_files(model_dir)
         if not model_files:
-            raise TrainingError(f"The workers finished, but the model is not in {model_dir}.")
+            cure = "Use an output_dir that all nodes share."
+            raise TrainingError(f"The workers finished, but the model is not in {model_dir}. {cure}")
         totals = self._totals_at(self.best_step) if self.best_step else self.totals
         record = describe_training(self._config, self._run, RowCounts.of(self.training_rows), totals)
         write_card(model_dir, record)

@@ -30,7 +30,8 @@ def write_report(folders: list[str], output: str | None = None) -> Report:
     except OSError as error:
         raise InputError(f"Cannot write {location}: {first_line(error)}\nChoose another file with --output.") from None
     except (KeyError, TypeError) as error:
-        raise InputError(f"The run's metrics.jsonl or plan.json is damaged ({error!r}).") from None
+        cure = "Undo any edits to those files, or leave that run out."
+        raise InputError(f"The run's metrics.jsonl or plan.json is damaged ({error!r}). {cure}") from None
     return Report(location=location, problems=[all_problems(run) for run in runs])
 
 

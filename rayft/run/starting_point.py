@@ -86,10 +86,10 @@ def _settings_of(location: str, source: str) -> dict[str, Any]:
     stored = json.loads(Path(adapter_folder(location), "adapter_config.json").read_bytes())
     if stored.get("peft_type") != "LORA" or stored.get("task_type") not in (None, "CAUSAL_LM"):
         kind = f"{stored.get('peft_type')} adapter for {stored.get('task_type')}"
-        raise InputError(f"{source} is a {kind}. rayft trains LoRA for CAUSAL_LM.")
+        raise InputError(f"{source} is a {kind}. rayft trains LoRA for CAUSAL_LM. Give another --adapter.")
     for name in _UNTRAINABLE:
         if stored.get(name):
-            raise InputError(f"{source} has {name}, a variant of LoRA that rayft cannot train.")
+            raise InputError(f"{source} has {name}, a variant of LoRA that rayft cannot train. Give another --adapter.")
     targets = stored.get("target_modules") or []
     targets = [targets] if isinstance(targets, str) else sorted(targets)
     targets += stored.get("target_parameters") or []
