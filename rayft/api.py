@@ -202,5 +202,6 @@ def export(
 
 def chat(source: Location, **options: Any) -> Chat:
     """Loads a model for one conversation. `options` are those of `Chat`, which are the flags of `rayft chat`."""
-    with _console():
+    with _console() as console:
+        console.phase("loading the model")
         return Chat(os.fspath(source), **options)

@@ -17,7 +17,7 @@ from rayft.run import predict as predicting
 def predict(config: Config, as_json: bool, **options: Any) -> None:
     with captured_output() as log, closing(Console(log.errors if as_json else log.terminal)) as console:
         result = predicting.predict(config, predicting.PredictOptions(**options), console)
-        console.close()
+        console.end_progress()
         if as_json:
             print(json.dumps(asdict(result), indent=2), file=log.terminal)
         else:

@@ -137,6 +137,11 @@ class Console:
         elif time.monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES:
             self.say(f"{fraction:4.0%}  {line}")
 
+    def end_progress(self) -> None:
+        """Stops the bar, so that a result can follow it. Later phases and waits are still shown."""
+        if self._bar.live.is_started:
+            self._bar.stop()
+
     def show_accounts(self, training: RowStats, validation: RowStats) -> None:
         """How many rows were used, and how many were rejected."""
         if training.rows:
@@ -158,7 +163,7 @@ class Console:
         model_dir: str,
         report: str | None,
     ) -> None:
-        self.close()
+        self.end_progress()
         self.show_accounts(training, validation)
         if best_step:
             quality = "lowest" if best_by == "loss" else "best"
@@ -171,8 +176,7 @@ class Console:
     def close(self) -> None:
         self._closed.set()
         remove_listener(self.show_waiting)
-        if not self._bar.disable:
-            self._bar.stop()
+        self.end_progress()
 
     def _show_step(self, event: Metrics) -> None:
         metrics = event.values

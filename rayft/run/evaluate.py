@@ -75,6 +75,7 @@ def evaluate(
     if base:
         _check_same_tokens(base.config, inputs)
     rows = MetricRows(config, data, inputs.corpus, _DEFAULT_METRIC_ROWS) if config.metrics else None
+    console.phase("checking the model")
     outline = check_model(config, data.model_config, data.rules.max_length, special_ids=[], processor=data.processor)
     other = _other_model(given, inputs)
     outline = with_other_model(outline, other)

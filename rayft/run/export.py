@@ -49,7 +49,7 @@ def export(
     output_dir = write_path(output_dir)
     # Config checks the name, and knows short ones such as bf16.
     dtype_name = Config(model=source, torch_dtype=torch_dtype).torch_dtype
-    console.phase("exporting")
+    console.phase("loading the model")
     with writing(output_dir):
         trained = find_trained(source, base_model, trust_remote_code)
         if trained.kind == "model" and not trained.record:
@@ -101,6 +101,7 @@ def _save(trained: TrainedModel, output_dir: str, merge: bool, dtype_name: str |
     base = fetch_base_folder(trained.config, console.warn)
     settings = trained.config.processor_settings
     exporter = Exporter(model, dtype, must_change=False, base=base, processor_settings=settings)
+    console.phase(f"writing the {kind}")
     with storage.staged_folder(output_dir) as folder:
         exporter.save(gather, folder, tokenizer, stop_ids=[])
         if trained.record:

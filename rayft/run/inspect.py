@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import json
-import os
-import re
 from array import array
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from rayft import storage
 from rayft.config import Config
 from rayft.data.examples import Row
 from rayft.data.lines import LineNumbers
-from rayft.data.prepared import labels_of
 from rayft.data.rejects import RowStats
 from rayft.data.startup import Data, open_data
 from rayft.data.survey import Survey, all_rows
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
-from rayft.ownership import begins_with, refuse_others_files
-from rayft.paths import moved_output_notice, write_path
+from rayft.paths import write_path
 from rayft.report.console import Console
 from rayft.report.rows_page import PAGE_ROWS, check_page_location, write_rows_page
+from rayft.run.dump import dump_row, open_dump
 from rayft.run.starting_point import settle_starting_point
 from rayft.run.tokenizing import open_tokenizers
 
 _SHOWN_ROWS = 2
-_OPEN_STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
-_DUMP_BEGINS = re.compile(rb'\{"source": ".*", "line": \d+, "input_ids": \[')
 
 
 @dataclass(frozen=True)
@@ -62,20 +55,19 @@ def inspect_data(config: Config, console: Console, dump: str | None, page: str |
     line_of = LineNumbers()
     first_rows: list[Row] = []
     with ExitStack() as stack:
-        dump_file = stack.enter_context(_open_dump(dump, data, console)) if dump else None
-        encode = stack.enter_context(open_tokenizers(config, data))
+        dump_file = stack.enter_context(open_dump(dump, data, console)) if dump else None
+        encode = stack.enter_context(open_tokenizers(config, data, console))
         for row, is_validation in all_rows(data.train, data.validation, encode, line_of):
             if is_validation:
                 validation.add(row)
                 continue
             training.add(row)
-            console.phase(f"tokenizing, at row {training.row_stats.rows:,}")
             if config.strict:
                 training.row_stats.check("dataset", max_ratio=1, strict=True, line_of=line_of)
             if row.examples and len(first_rows) < (PAGE_ROWS if page else _SHOWN_ROWS):
                 first_rows.append(row)
             if dump_file:
-                _dump_row(dump_file, row, line_of(row.origin), config.traits.is_preference)
+                dump_row(dump_file, row, line_of(row.origin), config.traits.is_preference)
     report = _report(config, data, training, validation, line_of)
     if page:
         write_rows_page(page, report, first_rows, data.tokenizer, line_of)
@@ -86,45 +78,6 @@ def inspect_data(config: Config, console: Console, dump: str | None, page: str |
         tokenizer=data.tokenizer,
         training_rows=training.row_stats,
     )
-
-
-def _open_dump(path: str, data: Data, console: Console) -> IO[str]:
-    inputs = [file.location for sample in data.samples for file in sample.source.files]
-    local_inputs = [location for location in inputs if not storage.is_uri(location)]
-    if os.path.exists(path) and any(os.path.samefile(path, location) for location in local_inputs):
-        raise InputError(f"--dump would overwrite {path}, which is part of the data. Choose another file.")
-    notices = moved_output_notice(path)
-    for notice in notices:
-        console.say(notice)
-    try:
-        if notices:
-            path = write_path(path)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        # A link to the standard output leads to wherever the shell has sent that.
-        is_file = os.path.isfile(path) and not _OPEN_STREAM.fullmatch(path)
-        if is_file and not begins_with(storage.absolute(path), _DUMP_BEGINS):
-            refuse_others_files(os.path.dirname(storage.absolute(path)), [os.path.basename(path)], flag="--dump")
-        return open(path, "w", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _dump_row(file: IO[str], row: Row, line: int, is_preference: bool) -> None:
-    for example in row.examples:
-        for index, sequence in enumerate(example.sequences):
-            values = {
-                "source": row.origin.source,
-                "line": line,
-                "input_ids": sequence.input_ids.tolist(),
-                "labels": labels_of(sequence).tolist(),
-            }
-            if sequence.images:
-                values["images"] = [file.name for file in sequence.images.files]
-            if is_preference:
-                values["side"] = "chosen" if example.is_good and not index else "rejected"
-            if sequence.loss_mask.dtype != bool:
-                values["token_weights"] = sequence.loss_mask.tolist()
-            file.write(json.dumps(values) + "\n")
 
 
 def _report(config: Config, data: Data, training: Survey, validation: Survey, line_of: LineNumbers) -> dict[str, Any]:

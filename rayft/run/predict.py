@@ -190,6 +190,7 @@ class _Launch:
 def _fill(lines: PredictionLines, launch: _Launch, open_backend: OpenBackend) -> None:
     console = launch.console
     inputs = launch.inputs
+    console.phase("reading the lines of an earlier launch")
     lines.resume()
     earlier_lines = lines.written
     if not lines.needs_answers():
@@ -199,6 +200,7 @@ def _fill(lines: PredictionLines, launch: _Launch, open_backend: OpenBackend) ->
     if earlier_lines:
         console.say(f"Resuming after {earlier_lines:,} lines.")
 
+    console.phase("checking the model")
     context = context_of(inputs.data.model_config)
     longest = min(launch.max_length + inputs.config.max_new_tokens, context or math.inf)
     # As a full model, since no adapter has to fit it.

@@ -71,8 +71,8 @@ def prepare_data(config: Config, console: Console) -> Prepared:
         write_manifest(folder, stamp, complete=False)
         for split, names in earlier_files.items():
             storage.remove_files(storage.join(folder, split), names)
-        with open_tokenizers(config, data) as encode:
-            training, validation = _write_rows(config, data, stamp, encode, console)
+        with open_tokenizers(config, data, console) as encode:
+            training, validation = _write_rows(config, data, stamp, encode)
         write_manifest(folder, stamp, complete=True)
 
     console.show_accounts(training.row_stats, validation.row_stats)
@@ -94,7 +94,7 @@ def prepare_data(config: Config, console: Console) -> Prepared:
     )
 
 
-def _write_rows(config: Config, data: Data, stamp: Stamp, encode: Encode, console: Console) -> tuple[Survey, Survey]:
+def _write_rows(config: Config, data: Data, stamp: Stamp, encode: Encode) -> tuple[Survey, Survey]:
     """Writes each split's examples to a subfolder of output_dir, and lists the bad rows."""
     surveys = {split: Survey() for split in _SPLITS}
     line_of = LineNumbers()
@@ -112,7 +112,6 @@ def _write_rows(config: Config, data: Data, stamp: Stamp, encode: Encode, consol
                 split = "validation" if is_validation else "train"
                 survey = surveys[split]
                 survey.add(row)
-                console.phase(f"tokenizing, at row {surveys['train'].row_stats.rows:,}")
                 line = line_of(row.origin)
                 if row.reject:
                     rejected.append([reject_values(row.reject, line)])

@@ -176,6 +176,7 @@ def _conclude(trials: list[Trial], config: Config, output_dir: str, console: Con
 
 
 def _write_report(trials: list[Trial], output_dir: str, console: Console) -> str | None:
+    console.phase("writing the report")
     location = storage.join(output_dir, REPORT_FILE)
     try:
         from rayft.report.page import write_page

@@ -76,6 +76,7 @@ def train(config: Config, dataset: Any = None, callback: Callback | None = None)
                 report=driver.report,
             )
         if config.push_to_hub:
+            console.say("Uploading the model to the hub.")
             console.phase("uploading the model")
             console.say(f"The model is on the hub: {push_to_hub(config, result.model_dir)}")
     return result
@@ -112,6 +113,7 @@ class TrainingDriver:
             result = self._result(inputs.earlier.result)
             self._console.say(f"This run has already finished. The model is in {result.model_dir}")
             return result
+        self._console.phase("checking the model")
         outline, other = outline_models(inputs)
         if inputs.stored and inputs.stored.result:
             self._console.say(describe_extension(inputs.stored, self._config.output_dir))
@@ -176,6 +178,7 @@ class TrainingDriver:
                         event.answer = inputs.metric_rows.score(event.completions)
                     elif isinstance(event, Asking):
                         event.answer = ends_run
+            self._console.phase("completing the run's files")
             result = self.records.finish()
             trackers.finished = True
             if self._with_report:
@@ -224,6 +227,7 @@ def _explaining_how_to_resume(config: ResolvedConfig, records: Records) -> Itera
 
 
 def _write_report(output_dir: str, console: Console) -> str | None:
+    console.phase("writing the report")
     location = storage.join(output_dir, REPORT_FILE)
     try:
         from rayft.report.page import write_page
