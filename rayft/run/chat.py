@@ -14,6 +14,8 @@ import torch
 from transformers import TextStreamer
 
 from rayft.checkpoint.locate import find_trained
+from rayft.checkpoint.trained import TrainedModel
+from rayft.config.options import check_option
 from rayft.config.template_kwargs import ENABLE_THINKING
 from rayft.data.chat import Marked
 from rayft.data.chat.replies import ReplyParser
@@ -65,6 +67,27 @@ def _explaining_refusals() -> Iterator[None]:
         raise InputError(f"The chat template refuses this chat: {error.detail}") from None
 
 
+def _empty_chat(
+    tools: list[dict[str, Any]] | None, chat_template_kwargs: dict[str, Any] | None, enable_thinking: bool | None
+) -> Conversation:
+    given = dict(chat_template_kwargs or {})
+    if enable_thinking is not None and given.setdefault(ENABLE_THINKING, enable_thinking) != enable_thinking:
+        raise InputError("enable_thinking contradicts the one in chat_template_kwargs: keep one.")
+    try:
+        return Conversation(template_kwargs=given, tools=tool_schemas(tools))
+    except BadRow as error:
+        raise InputError(f"tools must be a list of JSON schemas: {error.detail}.") from None
+
+
+def _load_on(device: torch.device, trained: TrainedModel) -> Any:
+    dtype = torch.float32 if device.type == "cpu" else None
+    try:
+        return trained.load(attention=None).to(device, dtype)
+    except torch.OutOfMemoryError:
+        cure = "Free its memory, or use `rayft predict`, which spreads a model over several."
+        raise InputError(f"{trained.location} does not fit on one device. {cure}") from None
+
+
 class Chat:
     """One conversation, on one device and without Ray."""
 
@@ -82,23 +105,19 @@ class Chat:
         trust_remote_code: bool = False,
         fetch_image_urls: bool = False,
     ) -> None:
+        if max_new_tokens is None:
+            max_new_tokens = _DEFAULT_MAX_NEW_TOKENS
+        self._max_new_tokens = check_option("max_new_tokens", max_new_tokens)
+        temperature = check_option("temperature", temperature or 0)
+        self._sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        self._chat = _empty_chat(tools, chat_template_kwargs, enable_thinking)
+
         trained = find_trained(source, base_model, trust_remote_code)
         self._tokenizer = load_tokenizer(trained.config, trained.chat_template, trained.tokenizer_folder)[0]
         self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        dtype = torch.float32 if self._device.type == "cpu" else None
-        self._model = trained.load(attention=None).to(self._device, dtype)
-
-        self._max_new_tokens = max_new_tokens or _DEFAULT_MAX_NEW_TOKENS
-        self._sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        self._model = _load_on(self._device, trained)
         if system is None:
             system = trained.record.get("system")
-        given = dict(chat_template_kwargs or {})
-        if enable_thinking is not None and given.setdefault(ENABLE_THINKING, enable_thinking) != enable_thinking:
-            raise InputError("enable_thinking contradicts the one in chat_template_kwargs: keep one.")
-        try:
-            self._chat = Conversation(template_kwargs=given, tools=tool_schemas(tools))
-        except BadRow as error:
-            raise InputError(f"tools must be a list of JSON schemas: {error.detail}.") from None
         if system:
             self._chat.say("system", system)
 
@@ -149,23 +168,34 @@ class Chat:
         references = [image if isinstance(image, bytes) else os.path.expanduser(image) for image in images]
         if references and not self._images:
             self._load_processor()
-        # Checked first, so that the chat can go on after a mistake.
         turn = Conversation()
         with _explaining_refusals():
             turn.extend([{"role": "user", "content": question, "images": references}], "the question")
             if self._images:
                 self._images.check_messages(turn.messages)
                 self._images.open(images_of(turn.messages), data_file="")
-        self._chat.messages += turn.messages
-        return self._answer(on_text)
+        with self._whole_turn():
+            self._chat.messages += turn.messages
+            return self._answer(on_text)
 
     def give_results(self, results: list[str], on_text: Callable[[str], None] = lambda _: None) -> Answer:
         """Goes on after an answer with tool calls. `results` has one text for each call."""
         if not results or len(results) != self.awaited_results:
             raise InputError(f"The last answer waits for {self.awaited_results} results, and got {len(results)}.")
-        for result in results:
-            self._chat.say("tool", result)
-        return self._answer(on_text)
+        with self._whole_turn():
+            for result in results:
+                self._chat.say("tool", result)
+            return self._answer(on_text)
+
+    @contextmanager
+    def _whole_turn(self) -> Iterator[None]:
+        """A message that gets no answer is forgotten, so that the chat can go on after a mistake."""
+        earlier = list(self._chat.messages)
+        try:
+            yield
+        except BaseException:
+            self._chat.messages = earlier
+            raise
 
     def _answer(self, on_text: Callable[[str], None]) -> Answer:
         with _explaining_refusals():
