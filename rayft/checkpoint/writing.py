@@ -51,18 +51,25 @@ class CheckpointWriter:
         self._emit(Saving(state=state, ranks=world_size))
         location = checkpoint_folder(self._output_dir, state.cursor.step)
         folder = Path(tempfile.mkdtemp(prefix="rayft-") if storage.is_uri(location) else location)
+        try:
+            self._write_shards(folder, location)
+        except BaseException:
+            _remove_scratch(folder, location)
+            raise
+        own_numbers = range(dist.get_rank(), len(self._shard_parameters), world_size)
+        self._upload = self._uploader.submit(self._store, state.cursor.step, own_numbers, folder, location)
 
-        # In each round every rank takes one shard. All are gathered first, so no rank waits while another writes.
+    def _write_shards(self, folder: Path, location: str) -> None:
+        """In each round every rank takes one shard. All are gathered first, so no rank waits while another writes."""
+        world_size = dist.get_world_size()
         numbers = range(len(self._shard_parameters))
         for first in numbers[::world_size]:
             files: dict[str, dict[str, Tensor]] = {}
             for number in numbers[first : first + world_size]:
                 files |= self._gather_shard(number, keep=number == first + dist.get_rank())
-            with storing(location):
+            with storing(str(folder)):
                 for name in files:
                     storage.retrying(partial(_write_file, files[name], folder / name), location)
-        own_numbers = numbers[dist.get_rank() :: world_size]
-        self._upload = self._uploader.submit(self._store, state.cursor.step, own_numbers, folder, location)
 
     def wait(self, block: bool = True) -> None:
         """Raises the error of the last upload, if it had one."""
@@ -92,9 +99,14 @@ class CheckpointWriter:
                     parameters = {name: self._shapes[name] for name in self._shard_parameters[number]}
                     shards.append(Shard(parameters=parameters, files=checksums))
         finally:
-            if storage.is_uri(location):
-                shutil.rmtree(folder)
+            _remove_scratch(folder, location)
         self._emit(Saved(step=step, shards=shards))
+
+
+def _remove_scratch(folder: Path, location: str) -> None:
+    """For a checkpoint on a disk, `folder` is the checkpoint itself."""
+    if storage.is_uri(location):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _write_file(tensors: dict[str, Tensor], path: Path) -> None:

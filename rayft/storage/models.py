@@ -77,8 +77,11 @@ def _copy_once(location: str, path: Path, lock: Path) -> None:
     with FileLock(lock):
         if not path.exists():
             partial = lock.with_suffix(".partial")
-            download(location, partial)
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(path)
+            try:
+                download(location, partial)
+                with partial.open("rb") as file:
+                    os.fsync(file.fileno())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
