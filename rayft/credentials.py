@@ -37,6 +37,18 @@ _REDACTED_VARIABLES = (
     "RAY_AUTH_TOKEN",
     "WANDB_API_KEY",
 )
+# These may have a password before the host, and libraries quote them in their errors.
+_ADDRESS_VARIABLES = (
+    *_AWS_ENDPOINTS,
+    "HF_ENDPOINT",
+    "MLFLOW_TRACKING_URI",
+    "WANDB_BASE_URL",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "http_proxy",
+    "https_proxy",
+)
+_PASSWORD_IN_ADDRESS = re.compile(r"://[^/:]*:(?P<password>[^/]+)@")
 # Azure's errors quote the address of the request.
 _SIGNATURE = re.compile(r"(?<=[?&]sig=)[\w%+/=]+")
 URI_WITH_CREDENTIALS = "A URI holds credentials. Remove them, and put them in the environment instead."
@@ -110,4 +122,8 @@ def redact(text: str) -> str:
         for secret in (os.environ.get(name, ""), _of_driver.get(name, "")):
             if len(secret) >= _MIN_SECRET_LENGTH:
                 text = text.replace(secret, f"<{name}>")
+    for name in _ADDRESS_VARIABLES:
+        match = _PASSWORD_IN_ADDRESS.search(os.environ.get(name, ""))
+        if match:
+            text = text.replace(f":{match['password']}@", f":<password in {name}>@")
     return _SIGNATURE.sub("<signature>", text)
