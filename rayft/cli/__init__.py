@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import sys
@@ -32,6 +33,9 @@ def main(argv: list[str] | None = None) -> int:
             signal.signal(signal.SIGINT, interrupt)
     try:
         _dispatch(sys.argv[1:] if argv is None else argv, owns_process)
+        # Here, so that a full disk is not taken for success.
+        with suppress(BrokenPipeError):
+            sys.stdout.flush()
     except (InputError, TrainingError) as error:
         _complain(f"error: {error}")
         return _BAD_INPUT if isinstance(error, InputError) else _FAILURE
@@ -42,6 +46,12 @@ def main(argv: list[str] | None = None) -> int:
         _complain("Interrupted.")
         return _FAILURE
     except BrokenPipeError:  # The reader of the output has gone, and the output was the command's whole purpose.
+        return _FAILURE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = error.filename or "the output or a temporary file"
+        _complain(f"error: Cannot write {place}: {error.strerror}. Make room on that disk.")
         return _FAILURE
     finally:
         if owns_process:
