@@ -89,7 +89,10 @@ class Lease:
         self._renewals = 0
         self._loss: str | None = None
 
-        found = read_lease(output_dir)
+        try:
+            found = read_lease(output_dir)
+        except ValueError:
+            raise InputError(f"{self._file} is damaged. Remove it, or choose another {flag}.") from None
         if found is not None:
             self._wait_for_expiry(found, say)
         self._write()

@@ -18,7 +18,7 @@ from rayft.checkpoint.format import CheckpointIndex
 from rayft.cluster.replicas import BLOCK_REQUESTS, PoolSpec
 from rayft.config import Config
 from rayft.config.options import check_option
-from rayft.data.sources.listing import matches_glob
+from rayft.data.sources.listing import data_suffix, matches_glob
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.events import Event
 from rayft.generate.answers import make_prompter
@@ -40,7 +40,8 @@ from rayft.run.trained_inputs import TrainedInputs, open_trained
 # The rest of a device is for the cache and the activations.
 _MOST_FOR_WEIGHTS = 0.85
 _UNKNOWN_CONTEXT = 32768
-_OTHER_FORMATS = ("/", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".zst", ".bz2")
+_PLAIN_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt")
+_FOLDER_OR_ARCHIVE = ("/", ".gz", ".zst", ".bz2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,10 @@ class PredictOptions:
         for name in ("temperature", "top_p", "top_k", "devices_per_worker"):
             if getattr(self, name) is not None:
                 check_option(name, getattr(self, name))
-        if storage.split_query(self.output)[0].lower().endswith(_OTHER_FORMATS):
+        name = storage.split_query(self.output)[0].lower()
+        # rayft's own readers would take it for another format.
+        is_other_data = data_suffix(name) and not name.endswith(_PLAIN_SUFFIXES)
+        if is_other_data or name.endswith(_FOLDER_OR_ARCHIVE):
             raise InputError(f"--output {self.output} must name a plain JSONL file, such as answers.jsonl.")
         if not self.temperature and (self.top_k or self.top_p < 1):
             raise InputError("top_p and top_k are for sampling. Give a --temperature above 0, or leave them out.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +15,7 @@ from rayft.checkpoint.lease import Lease, LeaseLost
 from rayft.errors import InputError
 from rayft.ownership import refuse_others_file
 from rayft.report.history import Line
-from rayft.storage.growing import copy_growing, open_growing, remove_growing
+from rayft.storage.growing import LocalFile, StoredFile, copy_growing, open_growing, remove_growing
 
 FORMAT_VERSION = 1
 _RECORD_FILE = "predictions.json"
@@ -32,14 +32,18 @@ def read_record(location: str) -> dict[str, Any] | None:
     info = storage.info(location)
     if not storage.exists(location) or (info.is_file and not info.size):
         return None
+    is_newer = False
     with suppress(FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError):
         record = json.loads(storage.read(storage.join(_own_folder(location), _RECORD_FILE)))
         with storage.open_file(location) as file:
             is_ours = _BEGINNING.startswith(file.read(len(_BEGINNING)))
-        if is_ours and record["format_version"] <= FORMAT_VERSION:
+        is_newer = record["format_version"] > FORMAT_VERSION
+        if is_ours and not is_newer:
             if record["identity"] is None:
                 return None  # It has only rejected rows.
             return {"identity": dict(record["identity"]), "date": datetime.fromisoformat(record["date"])}
+    if is_newer:
+        raise InputError(f"{location} was written by a newer rayft. Upgrade to resume it, or choose another --output.")
     refuse_others_file(location, "--output")
     return None
 
@@ -50,7 +54,7 @@ class PredictionsFile:
     ) -> None:
         self.location = location
         self._lease = Lease(_own_folder(location), say, flag="--output")
-        self._file: Any = None
+        self._file: LocalFile | StoredFile | None = None
         self._record = {"format_version": FORMAT_VERSION, "identity": identity, "date": date.isoformat()}
         self._has_answers = False
         # Rejected rows wait here while the file still has the answers that are to be overwritten.
@@ -82,8 +86,8 @@ class PredictionsFile:
                 file.write(_encode(renew(line)))
         if earlier.stat().st_size:
             # On a store, the parts first become one file, so that none is left that would not fit the new one.
-            self._open().save(whole=True)
-            self._file.close()
+            with closing(self._open()) as growing:
+                growing.save(whole=True)
             self._file = None
             storage.upload(renewed, self.location)
         self._scratch.cleanup()
@@ -127,16 +131,16 @@ class PredictionsFile:
     def _write_record(self, record: dict[str, Any]) -> None:
         storage.write_json(storage.join(_own_folder(self.location), _RECORD_FILE), record)
 
-    def _open(self) -> Any:
+    def _open(self) -> LocalFile | StoredFile:
         self._file = self._file or open_growing(self.location)
         return self._file
 
 
 def _check_same(earlier: dict[str, Any], now: dict[str, Any], location: str) -> None:
     changes = [
-        f"  {name} was {json.dumps(earlier.get(name))}, and is now {json.dumps(value)}"
-        for name, value in now.items()
-        if earlier.get(name) != value
+        f"  {name} was {json.dumps(earlier.get(name))}, and is now {json.dumps(now.get(name))}"
+        for name in now | earlier
+        if earlier.get(name) != now.get(name)
     ]
     if changes:
         raise InputError("\n".join([f"{location} has answers from other settings:", *changes, START_AGAIN]))
