@@ -22,7 +22,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import clusters, servers, shapes, stores, tiny
+from support import clusters, servers, shapes, stores, tiny, vlms
 
 from rayft.cli import main
 
@@ -36,6 +36,17 @@ def model_dir(tmp_path_factory):
     @cache
     def make(family="llama", **changes):
         return tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """Makes a tiny vision-language model of a family, once, and returns its folder."""
+
+    @cache
+    def make(family="qwen3_vl", seed=0):
+        return vlms.save_vlm(tmp_path_factory.mktemp(family), family, seed=seed)
 
     return make
 

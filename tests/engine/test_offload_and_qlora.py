@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import plain, ranks, small_run, tiny
 from support.cases import STRATEGIES, TRAIN_TYPES, every
-from support.nf4 import save_rounded_to_nf4
+from support.rounding import save_rounded
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_offload_matches_the_plain_loop(settings, tmp_path, strategy, train_type
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_qlora_matches_a_plain_loop_on_the_rounded_weights(settings, model_dir, tmp_path, strategy):
     settings |= {"model": model_dir("qwen2", hidden_size=64, intermediate_size=128, head_dim=16)}
-    folder = save_rounded_to_nf4(settings["model"], tmp_path / "rounded")
+    folder = save_rounded(settings["model"], tmp_path / "rounded", bits=4)
     metrics = ranks.train(**settings, strategy=strategy, quant_bits=4, gradient_checkpointing=strategy == "fsdp")
     wanted, trained = plain.train(folder, tiny.UNEQUAL, "lora", 5, [1e-3] * 3)
     plain.assert_same_steps(metrics, wanted)

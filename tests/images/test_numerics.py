@@ -1,7 +1,6 @@
 """Training on images gives the loss and gradient norm of the stock model, one example at a time."""
 
 import json
-from functools import cache
 
 import pytest
 from support import plain, plain_images, ranks, tiny, vlms
@@ -77,21 +76,12 @@ LABELLED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def vlm_dir(tmp_path_factory):
-    @cache
-    def make(family, seed=0):
-        return vlms.save_vlm(tmp_path_factory.mktemp(family), family, seed=seed)
-
-    return make
-
-
 @pytest.fixture
-def settings_for(vlm_dir, tmp_path):
+def settings_for(vlm, tmp_path):
     def settings_for(family, rows):
         vlms.write_pictures(tmp_path, SIZES)
         return {
-            "model": vlm_dir(family),
+            "model": vlm(family),
             "dataset": tiny.write_jsonl(tmp_path / "rows.jsonl", rows),
             "output_dir": tmp_path / "out",
             "shuffle": False,
@@ -235,8 +225,8 @@ def test_kto_keeps_a_prompt_with_its_images_when_it_swaps_the_answers(compare, f
 
 
 @pytest.mark.parametrize("family", [slow(family) for family in FAMILIES])
-def test_the_teacher_sees_the_images_through_its_own_tower(compare, vlm_dir, family):
-    compare(family, MIXED, "lora", objective="distill", teacher_model=vlm_dir(family, seed=1))
+def test_the_teacher_sees_the_images_through_its_own_tower(compare, vlm, family):
+    compare(family, MIXED, "lora", objective="distill", teacher_model=vlm(family, seed=1))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 import torch
-from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model, load_peft_weights
 from support import files, plain, ranks, tiny
 from support.cases import STRATEGIES, TRAIN_TYPES, every
 from support.resuming import IN_ORDER, next_of, train_in_two_parts
+from support.rounding import save_rounded
 from transformers import AutoConfig, AutoTokenizer
 
 import rayft
@@ -134,13 +134,7 @@ def test_a_changed_adapter_is_no_resume(settings, tmp_path):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_an_8_bit_base_matches_a_plain_loop_on_the_rounded_weights(settings, tmp_path, strategy):
-    folder = shutil.copytree(settings["model"], tmp_path / "rounded")
-    rounded = plain.load(folder)
-    for layer in rounded.model.layers.modules():
-        if isinstance(layer, torch.nn.Linear):
-            values, scales, _ = int8_vectorwise_quant(layer.weight.data)
-            layer.weight.data = int8_vectorwise_dequant(values, scales)
-    rounded.save_pretrained(folder)
+    folder = save_rounded(settings["model"], tmp_path / "rounded", bits=8)
     metrics = ranks.train(**settings, strategy=strategy, num_workers=2, quant_bits=8)
     plain.assert_same_steps(metrics, plain.train(folder, tiny.UNEQUAL, "lora", 5, RATES)[0])
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support import objective_runs, plain, plain_objectives, pretend, ranks, resuming, tiny
 from support.cases import STRATEGIES, TRAIN_TYPES, combinations, every, slow
-from support.nf4 import save_rounded_to_nf4
 from support.objective_runs import OBJECTIVES, ROWS
+from support.rounding import save_rounded
 from transformers import AutoTokenizer
 
 from rayft.plan.accelerators import Hardware, by_name
@@ -96,7 +96,7 @@ def test_qlora_against_a_plain_loop_on_the_rounded_weights(
     settings_for, plain_run, model_dir, tmp_path, objective, strategy
 ):
     model = model_dir(hidden_size=64, intermediate_size=128, head_dim=16)
-    folder = save_rounded_to_nf4(model, tmp_path / "rounded")
+    folder = save_rounded(model, tmp_path / "rounded", bits=4)
     settings = settings_for(objective, model=model, strategy=strategy, quant_bits=4, num_workers=2)
     metrics = ranks.train(**settings, val_dataset=settings["dataset"])
     objective_runs.assert_same_steps(metrics, plain_run(settings, model=folder)[0])

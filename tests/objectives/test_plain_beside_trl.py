@@ -244,7 +244,7 @@ def test_distillation(folder, other_folder, arguments, beta, temperature):
 @pytest.mark.parametrize("template", [tiny.CHATML, NO_NEWLINE], ids=["newline", "no newline"])
 def test_the_labels_end_with_the_turn(folder, template):
     tokenizer = tiny.tokenizer(template)
-    logits, labels = plain_objectives.answer_logits(plain.load(folder), tokenizer, "abc", "xy\n")
+    logits, labels = plain_objectives.answer_logits(plain.load(folder), tokenizer, {"prompt": "abc"}, "xy\n")
     assert tokenizer.decode(labels) == "xy\n<|im_end|>"
     assert len(logits) == len(labels)
 

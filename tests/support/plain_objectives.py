@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoTokenizer
 
-from support import plain
+from support import plain, plain_images
 
-DEFAULT_BETA = {"dpo": 0.1, "orpo": 0.1, "simpo": 2.0, "kto": 0.1, "distill": 0.0}
+DEFAULT_BETA = {"sft": None, "dpo": 0.1, "orpo": 0.1, "simpo": 2.0, "kto": 0.1, "distill": 0.0}
 
 
 @dataclass
@@ -57,8 +57,14 @@ def labelled_rows(lengths, seed=0):
     ]
 
 
-def answer_logits(model, tokenizer, prompt, answer):
-    """The logits that predict the answer's tokens through its end-of-turn token, and those tokens."""
+def answer_logits(model, tokenizer, row, answer):
+    """The logits that predict the answer's tokens through its end-of-turn token, and those tokens.
+
+    The row gives the prompt. If it may have images, `tokenizer` is a `plain_images.Encoder`.
+    """
+    prompt = row.get("prompt") or row["question"]
+    if isinstance(tokenizer, plain_images.Encoder):
+        return plain_images.label_logits(model, tokenizer, plain_images.exchange(prompt, answer), row)
     user = {"role": "user", "content": prompt}
     assistant = {"role": "assistant", "content": answer}
     start = len(tokenizer.apply_chat_template([user], add_generation_prompt=True, return_dict=False))
@@ -69,9 +75,9 @@ def answer_logits(model, tokenizer, prompt, answer):
     return logits[start - 1 : -1], torch.tensor(ids[start:])
 
 
-def answer_logprobs(model, tokenizer, prompt, answer):
+def answer_logprobs(model, tokenizer, row, answer):
     """One log-probability for each label token."""
-    logits, labels = answer_logits(model, tokenizer, prompt, answer)
+    logits, labels = answer_logits(model, tokenizer, row, answer)
     return -F.cross_entropy(logits, labels, reduction="none")
 
 
@@ -88,8 +94,8 @@ def lengths_of(logprobs):
 
 
 def both_sides(model, tokenizer, rows):
-    chosen = [answer_logprobs(model, tokenizer, row["prompt"], row["chosen"]) for row in rows]
-    rejected = [answer_logprobs(model, tokenizer, row["prompt"], row["rejected"]) for row in rows]
+    chosen = [answer_logprobs(model, tokenizer, row, row["chosen"]) for row in rows]
+    rejected = [answer_logprobs(model, tokenizer, row, row["rejected"]) for row in rows]
     return chosen, rejected
 
 
@@ -109,6 +115,11 @@ def pair_metrics(chosen_rewards, rejected_rewards, chosen_logps, rejected_logps)
 
 
 # Each objective returns its loss, its metrics, and the log-probabilities of the answers that `sft_weight` learns.
+
+
+def sft(model, _, tokenizer, rows, settings):
+    weighted = [row.get("weight", 1) * answer_logprobs(model, tokenizer, row, row["answer"]) for row in rows]
+    return -torch.cat(weighted).mean(), {}, []
 
 
 def dpo(model, reference, tokenizer, rows, settings):
@@ -164,7 +175,7 @@ def reference_point(model, reference, tokenizer, rows):
         return torch.tensor(0.0)  # The only answer at hand is the prompt's own.
     ratios = []
     for index, row in enumerate(rows):
-        mismatch = (row["prompt"], rows[index - 1]["completion"])
+        mismatch = (row, rows[index - 1]["completion"])
         logp = answer_logprobs(model, tokenizer, *mismatch).sum()
         reference_logp = answer_logprobs(reference, tokenizer, *mismatch).sum()
         ratios.append(logp - reference_logp)
@@ -173,9 +184,9 @@ def reference_point(model, reference, tokenizer, rows):
 
 def kto(model, reference, tokenizer, rows, settings):
     beta = settings.beta
-    answers = [answer_logprobs(model, tokenizer, row["prompt"], row["completion"]) for row in rows]
+    answers = [answer_logprobs(model, tokenizer, row, row["completion"]) for row in rows]
     with torch.no_grad():
-        reference_answers = [answer_logprobs(reference, tokenizer, row["prompt"], row["completion"]) for row in rows]
+        reference_answers = [answer_logprobs(reference, tokenizer, row, row["completion"]) for row in rows]
     logps = sums(answers)
     ratios = logps - sums(reference_answers)
     z = reference_point(model, reference, tokenizer, rows)
@@ -212,19 +223,19 @@ def distill(model, teacher, tokenizer, rows, settings):
     divergences = []
     answers = []
     for row in rows:
-        logits, labels = answer_logits(model, tokenizer, row["question"], row["answer"])
+        logits, labels = answer_logits(model, tokenizer, row, row["answer"])
         with torch.no_grad():
-            teacher_logits, _ = answer_logits(teacher, tokenizer, row["question"], row["answer"])
+            teacher_logits, _ = answer_logits(teacher, tokenizer, row, row["answer"])
         # The supervised term is that of plain training: the student's whole vocabulary, and no temperature.
         answers.append(-F.cross_entropy(logits, labels, reduction="none"))
         vocabulary = min(logits.shape[-1], teacher_logits.shape[-1])
         student_logprobs = F.log_softmax(logits[:, :vocabulary] / settings.distill_temperature, dim=-1)
         teacher_logprobs = F.log_softmax(teacher_logits[:, :vocabulary] / settings.distill_temperature, dim=-1)
-        divergences.append(divergence(student_logprobs, teacher_logprobs, settings.beta))
+        divergences.append(row.get("weight", 1) * divergence(student_logprobs, teacher_logprobs, settings.beta))
     return torch.cat(divergences).mean(), {}, answers
 
 
-OBJECTIVES = {"dpo": dpo, "orpo": orpo, "simpo": simpo, "kto": kto, "distill": distill}
+OBJECTIVES = {"sft": sft, "dpo": dpo, "orpo": orpo, "simpo": simpo, "kto": kto, "distill": distill}
 
 
 def step_loss(model, other, tokenizer, rows, objective, given):
@@ -284,14 +295,23 @@ def train(
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, weight_decay=0.0)
+    return loop(model, other, tokenizer, rows, objective, batch, rates, [optimizer], clip, **settings), model
+
+
+def loop(model, other, tokenizer, rows, objective, batch, rates, optimizers, clip=1.0, **settings):
+    """Returns each step's figures."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     batches = [rows[start : start + batch] for start in range(0, len(rows), batch)]
     steps = []
     for number, rate in enumerate(rates):
+        # With zeros and not None, an optimizer also moves a vision weight in a step that has no image.
+        for parameter in trained:
+            parameter.grad = torch.zeros_like(parameter)
         loss, figures = step_loss(model, other, tokenizer, batches[number % len(batches)], objective, settings)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, clip or math.inf)
-        optimizer.param_groups[0]["lr"] = rate
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
         steps.append(figures | {"grad_norm": norm.item()})
-    return steps, model
+    return steps
