@@ -26,7 +26,7 @@ HEALED_IN_PLACE = ("tokenizer", "image actor")
 OUTAGES = [500, 503, stores.BAD_GATEWAY, stores.HANG_UP, stores.CUT_SHORT, stores.LOSE_ANSWER]
 # Ray would take 20 seconds to give up on a node.
 _QUICK_HEALTH_CHECKS = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "1000"}
-_STEP_LINE = re.compile(rb"^step (\d+)\S* +loss", re.MULTILINE)
+_STEP_LINE = re.compile(rb"%  step (\d+)  loss")
 _PATIENCE_SECONDS = 300
 
 
