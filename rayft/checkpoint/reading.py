@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -60,9 +59,9 @@ def verify_checkpoint(location: str) -> None:
     """Reads all of it, before other work is removed in its favour."""
     index = read_index(location)
     for files in [index.records, *(shard.files for shard in index.shards)]:
-        with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
+        with storage.ScratchFolder() as scratch:
             for name, checksum in files.items():
-                verified_file(location, name, checksum, Path(scratch))
+                verified_file(location, name, checksum, scratch)
 
 
 def read_totals(location: str, index: CheckpointIndex) -> Totals:
@@ -70,8 +69,8 @@ def read_totals(location: str, index: CheckpointIndex) -> Totals:
     if index.totals:
         return index.totals
     totals = Totals()
-    with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
-        path = verified_file(location, METRICS_FILE, index.records[METRICS_FILE], Path(scratch))
+    with storage.ScratchFolder() as scratch:
+        path = verified_file(location, METRICS_FILE, index.records[METRICS_FILE], scratch)
         for line in path.read_bytes().splitlines():
             totals.add(json.loads(line))
     return totals
@@ -147,9 +146,9 @@ def fetch_newest_checkpoint(output_dir: str, first: str | None, emit: Emit) -> I
 
     problems: list[str] = []
     for location in candidates:
-        with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
+        with storage.ScratchFolder() as scratch:
             with _reading_from(location):
-                fetched, problem = _try_to_fetch(location, Path(scratch))
+                fetched, problem = _try_to_fetch(location, scratch)
             problem = first_problem(problem)
             if not problem:
                 for text in problems:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 from safetensors import safe_open
@@ -25,15 +23,15 @@ from rayft.storage.models import loadable
 
 
 @cache
-def _scratch(location: str) -> tempfile.TemporaryDirectory[str]:
+def _scratch(location: str) -> storage.ScratchFolder:
     """It lasts as long as the process, whose tensors are mapped from its files."""
-    return tempfile.TemporaryDirectory(prefix="rayft-")
+    return storage.ScratchFolder()
 
 
 def checkpoint_weights(location: str, index: CheckpointIndex, names: dict[str, str]) -> dict[str, Tensor]:
     """By their names in the model. `names` gives that for each stored name."""
     weights: dict[str, Tensor] = {}
-    scratch = Path(_scratch(location).name)
+    scratch = _scratch(location).path
     for shard in index.shards:
         path = verified_file(location, shard.weights_file, shard.files[shard.weights_file], scratch)
         with safe_open(path, "pt") as file:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -50,14 +48,12 @@ class CheckpointWriter:
         world_size = dist.get_world_size()
         self._emit(Saving(state=state, ranks=world_size))
         location = checkpoint_folder(self._output_dir, state.cursor.step)
-        folder = Path(tempfile.mkdtemp(prefix="rayft-") if storage.is_uri(location) else location)
-        try:
-            self._write_shards(folder, location)
-        except BaseException:
-            _remove_scratch(folder, location)
-            raise
         own_numbers = range(dist.get_rank(), len(self._shard_parameters), world_size)
-        self._upload = self._uploader.submit(self._store, state.cursor.step, own_numbers, folder, location)
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(storage.ScratchFolder()) if storage.is_uri(location) else Path(location)
+            self._write_shards(folder, location)
+            store = partial(self._store, state.cursor.step, own_numbers, folder, location)
+            self._upload = self._uploader.submit(store, cleanup.pop_all())
 
     def _write_shards(self, folder: Path, location: str) -> None:
         """In each round every rank takes one shard. All are gathered first, so no rank waits while another writes."""
@@ -90,23 +86,14 @@ class CheckpointWriter:
                 target[tensor_key(name, part)] = tensor.detach().to("cpu", dtype, copy=True).contiguous()
         return dict(zip(_file_names(number), [weights, optimizer_state], strict=True)) if keep else {}
 
-    def _store(self, step: int, numbers: range, folder: Path, location: str) -> None:
+    def _store(self, step: int, numbers: range, folder: Path, location: str, cleanup: ExitStack) -> None:
         shards = []
-        try:
-            with storing(location):
-                for number in numbers:
-                    checksums = {name: _store_file(folder / name, location) for name in _file_names(number)}
-                    parameters = {name: self._shapes[name] for name in self._shard_parameters[number]}
-                    shards.append(Shard(parameters=parameters, files=checksums))
-        finally:
-            _remove_scratch(folder, location)
+        with cleanup, storing(location):
+            for number in numbers:
+                checksums = {name: _store_file(folder / name, location) for name in _file_names(number)}
+                parameters = {name: self._shapes[name] for name in self._shard_parameters[number]}
+                shards.append(Shard(parameters=parameters, files=checksums))
         self._emit(Saved(step=step, shards=shards))
-
-
-def _remove_scratch(folder: Path, location: str) -> None:
-    """For a checkpoint on a disk, `folder` is the checkpoint itself."""
-    if storage.is_uri(location):
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _write_file(tensors: dict[str, Tensor], path: Path) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 import threading
 from collections.abc import Collection
 from concurrent.futures import Future, wait
@@ -23,9 +21,11 @@ from rayft.cluster.hardware import worker_bundle
 from rayft.data.loader import LoaderSpec, start_coordinator
 from rayft.data.partition import Partitioner
 from rayft.data.placement import avoiding
+from rayft.errors import Fault
 from rayft.events import Command
 from rayft.model.groups import COLLECTIVE_TIMEOUT
 from rayft.plan.accelerators import Hardware
+from rayft.storage import ScratchFolder
 from rayft.trainer.job import Job
 
 # How long to wait for the controller to start, and for `fit` to return after the controller was killed.
@@ -52,8 +52,10 @@ class Attempt:
         self.workers = partitioner.ranks
         self.outcome: Future[object] = Future()
         self._mailbox = open_mailbox()
+        # Kept here too, so that the controller can be ended after the mailbox has died.
+        self._controller: ray.ObjectRef | None = None
         # Ray Train needs a folder for its run, although rayft stores nothing there.
-        self._scratch = tempfile.TemporaryDirectory(prefix="rayft-", dir=cluster.folder, ignore_cleanup_errors=True)
+        self._scratch = ScratchFolder(cluster.folder)
 
         trainer = TorchTrainer(
             # These are large, so all workers fetch the same copy. The controller never unpickles them.
@@ -66,8 +68,8 @@ class Attempt:
             ),
             scaling_config=scaling_config(self.workers, hardware, loader_spec.pool.avoided_nodes),
             run_config=ray.train.RunConfig(
-                name=os.path.basename(self._scratch.name),
-                storage_path=self._scratch.name,
+                name=self._scratch.path.name,
+                storage_path=str(self._scratch.path),
                 worker_runtime_env={"env_vars": worker_variables(hardware.accelerator.is_cpu)},
                 failure_config=ray.train.FailureConfig(max_failures=0, max_preemption_failures=0),
             ),
@@ -83,14 +85,19 @@ class Attempt:
 
     def exchange(self, command: Command) -> Mail:
         """Sends a command to the workers, and fetches what they have sent."""
-        return ray.get(self._mailbox.exchange.remote(int(command)))
+        try:
+            mail: Mail = ray.get(self._mailbox.exchange.remote(int(command)))
+        except ray.exceptions.RayError as error:
+            raise Fault("The actor that carries the workers' messages died.") from error
+        self._controller = mail.controller
+        return mail
 
     def answer(self, value: Any) -> None:
         self._mailbox.answer.remote(value)
 
     def close(self, grace_seconds: float) -> None:
         """Ends the run if it still runs. After `grace_seconds`, its processes are killed."""
-        with suppress(ray.exceptions.RayError):
+        with suppress(ray.exceptions.RayError, Fault):
             controller = self._running_controller()
             if controller is not None:
                 compat.abort_controller(controller)
@@ -99,16 +106,16 @@ class Attempt:
         # A thread that is still inside Ray when Ray shuts down takes the process with it.
         self._ends_within(_CONTROLLER_SECONDS)
         ray.kill(self._mailbox)
-        self._scratch.cleanup()
+        self._scratch.close()
 
     def _running_controller(self) -> Any:
         """None if the run has ended. A controller that is still starting is waited for."""
         for _ in range(round(_CONTROLLER_SECONDS / _POLL_SECONDS)):
             if self.outcome.done():
                 break
-            reference = self.exchange(Command.CONTINUE).controller
-            if reference is not None:
-                return ray.get(reference, timeout=_CONTROLLER_SECONDS)
+            if self._controller is not None:
+                return ray.get(self._controller, timeout=_CONTROLLER_SECONDS)
+            self.exchange(Command.CONTINUE)
             self._ends_within(_POLL_SECONDS)
         return None
 

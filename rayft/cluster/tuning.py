@@ -27,6 +27,7 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from rayft.cluster.connection import Cluster, SharedCluster
 from rayft.cluster.environment import NEIGHBOURS_VARIABLE
 from rayft.errors import TrainingError
+from rayft.storage import ScratchFolder
 
 _POLL_SECONDS = 0.2
 _MOST_EVALUATIONS = 2**20
@@ -213,17 +214,17 @@ def run_trials(spec: TuningSpec, cluster: Cluster, say: Callable[[str], None]) -
     """None comes several times a second. Closing this has the running trials save and end."""
     events = _Events()
     # Tune needs a folder, although the trials' own folders hold all that a resume needs.
-    with tempfile.TemporaryDirectory(prefix="rayft-", dir=cluster.folder, ignore_cleanup_errors=True) as scratch:
+    with ScratchFolder(cluster.folder) as scratch:
         launch = _Launch(
             spec=spec,
             cluster=SharedCluster.of(cluster),
             python=sys.executable,
             environment=os.environ | {NEIGHBOURS_VARIABLE: str(spec.at_once if cluster.private else 1)},
             directory=os.getcwd(),
-            signs=_Signs(Path(scratch)),
+            signs=_Signs(scratch),
         )
         # On the main thread, Tune would take over Ctrl-C.
-        thread = threading.Thread(target=_fit, args=(launch, scratch, events), daemon=True)
+        thread = threading.Thread(target=_fit, args=(launch, str(scratch), events), daemon=True)
         thread.start()
         try:
             while thread.is_alive() or not events.empty():

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 import time
 import uuid
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Protocol
 
 from rayft import storage
@@ -40,7 +38,7 @@ class TensorBoardClient:
         self.run_id = "tensorboard"
         self._location = tensorboard_dir(config)
         # Event files for an object store are written here, and uploaded from time to time.
-        self._scratch = tempfile.TemporaryDirectory(prefix="rayft-") if storage.is_uri(self._location) else None
+        self._scratch = storage.ScratchFolder() if storage.is_uri(self._location) else None
         self._writer: Any = None
         self._last_step = 0
         self._uploaded_at = time.monotonic()
@@ -68,7 +66,7 @@ class TensorBoardClient:
 
         self._close_writer()
         storage.check_fence(self._location)
-        folder = self._scratch.name if self._scratch else self._location
+        folder = str(self._scratch.path) if self._scratch else self._location
         self._writer = SummaryWriter(folder, flush_secs=10, purge_step=purge_step, filename_suffix=f".{time.time_ns()}")
 
     def _close_writer(self) -> None:
@@ -80,7 +78,7 @@ class TensorBoardClient:
         self._uploaded_at = time.monotonic()
         if not self._scratch:
             return
-        paths = list(Path(self._scratch.name).iterdir())
+        paths = list(self._scratch.path.iterdir())
         if sum(path.stat().st_size for path in paths) > _EVENT_FILE_BYTES:
             self._close_writer()
         for path in paths:

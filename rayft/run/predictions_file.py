@@ -59,7 +59,7 @@ class PredictionsFile:
         self._has_answers = False
         # Rejected rows wait here while the file still has the answers that are to be overwritten.
         self._held: IO[bytes] | None = None
-        self._scratch = tempfile.TemporaryDirectory(prefix="rayft-")
+        self._scratch = storage.ScratchFolder()
         try:
             storage.add_fence(location, self._lease.check)
             earlier = read_record(location)
@@ -78,8 +78,8 @@ class PredictionsFile:
         """Passes each line that is already there through `renew`, and keeps what that returns."""
         if self._held:
             return
-        earlier = Path(self._scratch.name, "earlier")
-        renewed = Path(self._scratch.name, "renewed")
+        earlier = self._scratch.path / "earlier"
+        renewed = self._scratch.path / "renewed"
         copy_growing(self.location, earlier)
         with renewed.open("wb") as file:
             for line in _whole_lines(earlier, self.location):
@@ -90,7 +90,7 @@ class PredictionsFile:
                 growing.save(whole=True)
             self._file = None
             storage.upload(renewed, self.location)
-        self._scratch.cleanup()
+        self._scratch.close()
 
     def append(self, line: Line) -> None:
         if line["prediction"] is not None and not self._has_answers:
@@ -113,7 +113,7 @@ class PredictionsFile:
             self._file.close()
         storage.add_fence(self.location, None)
         self._lease.close()
-        self._scratch.cleanup()
+        self._scratch.close()
 
     def _begin_answers(self) -> None:
         """Old answers go only now, so that a command that cannot answer anything costs none of them."""

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from rayft import storage
 from rayft.config import Config
@@ -99,12 +97,10 @@ def _write_rows(config: Config, data: Data, stamp: Stamp, encode: Encode) -> tup
     surveys = {split: Survey() for split in _SPLITS}
     line_of = LineNumbers()
     rejected = JsonLinesFile(storage.join(config.output_dir, REJECTED_FILE))
-    with closing(rejected.file), tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
+    with closing(rejected.file), storage.ScratchFolder() as scratch:
         rejected.replace([])
         writers = {
-            split: ExampleWriter(
-                storage.join(config.output_dir, split), stamp, data.rules.feedback, Path(scratch, split)
-            )
+            split: ExampleWriter(storage.join(config.output_dir, split), stamp, data.rules.feedback, scratch / split)
             for split in _SPLITS
         }
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -39,8 +38,8 @@ def push_to_hub(config: Config, model_dir: str) -> str:
     try:
         repo_id = open_repository(config)
         names = Run.read(storage.parent(model_dir)).model_files or list(storage.file_sizes(model_dir))
-        with tempfile.TemporaryDirectory(prefix="rayft-") as scratch:
-            files = [CommitOperationAdd(name, _local_file(model_dir, name, Path(scratch))) for name in names]
+        with storage.ScratchFolder() as scratch:
+            files = [CommitOperationAdd(name, _local_file(model_dir, name, scratch)) for name in names]
             commit = partial(HfApi().create_commit, repo_id, files, commit_message="Upload a model trained with rayft")
             storage.retrying(commit, repo_id, passes=has_passing_status)
     except Exception as error:

@@ -5,6 +5,7 @@
     retries.py      which errors pass, and the waiting
     operations.py   list, read, write and remove
     ranges.py       random access
+    scratch.py      temporary folders
     staging.py      a folder that appears whole
     growing.py      a file that is appended to
     azure.py        the account and the key of a location on Azure
@@ -12,7 +13,7 @@
     adapters.py     a node's copy of an adapter, also from the hub
     hub_files.py    the files of a data set on the hub
 
-Every failure is an `OSError`. Nothing here removes a folder together with its content.
+Every failure is an `OSError`. Only temporary folders are removed together with their content.
 """
 
 from rayft.storage.locations import (
@@ -45,10 +46,12 @@ from rayft.storage.operations import (
 )
 from rayft.storage.ranges import download, open_file
 from rayft.storage.retries import retrying, without_waiting
+from rayft.storage.scratch import ScratchFolder
 from rayft.storage.staging import staged_folder
 
 __all__ = [
     "HUB_PREFIX",
+    "ScratchFolder",
     "absolute",
     "add_fence",
     "as_shipped",

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ from rayft.storage import operations
 from rayft.storage.locations import basename, is_uri, join, parent
 from rayft.storage.ranges import download
 from rayft.storage.retries import retrying, without_waiting
+from rayft.storage.scratch import ScratchFolder
 
 _UPLOAD_SECONDS = 15
 _GROWTH = 1.5
@@ -128,7 +128,8 @@ class LocalFile:
 class StoredFile:
     def __init__(self, location: str) -> None:
         self._location = location
-        self._copy = tempfile.NamedTemporaryFile(prefix="rayft-")  # noqa: SIM115 (see close)
+        self._scratch = ScratchFolder()
+        self._copy = (self._scratch.path / "copy").open("w+b")
         copy_growing(location, Path(self._copy.name))
         # How many bytes the store has: in the file itself, and together with its parts. -1 is not known.
         self._whole_size = -1
@@ -173,3 +174,4 @@ class StoredFile:
 
     def close(self) -> None:
         self._copy.close()
+        self._scratch.close()

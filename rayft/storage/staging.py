@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import socket
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 from rayft.errors import first_line
 from rayft.storage import operations
 from rayft.storage.locations import is_uri, join
+from rayft.storage.scratch import ScratchFolder
 
 # A folder that has this file is not whole. It lists the files that rayft was about to write or to remove there.
 UNFINISHED_FILE = ".rayft-unfinished"
@@ -27,8 +27,9 @@ def staged_folder(location: str, added_later: Sequence[str] = ()) -> Iterator[Pa
     `UNFINISHED_FILE` itself.
     """
     operations.check_fence(location)
-    if is_uri(location):
-        folder = Path(tempfile.mkdtemp(prefix="rayft-"))
+    scratch = ScratchFolder() if is_uri(location) else None
+    if scratch:
+        folder = scratch.path
     else:
         target = Path(os.path.realpath(location))
         folder = target.with_name(f".{target.name}.rayft-partial")
@@ -43,6 +44,7 @@ def staged_folder(location: str, added_later: Sequence[str] = ()) -> Iterator[Pa
     try:
         _publish(folder, location, added_later)
     except OSError as error:
+        folder = scratch.keep() if scratch else folder
         kept = f"The files are kept in {folder} on {socket.gethostname()}"
         raise OSError(f"{kept}, since storing them failed: {first_line(error)}") from error
     shutil.rmtree(folder, ignore_errors=True)

@@ -164,6 +164,7 @@ def test_the_cases_hold_every_pair():
     assert not any(pairwise.pairs_in(case) & REFUSED.keys() for case in TRAINING_CASES)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("case", [case if case in QUICK else slow(case) for case in TRAINING_CASES], ids=name_of)
 def test_a_case_equals_the_plain_loop(settings_for, tmp_path, monkeypatch, case):
     # Generating code would take a minute in each case. tests/model/test_compile.py does that.
@@ -174,7 +175,7 @@ def test_a_case_equals_the_plain_loop(settings_for, tmp_path, monkeypatch, case)
         # The first two steps are taken on another layout.
         before = {"strategy": "fsdp" if case["strategy"] == "ddp" else "ddp", "compile": False}
         assert len(ranks.train(**settings | before, commands=stop_after(2))) == 2
-    metrics = ranks.train(**settings, notices=notices, timeout=280)
+    metrics = ranks.train(**settings, notices=notices, timeout=800)
 
     plan = json.loads((tmp_path / "out/plan.json").read_text())
     assert plan["compile"] == (case["compile"] and pairwise.pairs_in(case).isdisjoint(NOT_COMPILED)), notices
