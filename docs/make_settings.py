@@ -7,10 +7,12 @@ from rayft.config.lookup import declaration_of, ranges
 INTRODUCTION = """\
 # Settings
 
-Each is a flag, a recipe key and a field of `rayft.Config`, spelled with `_` or `-`. Flags override the recipe.
-Booleans take `--x`, `--x true` or `--x false`. A command also accepts the settings that it does not use, so one recipe
-serves all commands. The last column says whether a run may be resumed with another value.
-`make docs` writes this page from the code."""
+Look up a setting here, or with `rayft train --help`. Each is a recipe key, a flag and a field of `rayft.Config`.
+A key or a flag may have `-` in place of `_`. A boolean flag takes `true`, `false` or no value, as in `--packing`.
+A command also accepts the settings that it does not use, so one recipe serves all commands.
+
+The last column says whether a run may be [resumed](resuming.md) with another value. "Same content" means that the
+files may move, but not change. `make docs` writes this page from the code."""
 
 ON_RESUME = {
     OnResume.MAY_CHANGE: "may change",
