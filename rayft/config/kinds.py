@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -22,6 +24,16 @@ def as_list(value: Any) -> Any:
     if value is None:
         return []
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def as_object(value: Any, example: str) -> dict[str, Any]:
+    """From a mapping, or from its JSON text. Raises `ValueError`, which shows the example."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, dict):
+        raise ValueError(f"must be a JSON object, as in '{example}'")
+    return value
 
 
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
@@ -57,4 +69,8 @@ def describe_range(schema: dict[str, Any]) -> str | None:
 
 
 def _number(value: float) -> str:
-    return {_LARGEST_COUNT: "2^63 - 1", _LARGEST_NUMBER: "1e36"}.get(value, f"{value:,.0f}")
+    if value == _LARGEST_COUNT:
+        return "2^63 - 1"
+    if value == _LARGEST_NUMBER:
+        return "1e36"
+    return f"{value:,}".removesuffix(".0")

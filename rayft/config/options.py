@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -22,17 +23,26 @@ _WHOLE_NUMBERS = {
 def check_option(name: str, value: Any) -> Any:
     """The number, also from its text."""
     if name in _WHOLE_NUMBERS:
-        lowest, highest = _WHOLE_NUMBERS[name]
-        with suppress(ValueError):
-            if lowest <= int(str(value)) <= highest:
-                return int(value)
-        raise InputError(f"--{name} takes a whole number from {lowest} to {highest:,} (got {value!r}).")
+        return _whole_number(name, value)
+    number = math.nan
     with suppress(ValueError, TypeError):
         number = float(value)
-        if name == "top_p" and 0 < number <= 1:
+    if name == "top_p":
+        is_allowed = 0 < number <= 1
+        allowed = "a number above 0 and at most 1"
+    else:
+        is_allowed = number == 0 or _LOWEST_TEMPERATURE <= number <= _HIGHEST_TEMPERATURE
+        allowed = f"0, or a number from {_LOWEST_TEMPERATURE:g} to {_HIGHEST_TEMPERATURE:g}"
+    if not is_allowed:
+        raise InputError(f"--{name} takes {allowed} (got {value!r}).")
+    return number
+
+
+def _whole_number(name: str, value: Any) -> int:
+    lowest, highest = _WHOLE_NUMBERS[name]
+    with suppress(ValueError):
+        # Through its text, so that 1.5 and True are refused.
+        number = int(str(value))
+        if lowest <= number <= highest:
             return number
-        if name == "temperature" and (number == 0 or _LOWEST_TEMPERATURE <= number <= _HIGHEST_TEMPERATURE):
-            return number
-    temperatures = f"0, or a number from {_LOWEST_TEMPERATURE:g} to {_HIGHEST_TEMPERATURE:g}"
-    allowed = "a number above 0 and at most 1" if name == "top_p" else temperatures
-    raise InputError(f"--{name} takes {allowed} (got {value!r}).")
+    raise InputError(f"--{name} takes a whole number from {lowest} to {highest:,} (got {value!r}).")

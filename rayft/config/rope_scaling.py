@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Any
 
+from rayft.config.kinds import as_object
 from rayft.errors import InputError
 
 # Each kind, and the numbers that it takes beside its factor and the original context.
@@ -25,11 +25,11 @@ def parse_rope_scaling(value: Any) -> dict[str, Any]:
     """From a kind's name, JSON or a mapping. Raises `ValueError`."""
     if not value:
         return {}
-    if isinstance(value, str):
-        value = json.loads(value) if value.lstrip().startswith("{") else {"rope_type": value}
-    if not isinstance(value, dict):
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
+        value = {"rope_type": value}
+    if not isinstance(value, str | dict):
         raise ValueError("must be a name such as yarn, or JSON")
-    numbers = dict(value)
+    numbers = dict(as_object(value, example='{"rope_type": "yarn", "factor": 4}'))
     old_name = numbers.pop("type", None)
     kind = str(numbers.pop("rope_type", old_name))
     if kind in ("dynamic", "longrope"):

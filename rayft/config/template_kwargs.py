@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
 from typing import Any
+
+from rayft.config.kinds import as_object
 
 ENABLE_THINKING = "enable_thinking"
 # Arguments of `apply_chat_template` that are no variables of a template, or that rayft passes itself.
@@ -29,13 +29,9 @@ _RESERVED = (
 
 def parse_template_kwargs(value: Any) -> dict[str, Any]:
     """From an object, or from its JSON text. Raises `ValueError`."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, dict):
-        raise ValueError("""must be a JSON object, as in '{"reasoning_effort": "high"}'""")
+    given = as_object(value, example='{"reasoning_effort": "high"}')
     # A null counts as not given, since a table fills the keys that only other rows have with it.
-    kwargs = {name: item for name, item in value.items() if item is not None}
+    kwargs = {name: item for name, item in given.items() if item is not None}
     for name in kwargs:
         if name in _RESERVED:
             raise ValueError(f"rayft sets {name} itself; remove it")

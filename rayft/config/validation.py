@@ -6,7 +6,6 @@ import difflib
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from copy import deepcopy
 from itertools import pairwise
 from typing import Any, Self
@@ -14,7 +13,7 @@ from typing import Any, Self
 from pydantic import ValidationError, field_validator, model_validator
 
 from rayft.config.aliases import ALIASES, DTYPE_ALIASES, OPTIMIZER_ALIASES, TRANSLATED, WITHOUT_EFFECT
-from rayft.config.kinds import MOST_WORKERS, as_list
+from rayft.config.kinds import MOST_WORKERS, as_list, as_object
 from rayft.config.lookup import ranges
 from rayft.config.metrics import metric_name, parse_best_metric, parse_metrics
 from rayft.config.objectives import OBJECTIVE_SETTINGS, OBJECTIVES, ObjectiveTraits, objectives_with
@@ -92,10 +91,12 @@ class Config(Settings):
         if value is None:
             return None
         found = re.fullmatch(r"([1-9][0-9]{,8})(?::([1-9][0-9]{,8}))?", str(value).strip())
-        if not found or not int(found[1]) <= int(found[2] or found[1]) <= MOST_WORKERS:
-            raise ValueError(f"must be a number {ranges()['num_workers']}, or a range such as 2:8")
-        is_range = found[2] is not None and found[2] != found[1]
-        return found[0] if is_range else int(found[1])
+        if found:
+            fewest = int(found[1])
+            most = int(found[2] or fewest)
+            if fewest <= most <= MOST_WORKERS:
+                return fewest if fewest == most else found[0]
+        raise ValueError(f"must be a number {ranges()['num_workers']}, or a range such as 2:8")
 
     @field_validator("resume_from_checkpoint", mode="before")
     @classmethod
@@ -118,16 +119,13 @@ class Config(Settings):
     def _columns_from_json(cls, value: Any) -> Any:
         try:
             return json.loads(value) if isinstance(value, str) else value
-        except ValueError:
+        except (ValueError, RecursionError):
             raise ValueError("""must be JSON, as in '{"dialogue": "prompt", "summary": "response"}'""") from None
 
     @field_validator("processor_kwargs", mode="before")
     @classmethod
     def _processor_kwargs_from_json(cls, value: Any) -> Any:
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value) if isinstance(value, str) else value
-        if not isinstance(value, dict):
-            raise ValueError("""must be a JSON object, as in '{"do_image_splitting": false}'""")
+        value = as_object(value, example='{"do_image_splitting": false}')
         if "max_pixels" in value:
             raise ValueError("give max_pixels as a setting of its own")
         return value
@@ -164,8 +162,7 @@ class Config(Settings):
         if self.max_steps and any(restart % 1 for restart in self.lr_restarts):
             raise ValueError("With max_steps, lr_restarts are whole steps.")
         locations = [self.model, self.output_dir, *self.dataset, *self.val_dataset]
-        locations += [self.resume_from_checkpoint or "", self.adapter or "", self.other_model or ""]
-        locations.append(self.image_folder or "")
+        locations += filter(None, [self.resume_from_checkpoint, self.adapter, self.other_model, self.image_folder])
         if any(map(holds_credentials, locations)):
             raise ValueError(URI_WITH_CREDENTIALS)
         return self

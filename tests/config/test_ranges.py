@@ -24,6 +24,17 @@ def test_no_number_lacks_a_range():
     assert NUMBERS.keys() == ranges().keys() and len(NUMBERS) > 25
 
 
+def test_a_limit_keeps_its_decimals():
+    assert ranges()["label_smoothing"] == "at least 0 and below 0.5"
+    assert ranges()["lora_rank"] == "from 1 to 65,536"
+
+
+@pytest.mark.parametrize("name", ["columns", "processor_kwargs", "chat_template_kwargs", "rope_scaling"])
+def test_json_that_is_nested_too_deeply_is_refused_in_words(name):
+    with pytest.raises(InputError, match=f"{name}: must be"):
+        Config(model="m", **{name: '{"a":' * 100_000})
+
+
 @pytest.mark.parametrize("value", ["-7", "1" + "0" * 40, "9" * 5000, "inf", "nan"], ids=lambda text: text[:20])
 def test_a_value_outside_gets_one_line(value, capfd):
     for name in NUMBERS:
