@@ -10,6 +10,8 @@ from support.template_sweep import FIRST, REASONED, ROWS, SECOND, SYSTEM, TOOLS,
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from rayft.data.chat.replies import ReplyParser
+
 SYSTEM_ON_LAST_QUESTION = """\
 {%- set rule = messages[0].content + ' ' if messages[0].role == 'system' else '' %}
 {%- for message in messages | rejectattr('role', 'eq', 'system') %}
@@ -187,3 +189,22 @@ def test_an_answer_that_speaks_of_the_closing_tag_is_not_split():
 def test_reasoning_that_was_cut_off_is_rejected(name):
     row = {"messages": [FIRST[0], assistant("<think>\nThe table")]}
     assert templates.encode(encoder(name)[1], row).reject.reason == "unclosed think block"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}={{ value }}, {% endfor %})",
+        "{{ dict(f.arguments, name=f.name) | tojson }}",
+    ],
+    ids=["texts without quotes", "arguments beside the name"],
+)
+def test_calls_in_a_form_that_cannot_be_read_back_stay_text(call):
+    template = (
+        "{% for m in messages %}{{ m.content }}"
+        "{% for f in (m.tool_calls or []) | map(attribute='function') %}" + call + "{% endfor %}"
+        "{{ eos_token if m.role == 'assistant' else ': ' }}{% endfor %}"
+    )
+    parser = ReplyParser(templates.encoder_for(tiny.tokenizer(template)).template)
+    reply = parser.parse("add(a=one)")
+    assert (reply.content, reply.tool_calls) == ("add(a=one)", [])

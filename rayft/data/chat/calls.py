@@ -14,10 +14,11 @@ from rayft.data.messages import Message
 
 PROBE_NAME = "rayft_tool"
 PROBE_NUMBER = 7531
-PROBE_ARGUMENTS = {"rayft_a": "RayftValue", "rayft_b": PROBE_NUMBER}
+_PROBE_TEXT = "RayftValue"
+PROBE_ARGUMENTS = {"rayft_a": _PROBE_TEXT, "rayft_b": PROBE_NUMBER}
 
-_NAME = r"[\w.\-]+"
-_TAG = re.compile(r"<[^<>]+>|\[[^\[\]\s]+\]")
+NAME = r"[\w.\-]+"
+TAG = re.compile(r"<[^<>]+>|\[[^\[\]\s]+\]")
 _BARE_KEY = re.compile(r'(?<=[{,])\s*([^\s{}\[\],:"][^{}\[\],:"]*):')
 # Models put a little more between a name and its arguments than their templates do.
 _BEFORE_ARGUMENTS = re.compile(r"[^{]{0,80}(?=\{)")
@@ -144,21 +145,23 @@ class TaggedArguments:
 
 def find_syntax(written: str) -> CallSyntax | None:
     """`written` is the template's text for a call of PROBE_NAME with PROBE_ARGUMENTS."""
-    (first_key, text_value), (second_key, number) = PROBE_ARGUMENTS.items()
-    before, has_name, after = written.rpartition(PROBE_NAME)
-    parts = re.fullmatch(f"(.*){first_key}(.*){text_value}(.*){second_key}(.*){number}(.*)", after, re.DOTALL)
     in_object = _as_json_object(written)
-    if in_object or not has_name or not parts:
+    if in_object:
         return in_object
+    first_key, second_key = PROBE_ARGUMENTS
+    before, has_name, after = written.rpartition(PROBE_NAME)
+    parts = re.fullmatch(f"(.*){first_key}(.*){_PROBE_TEXT}(.*){second_key}(.*){PROBE_NUMBER}(.*)", after, re.DOTALL)
+    if not has_name or not parts:
+        return None
     before_key, before_text, between, before_other, rest = parts.groups()
     if before_key == "(":
-        closing = _TAG.search(rest)
+        closing = TAG.search(rest)
         return PythonCalls(before.strip().removesuffix("["), closing[0] if closing else "")
     head = before[max(0, before.rfind("<"), before.rfind("[")) :].strip()
     if "{" in before_key:
         return NameAndJson(head, quote=before_text.partition(":")[2].strip()) if head else None
     after_value = between[: between.find(">") + 1]
-    closing = _TAG.search(rest.removeprefix(after_value))
+    closing = TAG.search(rest.removeprefix(after_value))
     if not (head and after_value and closing):
         return None
     return TaggedArguments(
@@ -176,9 +179,11 @@ def _as_json_object(written: str) -> JsonObjects | None:
         with suppress(ValueError, StopIteration):
             call, _ = STRICT_JSON.raw_decode(written, brace.start())
             name_key = next(key for key, value in call.items() if value == PROBE_NAME)
-            arguments_key = next(key for key, value in call.items() if "RayftValue" in str(value))
+            arguments_key = next(key for key, value in call.items() if _PROBE_TEXT in str(value))
             before = written[: brace.start()].rstrip(" \n[")
-            return JsonObjects([before, *_TAG.findall(before)][-1].strip(), name_key, arguments_key)
+            tags = TAG.findall(before)
+            marker = tags[-1] if tags else before.strip()
+            return JsonObjects(marker, name_key, arguments_key)
     return None
 
 
@@ -190,7 +195,7 @@ def flexible(marker: str) -> str:
 
 def _sections(text: str, head: str) -> Iterator[tuple[str, int, int, str]]:
     """For each call: its name, where its head and its body start, and the body, which reaches to the next head."""
-    heads = list(re.finditer(rf"{flexible(head)}\s*({_NAME})", text))
+    heads = list(re.finditer(rf"{flexible(head)}\s*({NAME})", text))
     for index, found in enumerate(heads):
         end = heads[index + 1].start() if index + 1 < len(heads) else len(text)
         yield found[1], found.start(), found.end(), text[found.end() : end]

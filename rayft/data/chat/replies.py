@@ -16,8 +16,7 @@ from rayft.data.chat.thinking import ThinkMarkers
 from rayft.data.examples import BadRow
 from rayft.data.messages import Conversation, Message
 
-_TAG = re.compile(r"<[^<>]+>|\[[^\[\]\s]+\]")
-_LAST_TAG = re.compile(rf"({_TAG.pattern})[^<\[]*\Z")
+_LAST_TAG = re.compile(rf"({calls.TAG.pattern})[^<\[]*\Z")
 _PROBE_CALL = {"type": "function", "function": {"name": calls.PROBE_NAME, "arguments": calls.PROBE_ARGUMENTS}}
 
 
@@ -113,7 +112,7 @@ class ReplyParser:
         between = after.partition(probes.ANSWER_TEXT)[0]
         in_prompt = _LAST_TAG.search(prompt)
         opening = before.strip() or (in_prompt[0].strip() if in_prompt else "")
-        closing = _TAG.search(between)
+        closing = calls.TAG.search(between)
         if opening and closing:
             self._think_markers.insert(0, ThinkMarkers(opening, closing[0]))
             self._openings.append(between[closing.end() :].strip())
@@ -129,14 +128,19 @@ class ReplyParser:
         prompt, written = self._probe(probes.CALL | {"tool_calls": [_PROBE_CALL]}, tools=tools)
         written = self._without_frame(self._split_reasoning(written, prompt)[1])
         syntax = calls.find_syntax(written)
+        first_call = None
         if syntax:
-            self._syntaxes.insert(0, syntax)
-            lead = written[: next(syntax.find(written, [])).start].strip()
-            pattern = calls.flexible(lead).replace(calls.PROBE_NAME, r"[\w.\-]+")
-            self._before_calls = re.compile(pattern or r"\Z")
-            _, _, after = written.rpartition(str(calls.PROBE_NUMBER))
-            # A tag that is there twice ends each argument.
-            self._tags_after_calls = [tag for tag in _TAG.findall(after) if written.count(tag) == 1]
+            with suppress(*calls.MALFORMED):
+                first_call = next(syntax.find(written, []), None)
+        if not syntax or not first_call:
+            return  # The template's form is none that rayft can read, so its calls stay text.
+        self._syntaxes.insert(0, syntax)
+        lead = written[: first_call.start].strip()
+        pattern = calls.flexible(lead).replace(calls.PROBE_NAME, calls.NAME)
+        self._before_calls = re.compile(pattern or r"\Z")
+        _, _, after = written.rpartition(str(calls.PROBE_NUMBER))
+        # A tag that is there twice ends each argument.
+        self._tags_after_calls = [tag for tag in calls.TAG.findall(after) if written.count(tag) == 1]
 
     def _learn_text_beside_calls(self) -> None:
         """Some templates write reasoning, content and calls as messages of their own, each with a header."""

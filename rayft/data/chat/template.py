@@ -97,8 +97,9 @@ class ChatTemplate:
     def written_turn(self, chat: Conversation, index: int) -> tuple[str, str]:
         """The prompt of an answer, and the text that the model should generate after it, without the stop token."""
         writer, context, rest = self._at_turn(chat, index)
-        text, [(start, end)], _ = writer.write(context, rest[0])
-        return text[:start], self.without_stop(text[start:end])
+        turn = writer.write(context, rest[0])
+        start, end = turn.spans[0]
+        return turn.text[:start], self.without_stop(turn.text[start:end])
 
     def without_stop(self, text: str) -> str:
         stops = (*self.endings.stops, *self.endings.declared)
@@ -132,11 +133,12 @@ class ChatTemplate:
         if not any(REASONING in messages[index] for index in chat.learned):
             return False
         renderer = self._writer_for(chat, messages).renderer
-        own, none, high = (
-            renderer.with_variables(variables).probe([probes.QUESTION], prompt=True)
-            for variables in ({}, {"reasoning_effort": "none"}, {"reasoning_effort": "high"})
-        )
-        return own == none != high
+
+        def prompt_with(**variables: str) -> str:
+            return renderer.with_variables(variables).probe([probes.QUESTION], prompt=True)
+
+        without_effort = prompt_with(reasoning_effort="none")
+        return prompt_with() == without_effort and prompt_with(reasoning_effort="high") != without_effort
 
     def _with_context(self, chat: Conversation) -> Conversation:
         if chat.documents and not self._shows_documents:
