@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from rayft.data.marks import Mark, column_mark, mark_named
+from rayft.data.parsing import is_missing
 from rayft.errors import InputError
 
 # Pairs of a column and the purpose that the user gave it.
@@ -81,6 +83,10 @@ def plain_name(column: str) -> str:
     return column.strip().lower().replace(" ", "_")
 
 
+def is_filled(cell: Any) -> bool:
+    return not is_missing(cell) and cell not in ("", [])
+
+
 def purpose_of(name: str) -> str | None:
     return _PURPOSES.get(plain_name(name))
 
@@ -104,7 +110,9 @@ def find_marks(names: list[str], renames: Renames, has_answer: bool) -> dict[str
     return {name: mark for name, mark in marks.items() if mark and (has_answer or mark != Mark.LABEL)}
 
 
+@lru_cache(maxsize=1024)
 def find_purposes(names: tuple[str, ...], renames: Renames) -> Columns:
+    """Each row of preference data asks many times, so callers share the result and must not change it."""
     renamed = {plain_name(column): purpose_of(purpose) for column, purpose in renames}
     given = [renamed.get(plain_name(name)) for name in names]
     chosen = {purpose for purpose in given if purpose is not None}
@@ -126,8 +134,9 @@ def find_purposes(names: tuple[str, ...], renames: Renames) -> Columns:
     return Columns(found=found, chosen=chosen)
 
 
+@lru_cache(maxsize=1024)
 def find_sides(names: tuple[str, ...], renames: Renames) -> dict[str, str]:
-    """The column of each side that the row has. One that the user has named comes first."""
+    """The column of each side that the row has. One that the user has named comes first. The result is shared."""
     renamed = {plain_name(column): plain_name(purpose) for column, purpose in renames}
     found = {}
     for side, usual_names in SIDES.items():

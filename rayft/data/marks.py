@@ -14,6 +14,7 @@ from rayft.data.examples import MARKED_BAD, BadRow, flag_to_ignore
 from rayft.data.parsing import as_list, is_missing
 
 UNKNOWN_MARK = "unknown mark"
+UNSUPPORTED_WEIGHT = "unsupported weight"
 _TRUE = ("true", "yes", "y", "t", "on", "good", "desirable", "chosen")
 _FALSE = ("false", "no", "n", "f", "off", "bad", "undesirable", "rejected")
 # More would overflow in 16 bits, and is more likely a column with another meaning.

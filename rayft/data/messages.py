@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from rayft.data.examples import BadRow
 from rayft.data.images.references import IMAGES, MARK, MISPLACED, attach_images, references_in
-from rayft.data.marks import UNKNOWN_MARK, Piece, is_about_the_loss, pieces_by_range, weight_of
+from rayft.data.marks import UNKNOWN_MARK, UNSUPPORTED_WEIGHT, Piece, is_about_the_loss, pieces_by_range, weight_of
 from rayft.data.parsing import as_list, as_text, lower_keys, parse_if_text
 from rayft.data.parts import REFUSED_MEDIA, joined, read_parts, text_and_images
-from rayft.data.roles import ROLE_OF_ALIAS
+from rayft.data.roles import role_of
 from rayft.data.tools import tool_calls
 
 Message = dict[str, Any]
@@ -61,13 +61,20 @@ class Conversation:
         self.is_from_texts = False
         for turn in as_objects(turns, column):
             turn = lower_keys(turn)
-            role = _role_of(turn)
+            role = role_of(turn)
+            if role is None:
+                raise _without_known_role(turn)
             # Most messages have no more than these two keys.
             is_plain = len(turn) == 2 and type(turn.get("content", turn.get("value"))) is str
             if is_plain and role != "call":
                 self.say(role, _content_of(turn), learn)
             else:
                 self._add_turn(role, turn, learn)
+
+    def last_question(self, before: int) -> int | None:
+        """The index of the user's last message before that index."""
+        questions = (index for index in reversed(range(before)) if self.messages[index]["role"] == "user")
+        return next(questions, None)
 
     def learn_only_last_answer(self) -> None:
         self.learn_from(max(self.learned, default=0))
@@ -92,7 +99,7 @@ class Conversation:
         self.unused |= {key: turn[key] for key in turn if key not in used_keys and not is_about_the_loss(key)}
         content = _content_of(turn)
         if role == "call":
-            self._add_calls(content, weight_of(turn) if learn else 0)
+            self._add_calls(content, weight_of(turn) if learn else 0, learn)
         elif role == "assistant":
             self._add_answer(turn, learn)
         elif content is None and role != "system":
@@ -151,15 +158,15 @@ class Conversation:
             self.weights[len(self.learned)] = weights
         self.say("assistant", content, is_learned, **extras)
 
-    def _add_calls(self, calls: Any, weight: float) -> None:
+    def _add_calls(self, calls: Any, weight: float, learn: bool) -> None:
         """ShareGPT gives calls turns of their own. To a template they belong to the assistant's turn before them."""
         if self.messages and self.messages[-1]["role"] == "assistant":
             last_is_learned = self.learned[-1:] == [len(self.messages) - 1]
             last_weight = self.weights.get(len(self.learned) - 1, TurnWeights()).whole if last_is_learned else 0
             if weight != last_weight:
-                raise BadRow("unsupported weight", "a call and the text before it are one turn, and need one weight")
+                raise BadRow(UNSUPPORTED_WEIGHT, "a call and the text before it are one turn, and need one weight")
         else:
-            self._answer("", TurnWeights(weight), learn=True, extras={})
+            self._answer("", TurnWeights(weight), learn, extras={})
         self.messages[-1].setdefault("tool_calls", []).extend(tool_calls(calls))
 
 
@@ -183,11 +190,8 @@ def _first_filled(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((turn[key] for key in keys if turn.get(key)), None)
 
 
-def _role_of(turn: dict[str, Any]) -> str:
+def _without_known_role(turn: dict[str, Any]) -> BadRow:
     alias = turn.get("role", turn.get("from"))
     if alias is None:
-        raise BadRow("malformed messages", f"a message has no role or from, only: {', '.join(turn)}")
-    role = ROLE_OF_ALIAS.get(str(alias).strip().lower())
-    if role is None:
-        raise BadRow("unknown role", f"{alias!r}; use system, user, assistant or tool")
-    return role
+        return BadRow("malformed messages", f"a message has no role or from, only: {', '.join(turn)}")
+    return BadRow("unknown role", f"{alias!r}; use system, user, assistant or tool")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,17 @@ class Parts:
 
 def joined(pieces: list[Piece]) -> str:
     return "".join(piece.text for piece in pieces)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """All texts at any depth, stripped, without the names of roles and types."""
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, dict):
+        yield from texts_in([item for key, item in lower_keys(value).items() if key not in ("role", "from", "type")])
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
 
 
 def read_parts(content: Any) -> Parts:
@@ -57,8 +69,9 @@ def text_and_images(content: Any) -> tuple[str, list[Reference | None]]:
     if parts.reasoning or parts.calls:
         raise BadRow("malformed messages", "only an assistant's message can have reasoning or calls")
     images = []
-    for index, piece in enumerate(parts.text if parts.images else ()):
-        images += [parts.images.get(index)] * piece.text.count(MARK)
+    if parts.images:
+        for index, piece in enumerate(parts.text):
+            images += [parts.images.get(index)] * piece.text.count(MARK)
     return joined(parts.text), images
 
 

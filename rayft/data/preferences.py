@@ -11,16 +11,14 @@ from rayft.data.examples import IDENTICAL_ANSWERS, TOO_LONG, BadRow, Example, Se
 from rayft.data.fitting import Limits, at_positions
 from rayft.data.formats import Reading
 from rayft.data.images.references import MISPLACED
-from rayft.data.marks import Mark
-
-_UNSUPPORTED_WEIGHT = "unsupported weight"
+from rayft.data.marks import UNSUPPORTED_WEIGHT
 
 
 def preference_examples(sides: list[Sequence], reading: Reading, feedback: Feedback, limits: Limits) -> list[Example]:
     """Where answers are labelled, a pair gives a good and a bad one."""
     if reading.weight != 1:
-        column = next(column for column, mark in reading.layout.marks.items() if mark == Mark.WEIGHT)
-        raise BadRow(_UNSUPPORTED_WEIGHT, f"preferences have none but 0 and 1; use {flag_to_ignore(column)}")
+        cure = flag_to_ignore(reading.layout.weight_column)
+        raise BadRow(UNSUPPORTED_WEIGHT, f"preferences have none but 0 and 1; use {cure}")
     sides = _fit_sides(sides, limits)
     for side in sides:
         limits.check_ids(side)
@@ -40,7 +38,7 @@ def _fit_sides(sides: list[Sequence], limits: Limits) -> list[Sequence]:
         if not side.loss_mask.any():
             raise BadRow("no answer", "no token is a label")
         if not np.isin(side.loss_mask, (0, 1)).all():
-            raise BadRow(_UNSUPPORTED_WEIGHT, "preferences have no weights but 0 and 1; remove them")
+            raise BadRow(UNSUPPORTED_WEIGHT, "preferences have no weights but 0 and 1; remove them")
         if side.images and side.images.spans[-1].start > (side.loss_mask != 0).argmax():
             raise BadRow(MISPLACED, "preferences have images only in the prompt, before the answers")
     sides = [side._replace(loss_mask=side.loss_mask != 0) for side in sides]
@@ -78,7 +76,6 @@ def mismatched(examples: list[Example], rows: list[int], max_length: int) -> tup
         answer_start = neighbour.loss_mask.argmax()
         input_ids = np.concatenate([sequence.input_ids[:prompt_end], neighbour.input_ids[answer_start:]])
         loss_mask = np.concatenate([sequence.loss_mask[:prompt_end], neighbour.loss_mask[answer_start:]])
-        mismatches.append(
-            Example(sequence._replace(input_ids=input_ids[:max_length], loss_mask=loss_mask[:max_length]))
-        )
+        mismatch = sequence._replace(input_ids=input_ids[:max_length], loss_mask=loss_mask[:max_length])
+        mismatches.append(Example(mismatch))
     return tuple(mismatches)

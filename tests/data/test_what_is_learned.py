@@ -41,6 +41,16 @@ def test_what_a_row_marks_is_never_learned(learned):
         learned(row, train_on_prompt=True)
 
 
+def test_a_call_in_the_prompt_is_no_mark(learned):
+    prompt = [
+        {"from": "human", "value": "a"},
+        {"from": "function_call", "value": '{"name": "add", "arguments": {}}'},
+        {"from": "observation", "value": "b"},
+    ]
+    text, labels = learned({"prompt": prompt, "completion": "c"}, train_on_prompt=True)
+    assert text == "<|im_start|>" + labels
+
+
 def test_raw_completions_are_only_for_texts_under_those_two_names(learned):
     assert learned({"prompt": "a ", "completion": "b"}, raw_completions=True) == ("a b<|endoftext|>", "b<|endoftext|>")
     for row in ({"question": "a", "answer": "b"}, {"prompt": CHAT[:1], "completion": CHAT[1:2]}):

@@ -9,7 +9,7 @@ from itertools import count
 from rayft.data.chat.dialect import CLOSE_THINK, OPEN_THINK
 from rayft.data.chat.turns import Marked, WeightedRange
 from rayft.data.examples import BadRow
-from rayft.data.marks import Piece
+from rayft.data.marks import UNSUPPORTED_WEIGHT, Piece
 from rayft.data.messages import TurnWeights
 from rayft.data.parts import joined
 
@@ -41,7 +41,7 @@ def _ranges_of_parts(text: str, start: int, end: int, turn: TurnWeights) -> Iter
             found = text.find(piece.text, position, end)
             if found < 0:
                 cure = "mark the whole message, or use another --chat_template"
-                raise BadRow("unsupported weight", f"the template changes the text of a part; {cure}")
+                raise BadRow(UNSUPPORTED_WEIGHT, f"the template changes the text of a part; {cure}")
             position = found + len(piece.text)
             if piece.weight != 1:
                 yield WeightedRange(found, position, turn.whole * piece.weight, is_part=True)

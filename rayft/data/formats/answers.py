@@ -13,7 +13,8 @@ from rayft.data.formats.layouts import Reading, interpret
 from rayft.data.formats.transcripts import transcript_messages
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import as_text, is_list_of_objects, lower_keys, parse_json
-from rayft.data.roles import ROLE_OF_ALIAS
+from rayft.data.parts import texts_in
+from rayft.data.roles import role_of
 
 _JSON_BEGINNING = re.compile(r"\s*\[?\s*\{")
 # As pandas writes a list of messages into a cell.
@@ -40,7 +41,7 @@ def read_answer(row: dict[str, Any], renames: Renames, column: str) -> Reading:
     """The row's prompt with the answer in `column`, in place of any other answer."""
     turns = _turns_of(row, renames, column)
     rest = {name: value for name, value in row.items() if name != column}
-    if turns and _role_of(turns[0]) in ("system", "user"):
+    if turns and role_of(lower_keys(turns[0])) in ("system", "user"):
         return _read_whole_conversation(rest, renames, turns)
     if not _columns_for(("messages", "contents", "prompt"), rest, renames):
         cure = """name its column with --columns '{"COLUMN": "prompt"}', or move the common beginning into one"""
@@ -49,7 +50,7 @@ def read_answer(row: dict[str, Any], renames: Renames, column: str) -> Reading:
     is_transcript = transcript_messages(_prompt_of(rest, renames)) is not None
     rest = _with_prompt_as_messages(rest, renames)
     prompt = _prompt_of(rest, renames)
-    if is_list_of_objects(prompt) and _role_of(prompt[-1]) == "assistant":
+    if is_list_of_objects(prompt) and _is_the_assistants(prompt[-1]):
         raise BadRow("no prompt", "it ends with the assistant's words; move those into the answers")
     reading = interpret(_without(rest, _columns_for(_OF_THE_ANSWER, rest, renames)), renames, needs_answer=False)
     chat = as_chat(reading.content)
@@ -73,8 +74,9 @@ def _drop_own_answer(chat: Conversation, whole_round: bool) -> None:
     """If the messages end with one. An answer of several turns replaces all after the last question."""
     if chat.messages[-1]["role"] != "assistant":
         return
-    questions = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
-    chat.keep_first(questions[-1] + 1 if whole_round and questions else len(chat.messages) - 1)
+    last = len(chat.messages) - 1
+    question = chat.last_question(before=last) if whole_round else None
+    chat.keep_first(last if question is None else question + 1)
 
 
 def _columns_for(purposes: tuple[str, ...], row: dict[str, Any], renames: Renames) -> list[str]:
@@ -104,13 +106,15 @@ def _parsed(value: Any, column: str) -> Any:
     return value
 
 
+def _is_the_assistants(item: Any) -> bool:
+    return isinstance(item, dict) and role_of(lower_keys(item)) == "assistant"
+
+
 def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and _role_of(item) is not None and bool(_MESSAGE_KEYS & lower_keys(item).keys())
-
-
-def _role_of(turn: Message) -> str | None:
-    turn = lower_keys(turn)
-    return ROLE_OF_ALIAS.get(str(turn.get("role", turn.get("from"))).strip().lower())
+    if not isinstance(item, dict):
+        return False
+    turn = lower_keys(item)
+    return role_of(turn) is not None and not _MESSAGE_KEYS.isdisjoint(turn)
 
 
 def _with_prompt_as_messages(row: dict[str, Any], renames: Renames) -> dict[str, Any]:
@@ -151,20 +155,10 @@ def _read_whole_conversation(rest: dict[str, Any], renames: Renames, turns: list
     renames = tuple(rename for rename in renames if plain_name(rename[0]) in map(plain_name, others))
     reading = interpret(others | {"messages": turns}, renames).without_column("messages")
     # Those columns usually repeat the conversation. One that says more gets a warning.
-    said = "\n".join(_texts_in(turns))
-    lost = [
-        column
-        for column in of_the_prompt
-        if any(
-            text not in said for text in _texts_in(transcript_messages(rest[column]) or _parsed(rest[column], column))
-        )
-    ]
+    said = "\n".join(texts_in(turns))
+    lost = []
+    for column in of_the_prompt:
+        prompt = transcript_messages(rest[column]) or _parsed(rest[column], column)
+        if any(text not in said for text in texts_in(prompt)):
+            lost.append(column)
     return reading.with_unused(lost)
-
-
-def _texts_in(value: Any) -> list[str]:
-    if isinstance(value, dict):
-        value = [item for key, item in lower_keys(value).items() if key not in ("role", "from", "type")]
-    if isinstance(value, list):
-        return [text for item in value for text in _texts_in(item)]
-    return [value.strip()] if isinstance(value, str) else []

@@ -66,9 +66,8 @@ def _label_columns(row: Any, renames: Renames) -> list[str]:
 def _read_labelled(row: dict[str, Any], renames: Renames, labels: list[str]) -> Reading:
     verdicts = {as_number(row[column]) for column in labels}
     if verdicts not in ({0}, {1}):
-        raise BadRow(
-            UNKNOWN_MARK, f"{' and '.join(f'{name} is {row[name]!r:.50}' for name in labels)}; give true or false"
-        )
+        given = " and ".join(f"{column} is {row[column]!r:.50}" for column in labels)
+        raise BadRow(UNKNOWN_MARK, f"{given}; give true or false")
     # Read as a good answer, since a bad one would be left out.
     others = [column for column, mark in find_marks(list(row), renames, has_answer=True).items() if mark == Mark.LABEL]
     row = row | dict.fromkeys([*others, *labels], True)
@@ -85,9 +84,7 @@ def _read_labelled(row: dict[str, Any], renames: Renames, labels: list[str]) -> 
 
 def _learn_only_the_last_round(chat: Conversation) -> None:
     """The label is about the answer to the last question, with its calls of tools."""
-    last_answer = chat.learned[-1]
-    questions = [index for index in range(last_answer) if chat.messages[index]["role"] == "user"]
-    chat.learn_from(max(questions, default=0))
+    chat.learn_from(chat.last_question(before=chat.learned[-1]) or 0)
 
 
 def _unsuited(row: Any, renames: Renames, feedback: Feedback, has_label: bool) -> BadRow:

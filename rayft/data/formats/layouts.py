@@ -63,6 +63,11 @@ class Layout:
             columns += "; not " + ", ".join(self.unused)[:_SHOWN_UNUSED]
         return valid_unicode(f"{self.format.name} ({columns})")
 
+    @property
+    def weight_column(self) -> str:
+        """Of a row whose weight is not 1."""
+        return next(column for column, mark in self.marks.items() if mark == Mark.WEIGHT)
+
     @cached_property
     def relatives(self) -> list[Layout]:
         """The same columns under the formats that only the messages tell apart."""

@@ -5,15 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from rayft.data.columns import NO_COLUMN, SIDES, Renames, find_sides, plain_name
-from rayft.data.examples import IDENTICAL_ANSWERS, BadRow
+import numpy as np
+
+from rayft.data.columns import NO_COLUMN, SIDES, Renames, find_marks, find_sides, plain_name
+from rayft.data.examples import IDENTICAL_ANSWERS, BadRow, Sequence
 from rayft.data.formats.answers import as_chat, read_answer
+from rayft.data.formats.base import Content
 from rayft.data.formats.chat import check_answers
 from rayft.data.formats.layouts import Reading, interpret
 from rayft.data.images.references import IMAGES
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import is_missing
 
+_DIFFERENT_PROMPTS = "different prompts"
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
 # In ms-swift's rows, the ordinary answer is the chosen one.
 _BESIDE_THE_ANSWER = ("rejected_response", "rejected_messages")
@@ -26,9 +30,7 @@ def is_pair(row: Any, renames: Renames) -> bool:
 def read_pair(row: dict[str, Any], renames: Renames) -> Reading:
     """The chosen side is the content. Each side learns only its answers after their common beginning."""
     if _has_token_ids(row):
-        chosen, rejected = (interpret(_token_ids_of(row, side), renames=()) for side in SIDES)
-        columns = {side: f"{side}_input_ids" for side in SIDES}
-        return chosen._replace(layout=replace(chosen.layout, columns=columns), rejected=rejected.content)
+        return _read_token_ids(row, renames)
 
     columns = _filled_sides(row, renames)
     rest = {name: value for name, value in row.items() if not find_sides((name,), renames)}
@@ -54,11 +56,38 @@ def _has_token_ids(row: dict[str, Any]) -> bool:
     return not is_missing(row.get("rejected_input_ids"))
 
 
-def _token_ids_of(row: dict[str, Any], side: str) -> dict[str, Any]:
+def _read_token_ids(row: dict[str, Any], renames: Renames) -> Reading:
+    chosen = _read_side_of_token_ids(row, renames, "chosen")
+    rejected = _read_side_of_token_ids(row, renames, "rejected")
+    # A prepared pair was checked as text. Its answers may begin with different parts that are not learned.
+    if "content_hash" not in row:
+        _check_same_prompt(chosen.content, rejected.content)
+    columns = {side: f"{side}_input_ids" for side in SIDES}
+    return chosen._replace(layout=replace(chosen.layout, columns=columns), rejected=rejected.content)
+
+
+def _read_side_of_token_ids(row: dict[str, Any], renames: Renames, side: str) -> Reading:
+    """With the images and the marks of the whole row."""
     if f"{side}_input_ids" not in row or f"{side}_labels" not in row:
         raise BadRow("malformed token ids", f"a pair needs {side}_input_ids and {side}_labels")
     own = {name: row[f"{side}_{name}"] for name in _TOKEN_COLUMNS if f"{side}_{name}" in row}
-    return own | {IMAGES: row[IMAGES]} if IMAGES in row else own
+    if IMAGES in row:
+        own[IMAGES] = row[IMAGES]
+    # An attention mask has a name like a mark's, and a side's score is not about the row.
+    of_the_row = [name for name in row if not name.endswith("attention_mask") and not name.startswith(tuple(SIDES))]
+    marks = {name: row[name] for name in find_marks(of_the_row, renames, has_answer=False)}
+    renames = tuple(rename for rename in renames if plain_name(rename[0]) in map(plain_name, marks))
+    return interpret(marks | own, renames)
+
+
+def _check_same_prompt(chosen: Content, rejected: Content) -> None:
+    """Up to the first label of either side, since the prompt's last token may have merged with one answer's first."""
+    assert isinstance(chosen, Sequence) and isinstance(rejected, Sequence)
+    if not (chosen.loss_mask.any() and rejected.loss_mask.any()):
+        return  # It is rejected later, for having no answer.
+    length = min(np.flatnonzero(side.loss_mask)[0] for side in (chosen, rejected))
+    if not np.array_equal(chosen.input_ids[:length], rejected.input_ids[:length]):
+        raise BadRow(_DIFFERENT_PROMPTS, "the sides' token ids differ before the first label")
 
 
 def _learn_where_they_differ(chosen: Conversation, rejected: Conversation) -> None:
@@ -67,11 +96,11 @@ def _learn_where_they_differ(chosen: Conversation, rejected: Conversation) -> No
     if first is None and len(chosen.messages) == len(rejected.messages):
         raise BadRow(IDENTICAL_ANSWERS, "chosen and rejected say the same")
     if first is None:
-        raise BadRow("different prompts", "one side only continues the other")
+        raise BadRow(_DIFFERENT_PROMPTS, "one side only continues the other")
     for chat in (chosen, rejected):
         role = chat.messages[first]["role"]
         if role != "assistant":
-            raise BadRow("different prompts", f"the sides differ in a {role} message, before any answer does")
+            raise BadRow(_DIFFERENT_PROMPTS, f"the sides differ in a {role} message, before any answer does")
         chat.learn_from(first)
         check_answers(chat)
     if all(message["role"] == "system" for message in chosen.messages[:first]):
