@@ -2,56 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from rayft.config.objectives import Feedback
-from rayft.data.columns import IGNORE, Renames, find_sides, plain_name, seems_to_matter
-from rayft.data.examples import LEFT_OUT, MARKED_BAD, RowKind, Sequence, flag_to_ignore
+from rayft.data.columns import IGNORE, find_sides, is_filled, plain_name, seems_to_matter
+from rayft.data.examples import LEFT_OUT, MARKED_BAD, Sequence, flag_to_ignore
 from rayft.data.formats import Content, Reading
-from rayft.data.marks import Mark, as_number, mark_named, says_bad
 from rayft.data.messages import Conversation
-from rayft.data.parsing import is_missing
+from rayft.data.parts import texts_in
 from rayft.data.row_rules import RowRules
 from rayft.data.sample import Sample
 from rayft.data.tokenization import parse_record
-from rayft.errors import InputError
 
 # A text with this many characters is unlikely to be a name or a tag. In some scripts, a word is one or two.
 _LONG_TEXT = 80
 _LONG_TEXT_WITHOUT_SPACES = 40
-
-
-def meanings_of_labels(samples: list[Sample], renames: Renames) -> dict[str, str]:
-    """The purpose of each column named `label`, which says whether an answer is good, or else names a class."""
-    renamed = {plain_name(column) for column, _ in renames}
-    meanings: dict[str, str] = {}
-    for sample in samples:
-        values = defaultdict(list)
-        for row in sample.objects():
-            for column, value in row.items():
-                if mark_named(column) == Mark.LABEL and _is_filled(value) and plain_name(column) not in renamed:
-                    values[plain_name(column)].append(value)
-        is_chats = any(
-            row.kind == RowKind.CHAT or (row.reject and row.reject.reason == MARKED_BAD) for row in sample.rows
-        )
-        for column, labels in values.items() if is_chats else ():
-            meaning = _meaning(labels)
-            if meaning and meanings.setdefault(column, meaning) != meaning:
-                raise InputError(
-                    f"The column {column} marks bad answers in one source, and holds classes in another. "
-                    "Rename it to kto_tag in the first."
-                )
-    return meanings
-
-
-def _meaning(labels: list[Any]) -> str | None:
-    """None if all say that the answer is good."""
-    numbers = {as_number(label) for label in labels}
-    if any(map(says_bad, labels)) and numbers <= {0, 1, None}:
-        return "kto_tag"
-    return None if numbers == {1} else IGNORE
 
 
 def unused_column(column: str) -> str:
@@ -93,13 +59,15 @@ def _row_warnings(row: Any, reading: Reading) -> Iterator[str]:
     layout = reading.layout
     content = reading.content
     if reading.weight != 1:
-        column = next(column for column, mark in layout.marks.items() if mark == Mark.WEIGHT)
+        column = layout.weight_column
         yield f"The column {column} scales the loss of its row. If it should not, use {flag_to_ignore(column)}."
     for column in layout.unused:
         if _is_lost(row[column], content, any_length=seems_to_matter(column)):
             is_side = find_sides((column,), ())
             yield unused_column(column) + (" To learn from the preferences, use --objective dpo." if is_side else "")
-    for name, value in content.unused.items() if isinstance(content, Conversation) else ():
+    if not isinstance(content, Conversation):
+        return
+    for name, value in content.unused.items():
         is_column = name in layout.columns.values()
         if is_column and _is_lost(value, content, any_length=True):
             yield f"The column {name} is not used in some rows: it holds only a name, or the messages have their own."
@@ -107,26 +75,23 @@ def _row_warnings(row: Any, reading: Reading) -> Iterator[str]:
             yield f"Some messages have text under {name}, which is not used. Put it in their content."
 
 
-def _is_filled(value: Any) -> bool:
-    return not is_missing(value) and value not in ("", [])
-
-
 def _is_lost(value: Any, content: Content, any_length: bool) -> bool:
     """A text that the row also has where it is used, such as a copy of the first question, is not lost."""
-    if not _is_filled(value) or not (any_length or any(map(_is_long, _texts_in(value)))):
+    if not is_filled(value):
+        return False
+    if not any_length and not any(map(_is_long, texts_in(value))):
         return False
     if any_length and not isinstance(value, str):
         return True
     if isinstance(content, Sequence):
         # Its texts were tokenized before.
         return any_length
-    shown = list(
-        _texts_in([content.messages, content.documents] if isinstance(content, Conversation) else content.text)
-    )
-    for text in map(str.strip, _texts_in(value)):
+    seen = [content.messages, content.documents] if isinstance(content, Conversation) else content.text
+    shown = list(texts_in(seen))
+    for text in texts_in(value):
         if _is_long(text) and not any(text in other for other in shown):
             return True
-        if any_length and not _is_long(text) and not any(text == other.strip() for other in shown):
+        if any_length and not _is_long(text) and text not in shown:
             return True
     return False
 
@@ -135,11 +100,3 @@ def _is_long(text: str) -> bool:
     if text.isascii():
         return len(text) >= _LONG_TEXT and " " in text
     return len(text) >= (_LONG_TEXT if " " in text else _LONG_TEXT_WITHOUT_SPACES)
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)

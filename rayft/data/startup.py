@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, partial
-from itertools import compress
 from typing import Any
 
 from rayft.config import Config
 from rayft.config.objectives import Feedback
-from rayft.data.column_warnings import meanings_of_labels, unused_column
+from rayft.data.column_warnings import unused_column
 from rayft.data.columns import IGNORE, check_renames
 from rayft.data.corpora import held_out_side, open_corpora, passes_for, with_both_sides_filled
-from rayft.data.examples import LEFT_OUT, BadRow, RowKind, RowOutcomes, image_spans
+from rayft.data.examples import BadRow, RowKind, image_spans
 from rayft.data.images.processor import ProcessorSpec
 from rayft.data.images.setup import count_images, set_up_images, window_parts
+from rayft.data.label_columns import meanings_of_labels
 from rayft.data.max_length import SHORTEST_DEFAULT, default_max_length, longest_allowed
-from rayft.data.messages import Conversation
 from rayft.data.prefixes import sort_by_prefix
 from rayft.data.prepared import Stamp, image_flags
-from rayft.data.rejects import RowStats
 from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sample import Sample, estimate_tokens
+from rayft.data.sample_checks import check_both_sides, check_margin_can_be_measured, check_rows, margin_warnings
 from rayft.data.sample_warnings import sample_warnings
 from rayft.data.sources.base import Source, Use
 from rayft.data.sources.hub import Hub
 from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_checks import check_parity, fast_tokenizer_agrees
 from rayft.data.tokenizer_loading import load_model_config, load_stop_ids, load_tokenizer, make_tokenizer_spec
+from rayft.data.usual_prompt import prepared_template_kwargs, usual_system_prompt, usual_template_kwargs
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
 
@@ -76,6 +75,7 @@ class Data:
     template_kwargs: dict[str, Any]
     # Of the data sets on the hub, by "owner/name@revision".
     commits: dict[str, str]
+    use: Use
 
     @property
     def pinned_revisions(self) -> list[str]:
@@ -94,27 +94,13 @@ class Data:
     def check(self, config: Config) -> None:
         """Raises `InputError` if the samples show that training would stop."""
         for sample in self.samples:
-            if not sample.rows and sample.is_whole_source:
-                raise InputError(f"{sample.source.name} has no rows.")
-            row_stats = RowStats()
-            # A part of a source may hold only rows that are marked to be left out.
-            is_judged = [
-                sample.is_whole_source or not row.reject or row.reject.reason not in LEFT_OUT for row in sample.rows
-            ]
-            row_stats.add(RowOutcomes.of(compress(sample.rows, is_judged)))
-            row_stats.check(sample.source.name, config.max_rejected_ratio, config.strict)
-        split = self.train.split
-        if self.validation and split and all(sample.is_whole_source for sample in self.samples):
-            # The data is small, so a side of the split may be empty.
-            records = [record for sample in self.samples for record in sample.records]
-            hashes = [row.content_hash for sample in self.samples for row in sample.rows if row.examples]
-            for side, held_out in (("training", False), ("validation", True)):
-                own = replace(split, held_out=held_out)
-                if not any(map(own.holds_place, records) if split.by_place else map(own.holds_content, hashes)):
-                    ratio = f"split_dataset_ratio {config.split_dataset_ratio:g}"
-                    raise InputError(f"{ratio} leaves no row for {side}. Change it, or give more data.")
+            check_rows(sample, config)
+        if self.validation and self.train.split:
+            check_both_sides(self.train.split, self.samples, config)
+        if self.use == Use.TRAINING:
+            check_margin_can_be_measured(config, self.train, self.samples)
 
-    def estimate(self) -> tuple[float, float]:
+    def _examples_and_tokens(self) -> tuple[float, float]:
         """The examples and tokens in an epoch: those of each sample x trained fraction x passes / sampled fraction."""
         trained_fraction = 1 - self.train.split.ratio if self.train.split else 1
         weights = []
@@ -135,7 +121,7 @@ class Data:
         step_tokens = sum(example.tokens for example in step.examples)
         shared_part = sum(step.shared_by_sequence()) / max(1, step_tokens)
         image_part = sum(map(len, image_spans(sampled))) / max(1, sum(example.tokens for example in sampled))
-        examples, tokens = self.estimate()
+        examples, tokens = self._examples_and_tokens()
         return DataSize(examples=examples, tokens=tokens, shared_part=shared_part, image_part=image_part)
 
     def trained_token_ids(self, config: Config) -> list[int]:
@@ -162,7 +148,8 @@ class Data:
             return []
         lines = []
         for entry, name in enumerate(self.train.names):
-            size = f"{'' if samples[entry].is_whole_source else 'about '}{samples[entry].usable_rows:,.0f} rows"
+            about = "" if samples[entry].is_whole_source else "about "
+            size = f"{about}{samples[entry].usable_rows:,.0f} rows"
             seen = f"each seen {self.train.passes_over(entry):.3g} times in an epoch"
             lines.append(f"{name}: {size}, {seen}, {100 * rows[entry] / sum(rows):.3g}% of the mix.")
         return lines
@@ -194,22 +181,12 @@ def open_data(
     model_config = load_model_config(config)
     tokenizer, warnings = load_tokenizer(config, chat_template, tokenizer_folder)
     text_config = model_config.get_text_config()
-    text_config.vocab_size = max([text_config.vocab_size - 1, *tokenizer.new_token_ids]) + 1
+    text_config.vocab_size = max(text_config.vocab_size, max(tokenizer.new_token_ids, default=0) + 1)
     warnings += [note for source in sources for note in source.notes]
     declared_stop_ids = load_stop_ids(config, model_config)
     config = _with_prepared_length(config, sources)
     limit = longest_allowed(config, text_config, warnings)
-    rules = RowRules(
-        max_length=limit,
-        truncation=config.truncation_strategy,
-        system=config.system,
-        renames=renames,
-        template_kwargs=config.template_kwargs,
-        train_on_prompt=config.train_on_prompt,
-        mask_history=config.mask_history,
-        raw_completions=config.raw_completions,
-        feedback=config.traits.feedback,
-    )
+    rules = _row_rules(config, max_length=limit)
     samples = [Sample.draw(source, config.seed) for source in sources]
     image_counts = count_images(samples, rules, config, model_config)
     make_spec = partial(make_tokenizer_spec, tokenizer, model_config, date or datetime.now(), declared_stop_ids)
@@ -252,6 +229,8 @@ def open_data(
         samples = [_split_documents_again(sample, encoder) for sample in samples]
     check_parity(encoder, tokenizer)
     warnings += sample_warnings(config, encoder, samples)
+    if use == Use.TRAINING:
+        warnings += margin_warnings(config, samples[len(train.sources) :])
 
     training_chats = [chat for sample in samples[: len(train.sources)] for chat in sample.chats(rules)]
     return Data(
@@ -266,8 +245,23 @@ def open_data(
         samples=samples,
         warnings=warnings,
         commits=hub.commits,
-        system=_usual_system_prompt(training_chats),
-        template_kwargs=_prepared_template_kwargs(train) | _usual_template_kwargs(training_chats, encoder),
+        use=use,
+        system=usual_system_prompt(training_chats),
+        template_kwargs=prepared_template_kwargs(train) | usual_template_kwargs(training_chats, encoder),
+    )
+
+
+def _row_rules(config: Config, max_length: int) -> RowRules:
+    return RowRules(
+        max_length=max_length,
+        truncation=config.truncation_strategy,
+        system=config.system,
+        renames=tuple(config.columns.items()),
+        template_kwargs=config.template_kwargs,
+        train_on_prompt=config.train_on_prompt,
+        mask_history=config.mask_history,
+        raw_completions=config.raw_completions,
+        feedback=config.traits.feedback,
     )
 
 
@@ -301,27 +295,3 @@ def _split_documents_again(sample: Sample, encoder: Encoder) -> Sample:
     if any(row.kind == RowKind.DOCUMENT for row in sample.rows):
         return sample.encoded(encoder)
     return sample
-
-
-def _usual_system_prompt(chats: list[Conversation]) -> str | None:
-    """The system prompt of more than half of the chats, if there is one."""
-    first_messages = [chat.messages[0] for chat in chats]
-    prompts = Counter(first["content"] for first in first_messages if first["role"] == "system")
-    return next((prompt for prompt, count in prompts.items() if count > len(chats) / 2), None)
-
-
-def _usual_template_kwargs(chats: list[Conversation], encoder: Encoder) -> dict[str, Any]:
-    """Those of the settings, and over them each that more than half of the chats share."""
-    counts: Counter[tuple[str, str]] = Counter()
-    for chat in chats:
-        with suppress(BadRow):
-            kwargs = encoder.template.kwargs_for(chat)
-            counts.update((name, json.dumps(value, default=str)) for name, value in kwargs.items())
-    usual = {name: json.loads(value) for (name, value), count in counts.items() if count > len(chats) / 2}
-    return encoder.rules.template_kwargs | usual
-
-
-def _prepared_template_kwargs(train: Corpus) -> dict[str, Any]:
-    """Those of the prepared data, if all of it has the same."""
-    texts = {stamp.chat_template_kwargs for source in train.sources for stamp in source.stamps}
-    return json.loads(texts.pop()) if len(texts) == 1 else {}

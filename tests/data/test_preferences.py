@@ -139,6 +139,7 @@ def test_raw_completions_are_joined_without_the_template(read):
         ({"prompt": "q", "chosen": "a", "rejected": "b", "weight": 2}, "unsupported weight"),
         ({"prompt": "q", "chosen": [GOOD | {"weight": 2}], "rejected": "b"}, "unsupported weight"),
         ({"prompt": "q", "chosen": str([GOOD]), "rejected": str([BAD])}, "broken JSON"),
+        ({"prompt": [ASK, "stray text"], "chosen": "a", "rejected": "b"}, "malformed messages"),
         ({"prompt": "q", "chosen": ["a", "b"], "rejected": "c"}, "not text"),
         ({"prompt": "q", "chosen": "a", "rejected": "b", "images": ["x.png"]}, "has image"),
     ],
@@ -260,3 +261,77 @@ def test_warnings_about_unused_feedback_and_its_balance(read):
     assert "history is not used" in read([SHAPES["whole"] | {"history": [["Other", "words"]]}]).warnings[0]
     assert "chosen_reasoning is not" in read([SHAPES["whole"] | {"chosen_reasoning": "Hm."}]).warnings[0]
     assert "prompt is not used" in read([SHAPES["whole"] | {"prompt": "Another question"}]).warnings[0]
+
+
+def pair_of_ids(chosen_prompt, rejected_prompt):
+    row = {}
+    for side, prompt, answer in (("chosen", chosen_prompt, [7, 8]), ("rejected", rejected_prompt, [9])):
+        row[f"{side}_input_ids"] = prompt + answer
+        row[f"{side}_labels"] = [-100] * len(prompt) + answer
+        row[f"{side}_attention_mask"] = [int(token != 0) for token in prompt + answer]
+    return row
+
+
+def test_a_pair_of_token_ids_needs_one_prompt(read):
+    other = pair_of_ids([1, 2, 3], [1, 5, 3])
+    padded = pair_of_ids([1, 2, 3], [0, 1, 2, 3])
+    # The last token of a prompt may have merged with the first of one answer.
+    merged = pair_of_ids([1, 2, 3], [1, 2])
+    rejected, *kept = rows_of(read([other, padded, merged]))
+    assert rejected.reject.reason == "different prompts"
+    assert [len(row.examples) for row in kept] == [1, 1]
+
+
+def test_a_prepared_pair_may_differ_in_tokens_that_are_not_learned(read):
+    [row] = rows_of(read([pair_of_ids([1, 2, 3], [1, 5, 3]) | {"content_hash": 7}]))
+    assert len(row.examples) == 1
+
+
+@pytest.mark.parametrize(
+    ("marks", "reason"),
+    [
+        ({"train": False}, "marked not to learn"),
+        ({"use": 0}, "marked not to learn"),
+        ({"weight": 2}, "unsupported weight"),
+        ({"train": True, "skip": True}, None),
+    ],
+)
+def test_a_pair_of_token_ids_obeys_its_marks(read, marks, reason):
+    [row] = rows_of(read([pair_of_ids([1, 2], [1, 2]) | marks], columns={"use": "weight", "skip": "ignore"}))
+    assert (row.reject and row.reject.reason) == reason
+
+
+def labelled_rows(labels):
+    return [{"question": f"q{number}", "answer": "a", "label": label} for number, label in enumerate(labels)]
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_ktos_margin_needs_both_kinds_in_the_validation_data(model_dir, tmp_path, held_out):
+    def check(labels, **settings):
+        path = tiny.write_jsonl(tmp_path / "rows.jsonl", labelled_rows(labels))
+        if held_out:
+            settings |= {"dataset": path, "split_dataset_ratio": 0.5}
+        else:
+            both = tiny.write_jsonl(tmp_path / "both.jsonl", labelled_rows([True, False]))
+            settings |= {"dataset": both, "val_dataset": path}
+        config = Config(model=model_dir(), objective="kto", **settings)
+        open_data(config).check(config)
+
+    check([True] * 40)
+    check([True, False] * 20, metric_for_best_model="rewards/margins")
+    with pytest.raises(InputError, match=r"rewards/margins.* no bad answer"):
+        check([True] * 40, metric_for_best_model="rewards/margins")
+
+
+def test_a_one_sided_sample_of_large_validation_data_gets_only_a_warning(model_dir, tmp_path):
+    rows = [row | {"notes": "x" * 8000} for row in labelled_rows([False] * 400)]
+    config = Config(
+        model=model_dir(),
+        objective="kto",
+        dataset=tiny.write_jsonl(tmp_path / "both.jsonl", labelled_rows([True, False])),
+        val_dataset=tiny.write_jsonl(tmp_path / "bad.jsonl", rows),
+        metric_for_best_model="rewards/margins",
+    )
+    data = open_data(config)
+    data.check(config)
+    assert any("rewards/margins" in warning and "no good answer" in warning for warning in data.warnings)
