@@ -42,7 +42,7 @@ FIRST_PAGE = "getting-started.md"
 RESULTS = {
     FIRST_PAGE: ["output/summaries/report.html", "merged/model.safetensors"],
     "README.md": ["output/quickstart/model"],
-    "switching.md": [f"output/{name}/model" for name in ("llamafactory", "axolotl", "trl", "trl-dpo", "swift")],
+    "switching.md": ["recipe.yaml", *(f"output/{name}/model" for name in ("llamafactory", "axolotl", "trl", "swift"))],
     "data.md": ["prepared/prepared.json", "output/from-prepared/model"],
     "sources.md": [],
     "training.md": ["output/first/model"],
@@ -57,7 +57,7 @@ RESULTS = {
     "models.md": [],
     "python.md": ["output/python/model"],
 }
-SLOW_PAGES = set()
+SLOW_PAGES = {"README.md", "switching.md", "evaluation.md"}
 
 
 def begins_with(line, words):

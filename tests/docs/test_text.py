@@ -15,7 +15,7 @@ from rayft.recipes import TOOLS
 
 # Flags that the prose names as another program's.
 OTHER_PROGRAMS = {
-    "ray": ["--working-dir", "--runtime-env", "--head", "--block"],
+    "ray": ["--working-dir", "--runtime-env", "--follow", "--head", "--block"],
     "helm": ["--set"],
     "hf": ["--repo-type"],
     "vllm": ["--default-chat-template-kwargs", "--max-lora-rank", "--enable-mixed-moe-lora-format", "--lora-modules"],
@@ -74,7 +74,7 @@ def rayft_lines():
     return [line for line in lines if re.match(r"([A-Z_]+=\S+ )*rayft |ray job submit ", line)]
 
 
-@pytest.mark.parametrize("line", rayft_lines())
+@pytest.mark.parametrize("line", rayft_lines(), ids=str)
 def test_the_parser_accepts_the_command(line, inputs, monkeypatch):
     command = manual.split_command(line)
     words = command.words
@@ -114,29 +114,27 @@ def test_a_command_in_the_prose_has_the_flags_that_it_is_given():
         assert {name_of(flag) for flag in FLAG.findall(span)} <= flags_of(COMMANDS[name]), span
 
 
+def flags_of_scripts():
+    """Those of the benchmarks, and of `make test-models`."""
+    scripts = [*(manual.ROOT / "benchmarks").glob("*.py"), manual.ROOT / "tests/architectures/sweep.py"]
+    source = "".join(path.read_text() for path in scripts)
+    return {name_of(flag) for flag in re.findall(r'add_argument\(\s*"(--[\w-]+)"', source)}
+
+
 def test_every_flag_in_the_prose_exists():
-    own = {name for command in COMMANDS.values() for name in flags_of(command)}
-    others = {name_of(flag) for flags in OTHER_PROGRAMS.values() for flag in flags}
-    of_tools = {name for tool in TOOLS.values() for name in tool.rules}
+    everywhere = {name for command in COMMANDS.values() for name in flags_of(command)}
+    everywhere |= {name_of(flag) for flags in OTHER_PROGRAMS.values() for flag in flags}
+    on_one_page = {
+        "other-tools.md": {name for tool in TOOLS.values() for name in tool.rules},
+        "performance.md": flags_of_scripts(),
+        "models.md": flags_of_scripts(),
+    }
     unknown = []
     for page in manual.PAGES:
-        known = own | others
-        if page.name == "other-tools.md":
-            known |= of_tools
-        if page.name == "performance.md":
-            known |= flags_in_scripts("benchmarks")
-        for span in manual.code_spans(page):
-            if span.startswith("FLAGS="):
-                in_span = flags_in_scripts("benchmarks") | flags_in_scripts("tests/architectures")
-            else:
-                in_span = known
-            unknown += [f"{page.name}: {flag}" for flag in FLAG.findall(span) if name_of(flag) not in in_span]
+        known = everywhere | on_one_page.get(page.name, set())
+        flags = FLAG.findall(" ".join(manual.code_spans(page)))
+        unknown += [f"{page.name}: {flag}" for flag in flags if name_of(flag) not in known]
     assert unknown == []
-
-
-def flags_in_scripts(folder):
-    sources = [path.read_text() for path in (manual.ROOT / folder).glob("*.py")]
-    return {name_of(flag) for source in sources for flag in re.findall(r'add_argument\(\s*"(--[\w-]+)"', source)}
 
 
 def test_every_make_target_exists():
