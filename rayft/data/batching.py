@@ -35,8 +35,8 @@ from rayft.errors import InputError
 _ROUNDING = 1e-9
 # Validation data up to this many tokens is tokenized once, not for every evaluation.
 _CACHED_TOKENS = 8_000_000
-# An image that travels with its row counts as a token for each this many bytes.
-_TOKEN_BYTES = 16
+# Images that travel with their rows count towards that, so up to 128 MB of them are cached.
+_IMAGE_BYTES_PER_CACHED_TOKEN = 16
 
 # An example's place in its epoch: its window, its row in that window, and its number in that row.
 _Place = tuple[int, int, int]
@@ -79,9 +79,9 @@ class _Batch:
             chosen_tokens=count_chosen_labels(self.examples) if config.traits.is_preference else 0,
         )
         outcomes = replace(self.outcomes, validation=validation) if first_pass else RowOutcomes()
-        mismatches = (
-            mismatched(self.examples, self.rows, config.max_length) if config.traits.feedback == Feedback.LABELS else ()
-        )
+        mismatches: tuple[Example, ...] = ()
+        if config.traits.feedback == Feedback.LABELS:
+            mismatches = mismatched(self.examples, self.rows, config.max_length)
         return Step(info=info, examples=self.examples, outcomes=outcomes, mismatches=mismatches)
 
 
@@ -185,7 +185,8 @@ class StepBatcher:
     def _validation_is_due(self) -> bool:
         if self.cursor.step == 0:
             return self.config.eval_on_start
-        if (self.cursor.step if self.config.max_steps else self.cursor.epoch) in self.config.lr_restarts:
+        done = self.cursor.step if self.config.max_steps else self.cursor.epoch
+        if done in self.config.lr_restarts:
             return True
         if self.config.eval_steps:
             return self.cursor.step % self.config.eval_steps == 0
@@ -282,7 +283,7 @@ class StepBatcher:
             if batch.next_place is None:
                 self.cursor = replace(self.cursor, evaluated=True, ever_evaluated=True)
             step = batch.as_step(self.config, self.cursor, validation=True, first_pass=first_pass)
-            tokens += step.info.tokens + count_image_bytes(step.examples) // _TOKEN_BYTES
+            tokens += step.info.tokens + count_image_bytes(step.examples) // _IMAGE_BYTES_PER_CACHED_TOKEN
             if tokens <= _CACHED_TOKENS:
                 to_cache.append(batch)
             yield step

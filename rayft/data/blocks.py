@@ -190,10 +190,9 @@ def _as_images(stored: list[dict[str, Any]]) -> Images | None:
     return Images(files=tuple(files), spans=spans) if files else None
 
 
-def _set_goodness(rows: list[Row], column: pa.ChunkedArray) -> None:
-    for index in np.flatnonzero(column.is_valid().to_numpy()).tolist():
-        for example, is_good in zip(rows[index].examples, column[index].as_py(), strict=True):
-            example.is_good = bool(is_good)
+def _set_goodness(row: Row, stored: bytes) -> None:
+    for example, is_good in zip(row.examples, stored, strict=True):
+        example.is_good = bool(is_good)
 
 
 def _set_weights(row: Row, stored: bytes) -> None:
@@ -241,20 +240,27 @@ def table_to_rows(table: pa.Table) -> list[Row]:
     # By column, and in the order of Row's fields: one process does this for every row of the data.
     flags = (_to_list(table["truncated"]), _to_list(table["content_hash"]))
     rows = list(map(Row, origins, _examples_by_row(table), rejects, kinds, formats, *flags))
-    for index in np.flatnonzero(table["weights"].is_valid().to_numpy()).tolist():
-        _set_weights(rows[index], table["weights"][index].as_py())
-    # Held-out rows that an earlier version has stored lack these.
-    if "is_good" in table.column_names:
-        _set_goodness(rows, table["is_good"])
-    if "images" in table.column_names:
-        for index in np.flatnonzero(table["images"].is_valid().to_numpy()).tolist():
-            _set_images(rows[index], table["images"][index].as_py())
-    reasons = table["reject_reason"]
+    for index, weights in _filled_cells(table, "weights"):
+        _set_weights(rows[index], weights)
+    for index, is_good in _filled_cells(table, "is_good"):
+        _set_goodness(rows[index], is_good)
+    for index, images in _filled_cells(table, "images"):
+        _set_images(rows[index], images)
     details = table["reject_detail"]
-    for index in np.flatnonzero(reasons.is_valid().to_numpy()).tolist():
+    for index, reason in _filled_cells(table, "reject_reason"):
         row = rows[index]
-        row.reject = Reject(origin=row.origin, reason=reasons[index].as_py(), detail=details[index].as_py())
+        row.reject = Reject(origin=row.origin, reason=reason, detail=details[index].as_py())
     return rows
+
+
+def _filled_cells(table: pa.Table, name: str) -> Iterator[tuple[int, Any]]:
+    """The index and the value of each, for a column that few rows fill."""
+    # Held-out rows that an earlier version has stored lack these.
+    if name in ("is_good", "images") and name not in table.column_names:
+        return
+    column = table[name]
+    for index in np.flatnonzero(column.is_valid().to_numpy()).tolist():
+        yield index, column[index].as_py()
 
 
 def _examples_by_row(table: pa.Table) -> list[list[Example]]:

@@ -20,9 +20,8 @@ class Limits(NamedTuple):
         if self.truncation == "delete":
             detail = f"{len(sequence.input_ids):,} tokens; max_length is {self.max_length}"
             if sequence.images:
-                detail += (
-                    f"; images take {sum(map(len, sequence.images.spans)):,}, see --max_pixels and --processor_kwargs"
-                )
+                image_tokens = sum(map(len, sequence.images.spans))
+                detail += f"; images take {image_tokens:,}, see --max_pixels and --processor_kwargs"
             raise BadRow(TOO_LONG, detail)
         return kept_positions(sequence.loss_mask, self.max_length, self.truncation)
 

@@ -5,8 +5,9 @@ That needs the number of lines before the row. The chunks that were read tell th
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 
 from rayft import storage
@@ -128,22 +129,22 @@ class LineNumbers:
     def __init__(self, locations: Mapping[str, str] | None = None) -> None:
         """A process in another directory than the driver's needs the files' `locations`, by their names."""
         self._locations = locations or {}
-        self._files: dict[str, _FileLines] = {}
+        self._files: defaultdict[str, _FileLines] = defaultdict(_FileLines)
         self._budgets = {"remote": _REMOTE_BYTES, "local": _LOCAL_BYTES}
         # By source: from this offset on, the budget does not last.
         self._too_far: dict[str, int] = {}
 
     def learn(self, spans: Iterable[LineSpan]) -> None:
         for span in spans:
-            self._file(span.source).add(span)
+            self._files[span.source].add(span)
             self._too_far.pop(span.source, None)
 
     def __call__(self, origin: Origin) -> int:
         """0 if it is not known: far into a file that was not read up to there, or in one that is gone."""
         if not origin.offset:
             return origin.line
-        file = self._file(origin.source)
-        if origin.offset >= self._too_far.get(origin.source, origin.offset + 1):
+        file = self._files[origin.source]
+        if origin.offset >= self._too_far.get(origin.source, math.inf):
             return 0
         budget = "remote" if storage.is_uri(origin.source) else "local"
         cost = file.bytes_to_read(origin.offset)
@@ -160,7 +161,7 @@ class LineNumbers:
     def if_near(self, origin: Origin) -> int:
         """As a call, but 0 where that would take long. Training will read the lines before the row anyway."""
         reach = 0 if storage.is_uri(origin.source) else _NEAR_BYTES
-        return self(origin) if origin.offset <= max(reach, self._file(origin.source).counted) else 0
+        return self(origin) if origin.offset <= max(reach, self._files[origin.source].counted) else 0
 
     def describe(self, reject: Reject) -> str:
         detail = f" ({reject.detail})" if reject.detail else ""
@@ -168,11 +169,6 @@ class LineNumbers:
         line = self(origin)
         place = f"line {line}" if line else place_by_byte(origin)
         return f"{origin.source}, {place}: {reject.reason}{detail}"
-
-    def _file(self, source: str) -> _FileLines:
-        if source not in self._files:
-            self._files[source] = _FileLines()
-        return self._files[source]
 
 
 def place_by_byte(origin: Origin) -> str:

@@ -49,8 +49,10 @@ class Partitioner:
         by_dp_rank = self.micro_batches(step.examples)
         computed = ComputedWork.of(batch for batches in by_dp_rank for batch in batches)
         self._add_fillers(by_dp_rank)
-        mismatches = self.micro_batches(list(step.mismatches)) if step.mismatches else [[]] * self._dp_size
-        self._add_fillers(mismatches)
+        mismatches: list[list[MicroBatch]] = [[] for _ in by_dp_rank]
+        if step.mismatches:
+            mismatches = self.micro_batches(list(step.mismatches))
+            self._add_fillers(mismatches)
         return [
             RankBatch(
                 info=step.info,

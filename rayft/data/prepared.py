@@ -33,8 +33,8 @@ _PROBE = " It's 12,345.6 °C in 東京!\n\n\tdef f(x):  return x**2  # naïve É
 # Small row groups can be read at random, so the data can be shuffled as a whole.
 _GROUP_TOKENS = 32 << 10
 _FILE_TOKENS = 64 << 20
-# An image counts as a token for each this many bytes.
-_TOKEN_BYTES = 64
+# Images count towards both, so a row group has about 2 MiB of them.
+_IMAGE_BYTES_PER_STORED_TOKEN = 64
 _IDS = pa.list_(pa.int32())
 _ORIGIN_COLUMNS = {"source": pa.string(), "line": pa.int64(), "content_hash": pa.int64()}
 _TOKEN_COLUMNS = {
@@ -188,7 +188,7 @@ class ExampleWriter:
         images = prepared.example.sequences[0].images
         contents = tuple(map(read_again, images.files)) if images else ()
         self._group.append(prepared._replace(images=contents))
-        self._group_tokens += prepared.example.tokens + sum(map(len, contents)) // _TOKEN_BYTES
+        self._group_tokens += prepared.example.tokens + sum(map(len, contents)) // _IMAGE_BYTES_PER_STORED_TOKEN
         if self._group_tokens >= _GROUP_TOKENS:
             self._write_group()
         if self._groups_in_file == _FILE_TOKENS // _GROUP_TOKENS:
@@ -231,7 +231,8 @@ def _to_table(group: list[PreparedExample], schema: pa.Schema) -> pa.Table:
         sequences = [prepared.example.sequences[index] for prepared in group]
         columns[f"{prefix}input_ids"] = [sequence.input_ids for sequence in sequences]
         columns[f"{prefix}labels"] = [labels_of(sequence) for sequence in sequences]
-        columns[f"{prefix}token_weights"] = [None if mask.dtype == bool else mask for _, mask, _ in sequences]
+        masks = [sequence.loss_mask for sequence in sequences]
+        columns[f"{prefix}token_weights"] = [None if mask.dtype == bool else mask for mask in masks]
     return pa.table({name: columns[name] for name in schema.names}, schema=schema)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from rayft.data.split import Split, content_hash
 from rayft.data.tokenization import Encoder, check_unicode, parse_record
 from rayft.data.truncation import after_truncation, cut_image
 from rayft.data.windows import Corpus, Span
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,9 @@ class Prompter:
             value = parse_record(record)
             reading = self._read(value)
             is_wanted = not by_content or by_content.holds_content(content_hash(reading, value))
-            for prompt in self._prompts_of(reading, record.origin) if is_wanted else ():
+            if not is_wanted:
+                return []
+            for prompt in self._prompts_of(reading, record.origin):
                 if prompt.reference or not self.needs_answer:
                     items.append(replace(prompt, row=value))
         except BadRow as error:
@@ -145,7 +149,10 @@ class Prompter:
         indices = chat.learned[-1:] if self.encoder.rules.mask_history else list(chat.learned)
         if not self.needs_answer and chat.messages[-1]["role"] != "assistant":
             indices.append(len(chat.messages))
-        return {"first": indices[:1], "last": indices[-1:], "all": indices}[self.turns]
+        return self._wanted(indices)
+
+    def _wanted(self, answers: list[_Answer]) -> list[_Answer]:
+        return {"first": answers[:1], "last": answers[-1:], "all": answers}[self.turns]
 
     def _from_chat(self, chat: Conversation, index: int, is_raw: bool, origin: Origin) -> Prompt:
         question = chat.messages[index - 1]["content"] if index else ""
@@ -154,9 +161,8 @@ class Prompter:
         text_images = TextImages()
         if self.encoder.images:
             context = chat.messages[:index]
-            expanded, text_images = self.encoder.images.expand(
-                expanded, context, len(images_of(context)), origin.source
-            )
+            needed = len(images_of(context))
+            expanded, text_images = self.encoder.images.expand(expanded, context, needed, origin.source)
         input_ids, images = self._fitted(self._tokenize(expanded.text, may_cut=not text_images.files), text_images)
         return Prompt(
             origin=origin,
@@ -182,7 +188,7 @@ class Prompter:
         runs = [(start, end) for start, end in changes.reshape(-1, 2).tolist() if start > 1]
         empty_answer = (len(input_ids), len(input_ids))
         answers = list(enumerate(runs or [empty_answer], start=1))
-        for turn, (start, end) in {"first": answers[:1], "last": answers[-1:], "all": answers}[self.turns]:
+        for turn, (start, end) in self._wanted(answers):
             text = self.encoder.tokenizer.decode(input_ids[:start], skip_special_tokens=False)
             answer = self.encoder.tokenizer.decode(input_ids[start:end], skip_special_tokens=False)
             shown = sum(span.start < start for span in all_images.spans) if all_images else 0
@@ -200,7 +206,7 @@ class Prompter:
 
     def _tokenize(self, text: str, may_cut: bool = True) -> list[int]:
         # Tokenizing a huge text could take minutes and gigabytes.
-        limit = (self.max_length + 1) * self.encoder.text_tokenizer.longest_token
+        limit = self.encoder.text_tokenizer.most_characters(self.max_length + 1)
         if len(text) > limit and self.encoder.rules.truncation != "left":
             raise BadRow(TOO_LONG, f"its prompt has {len(text):,} characters, and may have {self.max_length:,} tokens")
         if len(text) > limit and not may_cut:

@@ -47,7 +47,8 @@ class Split:
         own: list[Row] = []
         others: list[Row] = []
         for row in rows:
-            (own if self.holds_content(row.content_hash) else others).append(row)
+            side = own if self.holds_content(row.content_hash) else others
+            side.append(row)
         return own, others
 
     def holds_place(self, record: Record) -> bool:

@@ -37,9 +37,13 @@ class TextTokenizer:
         for start in range(0, len(texts), _BATCH_TEXTS):
             yield from self._label_batch(texts[start : start + _BATCH_TEXTS])
 
+    def most_characters(self, tokens: int) -> int:
+        """A longer text has more than this many tokens."""
+        return tokens * self.longest_token
+
     def is_longer(self, text: str, tokens: int) -> bool:
         """Whether the text has more than this many tokens."""
-        if len(text) > tokens * self.longest_token:
+        if len(text) > self.most_characters(tokens):
             return True
         # A text that is no Unicode is rejected later, with a better reason.
         data = text.encode(errors="replace")

@@ -27,7 +27,7 @@ from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sources.base import Record
 from rayft.data.split import Split, content_hash
 from rayft.data.text_tokenizer import BATCH_CHARACTERS, TextTokenizer
-from rayft.data.truncation import cut_image
+from rayft.data.truncation import cut_characters, cut_image
 from rayft.data.windows import Span, Window
 
 # Reading an image mostly waits, and decoding it lets other threads run.
@@ -150,10 +150,12 @@ class Encoder:
             return [_Text(marked) for marked in texts]
         # With one text for each learned turn, each has the images before that turn.
         turns = chat.learned if len(texts) == len(chat.learned) else chat.learned[-1:] * len(texts)
-        return [
-            _Text(*self.images.expand(marked, chat.messages, len(images_of(chat.messages[:turn])), row.origin.source))
-            for marked, turn in zip(texts, turns, strict=True)
-        ]
+        expanded = []
+        for marked, turn in zip(texts, turns, strict=True):
+            needed = len(images_of(chat.messages[:turn]))
+            marked, images = self.images.expand(marked, chat.messages, needed, row.origin.source)
+            expanded.append(_Text(marked, images))
+        return expanded
 
     def _render_sides(self, reading: Reading, row: Row) -> list[_Text]:
         """One text for each answer of preference data."""
@@ -168,7 +170,8 @@ class Encoder:
                 "several answers", "a side has several turns, and the template writes earlier turns in another way"
             )
         limited = [self._limited(text) for text in texts]
-        if [text.marked for text in limited] != [text.marked for text in texts] and self.rules.truncation != "right":
+        was_cut = [text.marked for text in limited] != [text.marked for text in texts]
+        if was_cut and self.rules.truncation != "right":
             longest = max(len(text.marked.text) for text in texts)
             raise BadRow(TOO_LONG, f"{longest:,} characters, too many to cut alike")
         return limited
@@ -199,7 +202,8 @@ class Encoder:
         if learns_all:
             chat.learn_only_last_answer()
         if self.is_raw_completion(chat, layout):
-            texts = [self._joined(*(message["content"] for message in chat.messages[-2:]))]
+            question, answer = chat.messages[-2:]
+            texts = [self._joined(question["content"], answer["content"])]
         else:
             texts = self.template.mark(chat, limit)
         return [Marked(marked.text, [(0, len(marked.text))]) for marked in texts] if learns_all else texts
@@ -222,16 +226,11 @@ class Encoder:
     def _limit_characters(self, marked: Marked) -> Marked:
         """Rejects or cuts a text that is certainly too long. Tokenizing it could take minutes and gigabytes."""
         max_length = self.rules.max_length
-        limit = (max_length + 1) * self.text_tokenizer.longest_token
-        excess = len(marked.text) - limit
-        if excess > 0:
+        limit = self.text_tokenizer.most_characters(max_length + 1)
+        if len(marked.text) > limit:
             if self.rules.truncation == "delete":
                 raise BadRow(TOO_LONG, f"{len(marked.text):,} characters; max_length is {max_length}")
-            if self.rules.truncation == "proportional":
-                marked = _without_far_text(marked, limit)
-            else:
-                dropped = excess if self.rules.truncation == "left" else 0
-                marked = marked.cut(dropped, dropped + limit)
+            marked = cut_characters(marked, limit, self.rules.truncation)
         check_unicode(marked.text)
         return marked
 
@@ -273,20 +272,12 @@ class Encoder:
     def _set_examples(self, row: Row, sequences: list[Sequence], reading: Reading) -> None:
         rules = self.rules
         limits = Limits(rules.max_length, rules.truncation, self.tokenizer_spec.embedding_rows)
-        row.truncated = rules.truncation != "delete" and any(len(ids) > rules.max_length for ids, *_ in sequences)
+        if rules.truncation != "delete":
+            row.truncated = any(len(sequence.input_ids) > rules.max_length for sequence in sequences)
         if rules.feedback == Feedback.NONE:
             row.examples = supervised_examples(sequences, reading.weight, limits)
         else:
             row.examples = preference_examples(sequences, reading, rules.feedback, limits)
-
-
-def _without_far_text(marked: Marked, limit: int) -> Marked:
-    """Keeps `limit` characters of the first prompt's beginning, of its end, and of what follows it."""
-    answer_start = marked.spans[0][0]
-    if answer_start <= 2 * limit:
-        return marked.cut(0, answer_start + limit)
-    moved = marked.cut(answer_start - 2 * limit, answer_start + limit)
-    return moved._replace(text=marked.text[:limit] + moved.text[limit:])
 
 
 def parse_record(record: Record) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from rayft.data.chat import Marked
 from rayft.data.examples import TOO_LONG, BadRow, Images
 
 # The end of a prompt asks for the answer, so a prompt loses its middle.
@@ -17,6 +18,24 @@ def kept_positions(loss_mask: np.ndarray, max_length: int, strategy: str) -> np.
     if strategy == "right":
         return positions[:max_length]
     return _in_proportion(positions, loss_mask != 0, max_length)
+
+
+def cut_characters(marked: Marked, limit: int, strategy: str) -> Marked:
+    """For a text of over `limit` characters. It keeps all that `kept_positions` could keep of its tokens."""
+    if strategy == "left":
+        return marked.cut(len(marked.text) - limit, len(marked.text))
+    if strategy == "right":
+        return marked.cut(0, limit)
+    return _without_far_text(marked, limit)
+
+
+def _without_far_text(marked: Marked, limit: int) -> Marked:
+    """Keeps `limit` characters of the first prompt's beginning, of its end, and of what follows it."""
+    answer_start = marked.spans[0][0]
+    if answer_start <= 2 * limit:
+        return marked.cut(0, answer_start + limit)
+    moved = marked.cut(answer_start - 2 * limit, answer_start + limit)
+    return moved._replace(text=marked.text[:limit] + moved.text[limit:])
 
 
 def cut_image(max_length: int) -> BadRow:

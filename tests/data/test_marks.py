@@ -98,8 +98,8 @@ def test_a_masked_part_changes_no_id_under_a_real_tokenizer(name):
     assert not any(word in text for word in ("WR", "idea", "start."))
     plain = {"messages": [ASK, say("WRONG start. At six.", reasoning_content="WRONG idea")]}
     rows = [templates.encode(encoder, row) for row in (plain, {"messages": [ASK, say(parts)]})]
-    [(expected, _)], [(ids, _)] = map(templates.sequences, rows)
-    assert ids.tolist() == expected.tolist()
+    [expected], [actual] = map(templates.sequences, rows)
+    assert actual.input_ids.tolist() == expected.input_ids.tolist()
 
 
 def test_weights_stay_with_their_turns_when_a_row_is_cut_on_the_left():

@@ -173,7 +173,8 @@ def probe_images() -> list[Image.Image]:
 
 
 def give_the_same(one: ProcessorSpec, other: ProcessorSpec) -> bool:
-    first, second = (Processor(spec).process_decoded(probe_images()) for spec in (one, other))
+    first = Processor(one).process_decoded(probe_images())
+    second = Processor(other).process_decoded(probe_images())
     arrays = {name: value for name, value in first.per_image.items() if isinstance(value, np.ndarray)}
     has_same_pixels = all(np.array_equal(value, second.per_image.get(name, ())) for name, value in arrays.items())
     return has_same_pixels and np.array_equal(first.input_ids, second.input_ids)
@@ -205,7 +206,8 @@ def _mismatch(tokenizer_spec: TokenizerSpec, rules: RowRules, config: Config) ->
     processor = Processor(tokenizer_spec.processor)
     try:
         actual = processor.process(sequence.images.files).inputs_for(sequence)
-        expected = _stock_inputs(processor, encoder.template.prompt(as_chat(plain_rules.read(row).content), 3), images)
+        chat = as_chat(plain_rules.read(row).content)
+        expected = _stock_inputs(processor, encoder.template.prompt(chat, len(messages) - 1), images)
     except (BadRow, InputError, TypeError, ValueError) as error:
         return first_line(error)
     prompt_length = expected["input_ids"].shape[1]

@@ -134,12 +134,12 @@ class Processor:
         """Both texts are decoded, so that the spaces which some tokenizers add cancel out."""
         tokenizer = self.stock.tokenizer
         plain_ids = tokenizer.encode(self._text(count), add_special_tokens=False)
-        plain_pieces, pieces = (
-            tokenizer.decode(ids, clean_up_tokenization_spaces=False).split(_GAP)[1:-1]
-            for ids in (plain_ids, input_ids.tolist())
-        )
+
+        def between_gaps(ids: list[int]) -> list[str]:
+            return tokenizer.decode(ids, clean_up_tokenization_spaces=False).split(_GAP)[1:-1]
+
         expansions = []
-        for plain_piece, piece in zip(plain_pieces, pieces, strict=True):
+        for plain_piece, piece in zip(between_gaps(plain_ids), between_gaps(input_ids.tolist()), strict=True):
             before, _, after = plain_piece.partition(self.spec.placeholder)
             piece_ids = np.array(tokenizer.encode(piece, add_special_tokens=False), np.int32)
             special = np.flatnonzero(np.isin(piece_ids, self._special_ids))
@@ -151,8 +151,10 @@ class Processor:
 def with_pixel_limits(settings: dict[str, Any]) -> dict[str, Any]:
     """For Qwen's processors, where the limits in the model's files would win over a given size."""
     size = settings.get("size")
+    if not isinstance(size, dict):
+        return settings
     names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
-    return {names[edge]: size[edge] for edge in names if isinstance(size, dict) and edge in size} | settings
+    return {name: size[edge] for edge, name in names.items() if edge in size} | settings
 
 
 def as_arrays(inputs: Any) -> dict[str, Any]:

@@ -41,7 +41,9 @@ def reference_in(value: Any) -> Reference | None:
     if isinstance(value, str):
         text = value.strip()
         is_base64 = text.startswith(_BASE64_BEGINNINGS) and "." not in text
-        return _as_data_url(text) if is_base64 else text or None
+        if is_base64:
+            return _as_data_url(text)
+        return text or None
     if isinstance(value, bytes):
         return value
     if is_missing(value):

@@ -90,9 +90,9 @@ def spec_with_processor(config: Config, model_config: Any, tokenizer: Any) -> To
     """For a command that has no data."""
     make_spec = partial(make_tokenizer_spec, tokenizer, model_config, datetime.now())
     rules = RowRules(max_length=2, template_kwargs=config.template_kwargs)
-    return set_up_images(config.replace(use_images=True), model_config, tokenizer, make_spec, rules, images_per_row=1)[
-        0
-    ]
+    config = config.replace(use_images=True)
+    tokenizer_spec, _ = set_up_images(config, model_config, tokenizer, make_spec, rules, images_per_row=1)
+    return tokenizer_spec
 
 
 def window_parts(samples: list[Sample], image_counts: list[int]) -> int:
