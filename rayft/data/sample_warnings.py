@@ -19,8 +19,11 @@ def sample_warnings(config: Config, encoder: Encoder, samples: list[Sample]) -> 
     chats = [example for row in chat_rows for example in row.examples]
     if chats and encoder.template.end_of_turn is None:
         yield "The chat template ends an answer with no special token, so the model may not learn to stop."
-    if config.system and not chats:
+    # Rows without an answer have no example, and `predict` gives them the system prompt too.
+    if config.system and not chats and not any(sample.chats(encoder.rules) for sample in samples):
         yield "--system has no effect on raw text or on prepared data."
+    elif config.system and config.raw_completions:
+        yield "--system has no effect on the rows that raw_completions joins. Put it into their prompts."
     if any(sample.source.stamps for sample in samples) and (config.train_on_prompt or config.mask_history):
         yield "Prepared data keeps its labels. Give train_on_prompt and mask_history to `rayft prepare`."
     if config.objective == "kto":
@@ -76,11 +79,14 @@ def _template_warnings(encoder: Encoder, samples: list[Sample]) -> Iterator[str]
 def _special_token_warnings(encoder: Encoder, chats: list[Example], added_on_purpose: list[str]) -> Iterator[str]:
     """For special tokens that are learned although the template does not write them."""
     template_text = "".join(encoder.tokenizer_spec.templates.values()) + "".join(encoder.template.endings.stops)
+    # rayft itself ends a raw completion with these.
+    own_ends = encoder.tokenizer_spec.end_ids if encoder.rules.raw_completions else ()
     label_ids = set()
     for example in chats:
         for sequence in example.sequences:
             label_ids.update(sequence.input_ids[sequence.loss_mask != 0].tolist())
     for token_id, added in encoder.tokenizer.get_added_tokens_decoder().items():
         token = added.content
-        if token_id in label_ids and added.special and token not in template_text and token not in added_on_purpose:
+        is_in_answers = token_id in label_ids and token_id not in own_ends
+        if is_in_answers and added.special and token not in template_text and token not in added_on_purpose:
             yield f"Some answers hold the special token {token}, which is learned. Remove it if that is not meant."

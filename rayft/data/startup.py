@@ -19,7 +19,7 @@ from rayft.data.examples import BadRow, RowKind, image_spans
 from rayft.data.images.processor import ProcessorSpec
 from rayft.data.images.setup import count_images, set_up_images, window_parts
 from rayft.data.label_columns import meanings_of_labels
-from rayft.data.max_length import SHORTEST_DEFAULT, default_max_length, longest_allowed
+from rayft.data.max_length import default_max_length, longest_allowed
 from rayft.data.prefixes import sort_by_prefix
 from rayft.data.prepared import Stamp, image_flags
 from rayft.data.row_rules import RowRules, TokenizerSpec
@@ -34,8 +34,6 @@ from rayft.data.tokenizer_loading import load_model_config, load_stop_ids, load_
 from rayft.data.usual_prompt import prepared_template_kwargs, usual_system_prompt, usual_template_kwargs
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
-
-__all__ = ["SHORTEST_DEFAULT", "Data", "DataSize", "longest_allowed", "open_data"]
 
 # Fewer tokens than this are tokenized sooner than the fast tokenizer is loaded and checked.
 _FAST_TOKENIZER_TOKENS = 1_000_000

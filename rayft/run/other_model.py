@@ -11,8 +11,8 @@ from rayft.config import Config
 from rayft.data.images.loading import give_the_same
 from rayft.data.images.processor import ProcessorSpec
 from rayft.data.images.setup import spec_with_processor
+from rayft.data.max_length import longest_allowed
 from rayft.data.prepared import tokenizer_behaviour
-from rayft.data.startup import longest_allowed
 from rayft.data.tokenizer_loading import hub_commit, load_model_config, load_tokenizer
 from rayft.errors import InputError
 from rayft.model.outline import ModelOutline, check_model

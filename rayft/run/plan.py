@@ -8,7 +8,8 @@ from rayft.cluster.connection import connect, find_head
 from rayft.cluster.hardware import hardware_of
 from rayft.config import Config
 from rayft.data.images.setup import spec_with_processor
-from rayft.data.startup import SHORTEST_DEFAULT, longest_allowed, open_data
+from rayft.data.max_length import SHORTEST_DEFAULT, longest_allowed
+from rayft.data.startup import open_data
 from rayft.data.tokenizer_loading import load_model_config, load_tokenizer
 from rayft.errors import InputError, first_line
 from rayft.model.outline import check_model

@@ -12,19 +12,19 @@ from typing import IO, Any
 
 from rayft import storage
 from rayft.checkpoint.lease import Lease, LeaseLost
+from rayft.data.sources.own_output import PREDICTIONS_RECORD, predictions_folder
 from rayft.errors import InputError
 from rayft.ownership import refuse_others_file
 from rayft.report.history import Line
 from rayft.storage.growing import LocalFile, StoredFile, copy_growing, open_growing, remove_growing
 
 FORMAT_VERSION = 1
-_RECORD_FILE = "predictions.json"
 _BEGINNING = b'{"source": '
 START_AGAIN = "Choose another --output, or replace it with --overwrite."
 
 
 def _own_folder(location: str) -> str:
-    return storage.join(storage.parent(location), f".{storage.basename(location)}.rayft")
+    return storage.join(storage.parent(location), predictions_folder(storage.basename(location)))
 
 
 def read_record(location: str) -> dict[str, Any] | None:
@@ -34,7 +34,7 @@ def read_record(location: str) -> dict[str, Any] | None:
         return None
     is_newer = False
     with suppress(FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError):
-        record = json.loads(storage.read(storage.join(_own_folder(location), _RECORD_FILE)))
+        record = json.loads(storage.read(storage.join(_own_folder(location), PREDICTIONS_RECORD)))
         with storage.open_file(location) as file:
             is_ours = _BEGINNING.startswith(file.read(len(_BEGINNING)))
         is_newer = record["format_version"] > FORMAT_VERSION
@@ -129,7 +129,7 @@ class PredictionsFile:
             self._held = None
 
     def _write_record(self, record: dict[str, Any]) -> None:
-        storage.write_json(storage.join(_own_folder(self.location), _RECORD_FILE), record)
+        storage.write_json(storage.join(_own_folder(self.location), PREDICTIONS_RECORD), record)
 
     def _open(self) -> LocalFile | StoredFile:
         self._file = self._file or open_growing(self.location)

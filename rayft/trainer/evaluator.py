@@ -41,7 +41,7 @@ class Evaluator:
 
     def add(self, batch: RankBatch) -> None:
         # For each batch, since a long pass is no stall.
-        self._emit(Phase("evaluating", can_stall=True))
+        self._emit(Phase(f"evaluating ({self._examples:,} examples are done)", can_stall=True))
         self._loss.prepare(batch, batch.micro_batches)
         parts = [self._evaluate(micro_batch) for micro_batch in batch.micro_batches]
         # In one tensor, so that the host waits for the device only once.

@@ -102,3 +102,10 @@ def test_proportional_truncation_keeps_the_end_of_the_prompt_and_a_share_of_the_
     tokenizer = tiny.tokenizer()
     assert [len(tokenizer(part).input_ids) for part in (text, labels)] == [100, kept_answer]
     assert text.startswith("<|im_start|>user\nq") and text.endswith("assistant\n" + labels)
+
+
+def test_raw_completions_warn_of_a_system_prompt_and_not_of_their_own_end_token(model_dir, tmp_path):
+    dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "2 + 2 =", "completion": " 4"}])
+    _, data = ranks.prepare(model=model_dir(), dataset=dataset, raw_completions=True, system="Be exact.")
+    [warning] = data.warnings
+    assert warning.startswith("--system has no effect on the rows that raw_completions joins")

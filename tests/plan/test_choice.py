@@ -54,7 +54,7 @@ def accelerate(tmp_path):
 
 
 def test_every_recipe_is_listed():
-    assert {path.stem for path in JOBS.glob("*.yaml")} == {*RECIPES, "runtime_env", "dpo", "distill"}
+    assert {path.stem for path in JOBS.glob("*.yaml")} == {*RECIPES, "runtime_env", "dpo", "distill", "images"}
 
 
 @pytest.mark.parametrize("name", RECIPES)

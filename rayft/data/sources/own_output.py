@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from posixpath import basename, dirname, join
 
+PREDICTIONS_RECORD = "predictions.json"
 _RUN_FILES = (
     *("run.json", "plan.json", "lease.json", "config.yaml", "run.log", "report.html"),
     *("metrics.jsonl", "rejected.jsonl", "rejected-in-training.jsonl"),
@@ -22,12 +23,17 @@ _KINDS: list[tuple[str, str, tuple[str, ...] | None]] = [
 ]
 
 
+def predictions_folder(file_name: str) -> str:
+    """The name of the folder that `predict` keeps beside its file."""
+    return f".{file_name}.rayft"
+
+
 def own_output(paths: Collection[str]) -> set[str]:
     """Those of the paths, which are relative to one folder. The user's own files beside a run's stay data."""
     prefixes = []
     for path in paths:
         folder = dirname(path)
-        if join(folder, f".{basename(path)}.rayft", "predictions.json") in paths:
+        if join(folder, predictions_folder(basename(path)), PREDICTIONS_RECORD) in paths:
             prefixes.append(join(path, ""))
         for marker, second, names in _KINDS:
             if basename(path) == marker and join(folder, second) in paths:
