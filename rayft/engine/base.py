@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rayft.data.examples import ComputedWork, MicroBatch, RankBatch
 from rayft.data.partition import Partitioner
 from rayft.model.outputs import LossFunction, Outputs
+from rayft.model.packed_model import PackedModel
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -56,10 +57,14 @@ class EngineOptions:
 class Engine(ABC):
     """Wraps a `PackedModel`. Gradients are averaged over ranks, in fp32. Every rank makes the same calls."""
 
-    module: nn.Module
-    options: EngineOptions
     # Under fp16, gradients are this much larger from `backward` until `optimizer_step`.
     loss_scale = 1.0
+
+    def __init__(self, model: PackedModel, options: EngineOptions) -> None:
+        self.model = model
+        self.options = options
+        # What is called. An engine may put its wrapper around `model` here.
+        self.module: nn.Module = model
 
     def accumulate(self, batch: RankBatch, scale: float, prepare: Prepare) -> tuple[Sums, ComputedWork]:
         """Adds the gradients of `scale` x the loss, for all of this rank's micro-batches in a step."""
@@ -100,10 +105,11 @@ class Engine(ABC):
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
-        was_training = self.module.training
-        self.module.eval()
+        # Not `module.training`, which DeepSpeed leaves true in either mode.
+        was_training = self.model.training
+        self.model.eval()
         yield
-        self.module.train(was_training)
+        self.model.train(was_training)
 
     @abstractmethod
     def local_weights(self) -> list[Tensor]:

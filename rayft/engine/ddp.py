@@ -19,11 +19,10 @@ from rayft.model.packed_model import PackedModel
 
 class DdpEngine(TorchEngine):
     def __init__(self, model: PackedModel, options: EngineOptions) -> None:
-        self.options = options
+        super().__init__(model, options)
         model.autocast = options.half_dtype
         for _ in materialize(model, options.dtype, torch.float32, options.quant_bits):
             pass  # There is nothing to shard.
-        self.module = model
         if dist.get_world_size() > 1:
             # Every rank loaded the same weights, so there is nothing to broadcast.
             self.module = DistributedDataParallel(
@@ -33,7 +32,7 @@ class DdpEngine(TorchEngine):
                 gradient_as_bucket_view=True,
                 find_unused_parameters=model.capabilities.has_unused_weights or has_separate_experts(model),
             )
-        self.build_optimizer(model)
+        self.build_optimizer()
 
     def forward_backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         with self._reducing_gradients(is_last):

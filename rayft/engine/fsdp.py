@@ -30,8 +30,7 @@ def _local_shard(tensor: Tensor) -> Tensor:
 
 class FsdpEngine(TorchEngine):
     def __init__(self, model: PackedModel, options: EngineOptions) -> None:
-        self.module = model
-        self.options = options
+        super().__init__(model, options)
         self.device = model.device
         # FSDP's own mixed precision would cast adapters too, so those compute under autocast.
         model.autocast = None if options.full_finetuning else options.half_dtype
@@ -46,7 +45,7 @@ class FsdpEngine(TorchEngine):
         # The embeddings and the loss head may share a weight, so they stay together in the root, which comes last.
         for module in materialize(model, options.dtype, torch.float32, options.quant_bits):
             self.root = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
-        self.build_optimizer(model)
+        self.build_optimizer()
 
     def forward_backward(self, batch: MicroBatch, scale: float, is_last: bool) -> Sums:
         # Replicas all-reduce once in a step. Until then their sums stay on the device, which offload cannot afford.

@@ -10,20 +10,19 @@ from torch import Tensor
 from rayft.engine.base import MOMENTS, Engine
 from rayft.engine.optimizer import allocate_state, build_adamw, set_learning_rate, trained_parameters
 from rayft.engine.whole_optimizer import WholeOptimizer
-from rayft.model.packed_model import PackedModel
 
 
 class TorchEngine(Engine):
     trained: list[Tensor]
     optimizer: torch.optim.AdamW | WholeOptimizer
 
-    def build_optimizer(self, model: PackedModel) -> None:
-        self.trained = list(trained_parameters(model).values())
+    def build_optimizer(self) -> None:
+        self.trained = list(trained_parameters(self.model).values())
         if self.options.optimizer.name == "adamw":
-            self.optimizer = build_adamw(model, self.options)
+            self.optimizer = build_adamw(self.model, self.options)
             allocate_state(self.optimizer, self.trained)
         else:
-            self.optimizer = WholeOptimizer(model, self.options, self.gather, self.scatter)
+            self.optimizer = WholeOptimizer(self.model, self.options, self.gather, self.scatter)
 
     def clip_and_update(self, gradients: list[Tensor], scaled_norm: float, learning_rate: float) -> float:
         """Multiplies the gradients by min(1, max_grad_norm / norm) / loss_scale, and updates. Returns the norm."""

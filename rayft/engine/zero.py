@@ -41,7 +41,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 class ZeroEngine(Engine):
     def __init__(self, model: PackedModel, options: EngineOptions, stage: int) -> None:
-        self.options = options
+        super().__init__(model, options)
         self.stage = stage
         self.deepspeed = import_deepspeed(model.device)
         self.deepspeed.init_distributed(dist.get_backend())

@@ -155,7 +155,7 @@ class Trainer:
 
     def evaluate(self, batch: RankBatch, batches: Iterator[RankBatch]) -> Command:
         """One pass over the validation data, which begins with `batch`."""
-        self.engine.module.eval()
+        self.engine.model.eval()
         evaluator = Evaluator(self.job, self.loss, self.engine.evaluate, self.emit)
         evaluator.add(batch)
         while not batch.info.after.evaluated:
@@ -170,7 +170,7 @@ class Trainer:
         cursor = batch.info.after
         self.state = replace(self.state, cursor=cursor)
         values = evaluator.finish(cursor.step, cursor.progress, self.measure_answers)
-        self.engine.module.train()
+        self.engine.model.train()
         self.emit(_TRAINING)
         if cursor.step == 0:
             return Command.CONTINUE
