@@ -68,6 +68,7 @@ class PackedModel(nn.Module):
             self.images = ImageEncoder(lm, pixels, device, joins_images)
             if not capabilities.padding_free:
                 self._call_decoder = self.images.merger.__call__
+            self._set_tower_modes(lm.training)
         self.mixers = Mixers(lm, capabilities.mixers)
         self.router_top_k = experts_per_token(layer_config(lm.config)) if reports_routing else 0
         self.logit_scale = logit_scale(lm.config.get_text_config()) ** capabilities.logit_scale_power
@@ -83,10 +84,16 @@ class PackedModel(nn.Module):
         super().train(mode)
         for module in self._in_eval_mode:
             module.training = False
-        for tower in self.images.modules if self.images else ():
-            # A frozen one gives an image the same features every time.
-            tower.train(mode and any(parameter.requires_grad for parameter in tower.parameters()))
+        self._set_tower_modes(mode)
         return self
+
+    def _set_tower_modes(self, training: bool) -> None:
+        """A frozen tower stays in eval mode, so that it gives an image the same features every time."""
+        if not self.images:
+            return
+        for tower in self.images.modules:
+            is_trained = any(parameter.requires_grad for parameter in tower.parameters())
+            tower.train(training and is_trained)
 
     def choose_cpu_products(self) -> None:
         self.onednn = use_onednn_if_faster(self.lm)
