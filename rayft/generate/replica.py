@@ -34,17 +34,15 @@ def load_replica(spec: ReplicaSpec, devices: list[torch.device]) -> PackedModel:
     """The layers are divided among the devices by their size. All else is on the first."""
     lm = spec.model.load(spec.capabilities.attention)
     pixels = PixelSupply(spec.processor) if spec.processor else None
-    model = (
-        PackedModel(lm, spec.capabilities.with_adapters_of(lm), devices[0], pixels=pixels).requires_grad_(False).eval()
-    )
+    model = PackedModel(lm, spec.capabilities.with_adapters_of(lm), devices[0], pixels=pixels)
+    model.requires_grad_(False).eval()
     model.autocast = None if spec.dtype == torch.float32 else spec.dtype
     if devices[0].type == "cpu" and spec.dtype == torch.float32 and not spec.quant_bits:
         model.choose_cpu_products()
 
     placement = _place_layers(model, devices)
-    for module in materialize(model, spec.dtype, spec.dtype, spec.quant_bits):
-        if module in placement:
-            module.to(placement[module])
+    for _ in materialize(model, spec.dtype, spec.dtype, spec.quant_bits, placement=placement):
+        pass  # There is nothing to shard.
     for layer, device in placement.items():
         # Again, since the last piece has brought all buffers to the first device.
         layer.to(device)

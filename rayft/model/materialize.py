@@ -14,11 +14,17 @@ from rayft.model.quantized import quantize
 
 
 def materialize(
-    model: PackedModel, dtype: torch.dtype, trained_dtype: torch.dtype, quant_bits: int, copy: bool = False
+    model: PackedModel,
+    dtype: torch.dtype,
+    trained_dtype: torch.dtype,
+    quant_bits: int,
+    copy: bool = False,
+    placement: dict[nn.Module, torch.device] | None = None,
 ) -> Iterator[nn.Module]:
     """Yields each layer and then the whole model, once its parameters are on the device in their dtype.
 
     An engine that writes to the weights needs a `copy`: a page of a mapped file that was written is never freed.
+    `placement` has the layers that go to another device than the model's. A quantized one cannot move later.
     """
     fp32_patterns = _fp32_patterns(model.lm, dtype)
     names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -32,22 +38,23 @@ def materialize(
             return torch.float32
         return dtype
 
-    def move(parameters: Iterable[nn.Parameter], buffers: Iterable[torch.Tensor]) -> None:
+    def move(parameters: Iterable[nn.Parameter], buffers: Iterable[torch.Tensor], device: torch.device) -> None:
         for parameter in parameters:
-            parameter.data = parameter.data.to(model.device, target_dtype(parameter), copy=copy)
+            parameter.data = parameter.data.to(device, target_dtype(parameter), copy=copy)
         for buffer in buffers:
-            buffer.data = buffer.data.to(model.device)
+            buffer.data = buffer.data.to(device)
 
+    placement = placement or {}
     layers = decoder_layers(model.lm)
     # Found first, since sharding and quantizing replace the layers' parameters.
     in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
     outside_layers = [parameter for parameter in model.parameters() if id(parameter) not in in_layers]
     for layer in layers:
-        move(layer.parameters(), layer.buffers())
+        move(layer.parameters(), layer.buffers(), placement.get(layer, model.device))
         if quant_bits:
             quantize(layer, quant_bits)
         yield layer
-    move(outside_layers, model.buffers())
+    move(outside_layers, model.buffers(), model.device)
     yield model
 
 
