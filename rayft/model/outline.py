@@ -18,11 +18,12 @@ from rayft.model.capabilities import ModelCapabilities
 from rayft.model.experts import experts_per_token, has_separate_experts
 from rayft.model.footprint import measure_footprints
 from rayft.model.image_probe import probe_image_capabilities
-from rayft.model.loading import can_recompute_some, unquantized_config
+from rayft.model.loading import can_recompute_some
 from rayft.model.logits import logit_softcap
 from rayft.model.lora import has_only_linear_adapters
 from rayft.model.packed_model import decoder_layers
 from rayft.model.probe import NotTrainable, probe_capabilities
+from rayft.model.stored_quantization import dequantization_notices, unquantized_config
 from rayft.model.targets import choose_targets
 from rayft.model.vision import role_of, trained_roles, vision_roles
 from rayft.plan.shape import ModelShape
@@ -45,7 +46,8 @@ def check_model(
     config: Config, model_config: Any, max_length: int, special_ids: list[int], processor: ProcessorSpec | None = None
 ) -> ModelOutline:
     config = config.replace(use_images=processor is not None)
-    model_config = unquantized_config(model_config, config.model)
+    stored_config = model_config
+    model_config = unquantized_config(stored_config, config.model)
     lm = _without_weights(model_config, config)
     try:
         capabilities = probe_capabilities(deepcopy(model_config), max_length, config.trust_remote_code)
@@ -71,6 +73,7 @@ def check_model(
         vision = _with_trained_parts(vision, lm, config)
         notes.append(_describe_vision(config))
     shape = replace(_read_shape(lm, config, capabilities), vision=vision)
+    notes += dequantization_notices(stored_config, config.model, shape.num_params)
     params_in_layers = shape.num_params - shape.outer_params
     if config.quant_bits and shape.linear_params < params_in_layers / 2:
         raise InputError(
