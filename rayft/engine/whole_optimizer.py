@@ -48,12 +48,12 @@ class WholeOptimizer:
         self._rounds = [by_size[start : start + world_size] for start in range(0, len(by_size), world_size)]
         self._owners = {parameter: index % world_size for index, parameter in enumerate(by_size)}
 
-        plain = _left_to_adamw(model, options.optimizer.name)
+        under_adamw = _left_to_adamw(model, options.optimizer.name)
         self._owned: dict[Tensor, _Owned] = {}
         for group in parameter_groups(named, options):
             for parameter in group["params"]:
                 if self._owners[parameter] == dist.get_rank():
-                    name = "adamw" if parameter in plain else options.optimizer.name
+                    name = "adamw" if parameter in under_adamw else options.optimizer.name
                     # Muon checks the number of dimensions as it is made.
                     stand_in = nn.Parameter(torch.empty([0] * parameter.ndim, device=model.device))
                     optimizer = _make_optimizer(name, group | {"params": [stand_in]}, options)
@@ -94,10 +94,10 @@ class WholeOptimizer:
     def set_state(self, parameter: Tensor, state: dict[str, Tensor]) -> None:
         own = self._owned.get(parameter)
         if own:
-            own.optimizer.state[own.stand_in] = {name: _as_it_was(name, value) for name, value in state.items()}
+            own.optimizer.state[own.stand_in] = {name: _in_its_own_type(name, value) for name, value in state.items()}
 
 
-def _as_it_was(name: str, value: Tensor) -> Any:
+def _in_its_own_type(name: str, value: Tensor) -> Any:
     """torch counts steps in a float on the host, and the other libraries in an int."""
     if name != "step":
         return value
@@ -109,11 +109,11 @@ def _left_to_adamw(model: PackedModel, name: str) -> set[Tensor]:
     if name == "adafactor":
         return set()
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    plain: set[Tensor] = {parameter for module in embeddings for parameter in module.parameters()}
+    under_adamw: set[Tensor] = {parameter for module in embeddings for parameter in module.parameters()}
     if name == "muon":
-        plain.update(model.lm.get_input_embeddings().parameters(), output_layer_of(model.lm).parameters())
-        plain.update(parameter for parameter in model.parameters() if parameter.ndim != 2)
-    return plain
+        under_adamw.update(model.lm.get_input_embeddings().parameters(), output_layer_of(model.lm).parameters())
+        under_adamw.update(parameter for parameter in model.parameters() if parameter.ndim != 2)
+    return under_adamw
 
 
 def _make_optimizer(name: str, group: dict[str, Any], options: EngineOptions) -> torch.optim.Optimizer:

@@ -6,6 +6,7 @@ D head size.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -53,9 +54,9 @@ class SlotCache:
         self._slots = max(slots, min(2 * slots, self._max_slots, self._max_tokens // self._capacity))
         for layer in self._layers:
             for index, old_SKCD in enumerate(layer):
+                kept_SKCD = old_SKCD[:slots, :, :length]
                 layer[index] = self._allocate(old_SKCD)
-                kept = (slice(min(len(old_SKCD), slots)), slice(None), slice(min(old_SKCD.shape[2], length)))
-                layer[index][kept] = old_SKCD[kept]
+                layer[index][: len(kept_SKCD), :, : kept_SKCD.shape[2]] = kept_SKCD
 
     def copy(self, source: int, target: int, length: int) -> None:
         for layer in self._layers:
@@ -138,9 +139,8 @@ class SlotCache:
         return F.embedding_bag(indices, values_SKCD.flatten(0, 2), mode="sum", per_sample_weights=weights)
 
     def _mask(self, like: Tensor, visible: slice, window: int | None) -> Tensor:
-        distance_SC = self._positions_on(like.device)[:, None] - torch.arange(
-            visible.start, visible.stop, device=like.device
-        )
+        key_positions_C = torch.arange(visible.start, visible.stop, device=like.device)
+        distance_SC = self._positions_on(like.device)[:, None] - key_positions_C
         is_hidden_SC = (distance_SC < 0) | (distance_SC >= (window or visible.stop))
         return like.new_zeros(distance_SC.shape).masked_fill_(is_hidden_SC, -torch.inf)[:, None, None]
 
@@ -158,4 +158,4 @@ class SlotCache:
 
 
 def _aligned(length: int) -> int:
-    return -(-length // _ALIGNMENT) * _ALIGNMENT
+    return math.ceil(length / _ALIGNMENT) * _ALIGNMENT

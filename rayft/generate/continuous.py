@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rayft.data.examples import same_images_until
 from rayft.generate.cache import Chunk, SlotCache
-from rayft.generate.requests import Completion, FinishReason, GenerationOptions, Request
+from rayft.generate.requests import FILLER, Completion, FinishReason, GenerationOptions, Request
 from rayft.generate.sampling import check_finite, with_noise
 from rayft.model.image_features import ImageFeatures
 from rayft.model.image_inputs import RowImages
@@ -19,7 +19,6 @@ from rayft.model.packed_model import PackedModel
 
 # Copying a shorter prefix takes longer than computing it.
 _LEAST_SHARED_TOKENS = 8
-_FILLER = Request(number=-1, input_ids=[0], max_new_tokens=1)
 
 
 @dataclass
@@ -34,6 +33,10 @@ class _Row:
     @property
     def generated(self) -> list[int]:
         return self.token_ids[len(self.request.input_ids) :]
+
+    @property
+    def uncached(self) -> int:
+        return len(self.token_ids) - self.cached
 
 
 def _final_length(request: Request) -> int:
@@ -60,29 +63,26 @@ class ContinuousGenerator:
 
     def step(self) -> list[Completion]:
         if not self.is_busy:
-            self.add(_FILLER)
+            self.add(FILLER)
         self._admit()
         last = self._rows[-1]
-        if self._uncached(last) > self._options.prefill_tokens:
+        if last.uncached > self._options.prefill_tokens:
             # The other rows wait for a long prompt, so that no slot is freed before a prompt that is half done.
             self._forward([], [Chunk(len(self._rows) - 1, last.cached, self._options.prefill_tokens)])
             return []
 
         answering = [row for row in self._rows if row.cached >= len(row.request.input_ids)]
         new_rows = enumerate(self._rows[len(answering) :], start=len(answering))
-        logits_RV = self._forward(answering, [Chunk(slot, row.cached, self._uncached(row)) for slot, row in new_rows])
+        chunks = [Chunk(slot, row.cached, row.uncached) for slot, row in new_rows]
+        logits_RV = self._forward(answering, chunks)
         for row, token_id in zip(self._rows, self._choose(logits_RV), strict=True):
             row.token_ids.append(token_id)
         return self._remove_finished()
 
-    @staticmethod
-    def _uncached(row: _Row) -> int:
-        return len(row.token_ids) - row.cached
-
     def _admit(self) -> None:
         """Takes prompts while there are slots, room in the cache, and room in this forward pass."""
         options = self._options
-        new_tokens = sum(self._uncached(row) for row in self._rows if not row.generated)
+        new_tokens = sum(row.uncached for row in self._rows if not row.generated)
         while self._waiting and len(self._rows) < options.max_rows:
             request = self._waiting[0]
             longest = max(_final_length(other) for other in [request, *(row.request for row in self._rows)])
@@ -121,12 +121,12 @@ class ContinuousGenerator:
         last_indices = []
         images = []
         self._encode_images()
-        for slot, start, length in [*(Chunk(slot, row.cached, 1) for slot, row in enumerate(answering)), *chunks]:
+        single_tokens = [Chunk(slot, row.cached, 1) for slot, row in enumerate(answering)]
+        for slot, start, length in single_tokens + chunks:
             row = self._rows[slot]
             if row.request.images and row.features:
-                images.append(
-                    RowImages(row.request.images, row.features, slice(len(input_ids), len(input_ids) + length))
-                )
+                place = slice(len(input_ids), len(input_ids) + length)
+                images.append(RowImages(row.request.images, row.features, place))
             input_ids += row.token_ids[start : start + length]
             position_ids += range(start, start + length)
             last_indices.append(len(input_ids) - 1)
@@ -167,7 +167,7 @@ class ContinuousGenerator:
             has_stopped = row.token_ids[-1] in self._options.stop_ids
             if not has_stopped and len(row.token_ids) < _final_length(row.request):
                 continue
-            if row.request is not _FILLER:
+            if row.request is not FILLER:
                 reason: FinishReason = "stop" if has_stopped else "length"
                 completions.append(Completion(number=row.request.number, token_ids=row.generated, finish_reason=reason))
             # The last row moves into the free slot, so that the slots in use stay one block.

@@ -30,13 +30,24 @@ _MOST_CACHE_ON_CPU = 4 * GIB
 _PROBE_LENGTHS = (11, 3, 8)
 _PROBE_TOLERANCE = 1e-3
 # Generation settings that change greedy answers, and that only `generate` applies, on a row without padding.
-_RARE_SETTINGS = """min_length min_new_tokens no_repeat_ngram_size bad_words_ids sequence_bias suppress_tokens
-    begin_suppress_tokens forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty"""
+_RARE_SETTINGS = (
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "exponential_decay_length_penalty",
+)
 
 
 def context_of(model_config: Any) -> int | None:
     """A config may say -1 for no limit."""
-    return max(0, getattr(model_config.get_text_config(), "max_position_embeddings", None) or 0) or None
+    positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
 
 
 def plan_generation(
@@ -73,7 +84,7 @@ def open_generator(
     in_lockstep: bool = False,
     on_token: Callable[[], None] = lambda: None,
 ) -> Generator:
-    if any(getattr(model.lm.generation_config, name, None) for name in _RARE_SETTINGS.split()):
+    if any(getattr(model.lm.generation_config, name, None) for name in _RARE_SETTINGS):
         options = replace(options, method="alone")
     if options.method == "continuous":
         return ContinuousGenerator(model, options)

@@ -64,7 +64,8 @@ def valid_json(prediction: Reply, reference: Reply | None, _row: Any) -> float |
 def tool_name(prediction: Reply, reference: Reply | None, _row: Any) -> float | None:
     if not reference or not reference.tool_calls:
         return None
-    predicted, expected = (sorted(call["name"] for call in reply.tool_calls) for reply in (prediction, reference))
+    predicted = sorted(call["name"] for call in prediction.tool_calls)
+    expected = sorted(call["name"] for call in reference.tool_calls)
     return float(predicted == expected)
 
 
@@ -127,8 +128,10 @@ def _own_metric(name: str) -> Metric:
     takes_row = "row" in parameters
 
     def metric(prediction: Reply, reference: Reply | None, row: Any) -> float | None:
+        reference_text = reference.text if reference else None
+        keywords = {"row": row} if takes_row else {}
         try:
-            score = function(prediction.text, reference and reference.text, **({"row": row} if takes_row else {}))
+            score = function(prediction.text, reference_text, **keywords)
         except Exception as error:  # It is the user's code.
             raise InputError(f"The metric {name} raised {type(error).__name__}: {first_line(error)}") from error
         if score is None:
@@ -144,7 +147,8 @@ def _own_metric(name: str) -> Metric:
 def _import_function(name: str) -> Callable[..., Any]:
     module_name, _, function_name = name.partition(":")
     # As under `python -m`, the module may be in the working directory.
-    sys.path.insert(0, os.getcwd())
+    folder = os.getcwd()
+    sys.path.insert(0, folder)
     try:
         importlib.invalidate_caches()
         function = getattr(importlib.import_module(module_name), function_name)
@@ -152,7 +156,7 @@ def _import_function(name: str) -> Callable[..., Any]:
         cure = "Its module must be in the working directory, or installed."
         raise InputError(f"Cannot import the metric {name}: {first_line(error)}\n{cure}") from error
     finally:
-        sys.path.remove(os.getcwd())
+        sys.path.remove(folder)
     try:
         inspect.signature(function).bind_partial("prediction", "reference")
     except (TypeError, ValueError):

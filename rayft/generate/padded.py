@@ -11,11 +11,10 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from rayft.data.examples import Sequence
-from rayft.generate.requests import Completion, GenerationOptions, Request
+from rayft.generate.requests import FILLER, Completion, GenerationOptions, Request
 from rayft.generate.sampling import check_finite, with_noise
 from rayft.model.packed_model import PackedModel
 
-_FILLER = Request(number=-1, input_ids=[0], max_new_tokens=1)
 # A batch lasts as long as its longest answer, so a larger one gains little.
 _MOST_ROWS = 32
 
@@ -49,15 +48,14 @@ class PaddedGenerator:
         self._waiting.append(request)
 
     def step(self) -> list[Completion]:
-        batch = self._take_batch() or [_FILLER]
+        batch = self._take_batch() or [FILLER]
         inputs = padded_inputs([request.input_ids for request in batch])
         length = inputs["input_ids"].shape[1]
         inputs = {name: tensor.to(self._model.device) for name, tensor in inputs.items()}
         if batch[0].images:
             assert self._model.images
-            inputs |= self._model.images.stock_inputs(
-                Sequence(np.array(batch[0].input_ids), np.zeros(length, bool), batch[0].images)
-            )
+            prompt = Sequence(np.array(batch[0].input_ids), np.zeros(length, bool), batch[0].images)
+            inputs |= self._model.images.stock_inputs(prompt)
 
         def choose(token_ids: Tensor, logits: Tensor) -> Tensor:
             self._on_token()
@@ -81,7 +79,7 @@ class PaddedGenerator:
                 disable_compile=True,
             )
         answers = zip(batch, output[:, length:].tolist(), strict=True)
-        return [self._completion(request, token_ids) for request, token_ids in answers if request is not _FILLER]
+        return [self._completion(request, token_ids) for request, token_ids in answers if request is not FILLER]
 
     def _take_batch(self) -> list[Request]:
         """The oldest request, and those nearest to it in length.

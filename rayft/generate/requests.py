@@ -19,6 +19,10 @@ class Request:
     images: Images | None = None
 
 
+# What a generator runs when it has nothing to do. It has no completion.
+FILLER = Request(number=-1, input_ids=[0], max_new_tokens=1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     number: int

@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from rayft.errors import InputError, first_line
-from rayft.model.architecture import output_layer_of
-from rayft.model.renaming import PEFT_PREFIX, Renamer, parent_path
+from rayft.model.architecture import embedding_paths, output_layer_of
+from rayft.model.module_paths import last_name, parent_path
+from rayft.model.renaming import PEFT_PREFIX, Renamer
 from rayft.model.tokens import make_room_for, resize_embeddings
 
 _ADAPTER_NAME = "default"
@@ -90,8 +91,7 @@ def _fit_embeddings(lm: Any, config: Any, shapes: dict[str, torch.Size]) -> int:
 
     Returns how many of the two layers it stores whole.
     """
-    layers = (lm.get_input_embeddings(), output_layer_of(lm))
-    names = [path.rpartition(".")[2] for path, module in lm.named_modules() if module in layers]
+    names = [last_name(path) for path in embedding_paths(lm)]
     endings = tuple(f".{name}{inner}.weight" for name in names for inner in ("", ".base_layer"))
     stored_rows = [shape[0] for key, shape in shapes.items() if f".{key}".endswith(endings)]
     token_ids = config.trainable_token_indices or []
@@ -160,7 +160,7 @@ def _targeted_parameters(lm: Any, config: Any, old_modules: set[str], renamer: R
 def _as_targets(lm: Any, paths: set[str]) -> set[str]:
     """A module that is gone may be an expert that transformers now fuses. PEFT converts those by their last name."""
     modules = dict(lm.named_modules())
-    return {path if path in modules else path.rpartition(".")[2] for path in paths}
+    return {path if path in modules else last_name(path) for path in paths}
 
 
 def _moved_patterns(patterns: dict[str, Any] | None, old_paths: set[str], renamer: Renamer) -> dict[str, Any]:
@@ -170,7 +170,8 @@ def _moved_patterns(patterns: dict[str, Any] | None, old_paths: set[str], rename
         ending = re.compile(rf"(.*\.)?({pattern})$")
         new_paths = sorted(renamer.rename(path) for path in old_paths if ending.match(path))
         still_fits = all(map(ending.match, new_paths))
-        for key in [pattern] if still_fits else map(re.escape, new_paths):
+        new_patterns = [pattern] if still_fits else [re.escape(path) for path in new_paths]
+        for key in new_patterns:
             # The first pattern that fits a path counts.
             moved.setdefault(key, value)
     return moved

@@ -18,8 +18,9 @@ from transformers.pytorch_utils import Conv1D
 from rayft import storage
 from rayft.errors import InputError, first_line
 from rayft.model.adapter_loading import AdapterMismatch, load_adapter
-from rayft.model.architecture import output_layer_of, unused_towers
+from rayft.model.architecture import embedding_paths, output_layer_of, unused_towers
 from rayft.model.experts import stacked_expert_weights
+from rayft.model.module_paths import last_name
 from rayft.model.targets import ALL_LINEAR, choose_targets, saved_paths, suggest_targets
 from rayft.model.tokens import make_room_for, trainable_token_indices
 from rayft.model.vision import freeze_untrained_parts, frozen_towers
@@ -35,9 +36,10 @@ def make_trainable(lm: Any, config: Config, special_ids: list[int]) -> Any:
         make_room_for(lm, special_ids)
         freeze_untrained_parts(lm, config)
         return lm
-    adapted = (
-        _continue_adapter(lm, config, config.adapter) if config.adapter else _add_adapters(lm, config, special_ids)
-    )
+    if config.adapter:
+        adapted = _continue_adapter(lm, config, config.adapter)
+    else:
+        adapted = _add_adapters(lm, config, special_ids)
     for module in adapted.modules():
         # PEFT would save an fp32 copy of each adapter's input. Autocast casts the adapter to its input's dtype instead.
         if isinstance(module, LoraLayer):
@@ -97,10 +99,10 @@ def _lora_config(lm: Any, config: Config, special_ids: list[int], saved: list[st
     towers = "|".join(re.escape(name) for name in frozen_towers(lm, config))
     trains_tokens = (config.train_special_tokens or config.changes_tokenizer) and special_ids
     token_indices = trainable_token_indices(lm, special_ids, saved) if trains_tokens else None
-    layers = (lm.get_input_embeddings(), output_layer_of(lm))
-    names = {path.rpartition(".")[2] for path, module in lm.named_modules() if module in layers and path not in saved}
-    for name in sorted(names.intersection(config.target_modules)) if token_indices else ():
-        raise InputError(f"{name} cannot have both an adapter and trained tokens. Move it to modules_to_save.")
+    frozen_embeddings = {last_name(path) for path in embedding_paths(lm) if path not in saved}
+    targeted = sorted(frozen_embeddings.intersection(config.target_modules))
+    if token_indices and targeted:
+        raise InputError(f"{targeted[0]} cannot have both an adapter and trained tokens. Move it to modules_to_save.")
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_rank,

@@ -60,6 +60,12 @@ def output_layer_of(lm: Any) -> Any:
     return next((layer for layer in layers if layer is not None), None)
 
 
+def embedding_paths(lm: Any) -> list[str]:
+    """Those of the input embeddings and of the output layer."""
+    layers = (lm.get_input_embeddings(), output_layer_of(lm))
+    return [path for path, module in lm.named_modules() if module in layers]
+
+
 def text_decoder(lm: Any) -> Any:
     """The module from token ids to the last hidden states. For some classes transformers gives one further out."""
     decoder = lm.get_decoder()

@@ -99,7 +99,9 @@ def flat_attention(
         output_1THD = output_1THD[..., :value_size].contiguous()
     if sp_group:
         output_1THD = sp_group.gather_heads(output_1THD, num_heads)
-    return output_1THD.view(rows, -1, num_heads, value_size) if rows > 1 else output_1THD, None
+    if rows > 1:
+        return output_1THD.view(rows, -1, num_heads, value_size), None
+    return output_1THD, None
 
 
 def _as_one_row(states: Tensor) -> Tensor:

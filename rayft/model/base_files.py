@@ -152,7 +152,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def update_json(path: Path, changes: dict[str, Any]) -> None:
     """The file stays the same to the byte if it already has these values."""
-    content = read_json(path)
-    if content | changes != content:
-        text = json.dumps(content | changes, indent=2, ensure_ascii=False)
-        path.write_text(text + "\n", "utf-8")
+    replace_json(path, read_json(path) | changes)
+
+
+def replace_json(path: Path, content: dict[str, Any]) -> None:
+    """The file stays the same to the byte if it already has this content."""
+    if content != read_json(path):
+        path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from rayft.data.examples import MicroBatch
 from rayft.errors import first_line
 from rayft.model.cross_entropy import LossHead, cross_entropy_in_place, cross_entropy_to_fuse
+from rayft.model.module_paths import last_name
 from rayft.model.packed_model import PackedModel, decoder_layers
 from rayft.plan.memory import FUSED_LOSS_CHUNK
 
@@ -54,7 +55,7 @@ class _CompiledForward:
         self.layer.gradient_checkpointing = False
         for name, module in self.layer.named_modules():
             # PEFT's adapter for a bare weight, as routers have, makes a new class in every call.
-            if name.rpartition(".")[2] == "experts" or isinstance(module, ParamWrapper):
+            if last_name(name) == "experts" or isinstance(module, ParamWrapper):
                 module.forward = torch.compiler.disable(module.forward)
 
     def remove(self) -> None:

@@ -48,7 +48,8 @@ def cross_entropy_in_place(
         grad_CV *= label_weights_C[:, None]
     if grad_CV.dtype != logits_CV.dtype:
         grad_CV = logits_CV.copy_(grad_CV)
-    return losses_C1[:, 0] if per_label else losses_C1.sum(), grad_CV
+    loss = losses_C1[:, 0] if per_label else losses_C1.sum()
+    return loss, grad_CV
 
 
 def cross_entropy_to_fuse(logits_CV: Tensor, targets_C: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
@@ -111,7 +112,10 @@ def _loss_and_gradient(logits_CV: Tensor, targets_C: Tensor, chunk: slice, optio
     if options.label_loss:
         with torch.set_grad_enabled(options.training):
             loss = options.label_loss(_capped(logits_CV.requires_grad_(), options.softcap), chunk).sum()
-        return loss.detach(), torch.autograd.grad(loss, logits_CV)[0] if options.training else logits_CV
+        if not options.training:
+            return loss, logits_CV  # No gradient is read, so any tensor will do.
+        [grad_CV] = torch.autograd.grad(loss, logits_CV)
+        return loss.detach(), grad_CV
     # A single row would be compiled again.
     if options.fused and options.is_fused and len(targets_C) > 1:
         return options.fused(logits_CV, targets_C, options.softcap)
@@ -136,7 +140,10 @@ def _add_chunk(
         sums.correct.add_((logits_CV.argmax(1) == targets_C).sum())
     chunk_loss, grad_CV = _loss_and_gradient(logits_CV, targets_C, chunk, options)
     del logits_CV
-    (sums.loss[chunk] if options.per_label else sums.loss).add_(chunk_loss)
+    if options.per_label:
+        sums.loss[chunk].add_(chunk_loss)
+    else:
+        sums.loss.add_(chunk_loss)
     if sums.bias_grad_V is not None:
         sums.bias_grad_V.add_(grad_CV.sum(0, dtype=torch.float32))
     if sums.hidden_grad_LE is not None:

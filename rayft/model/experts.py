@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rayft.model.module_paths import last_name
+
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
 
 
@@ -36,7 +38,7 @@ def _holds_experts(name: str, module: nn.Module) -> bool:
 def stacked_expert_weights(lm: nn.Module) -> Iterator[str]:
     """The names of the weights that hold one matrix for each expert."""
     for path, module in lm.named_modules():
-        if _holds_experts(path.rpartition(".")[2], module):
+        if _holds_experts(last_name(path), module):
             yield from (f"{path}.{name}" for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3)
 
 

@@ -12,10 +12,10 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import dot_natural_key, rename_source_key
 
 from rayft.errors import InputError, first_line
+from rayft.model.renaming import loading_rules
 
 
 def fused_tensors(stored: Mapping[str, Tensor], skeleton: Any) -> Iterator[dict[str, Tensor]]:
@@ -48,9 +48,7 @@ class _Rules:
     def __init__(self, skeleton: Any) -> None:
         self._skeleton = skeleton
         self._expected = skeleton.state_dict()
-        transforms = get_model_conversion_mapping(skeleton)
-        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._renamings, self._converters = loading_rules(skeleton)
         self._converter_of = {
             pattern: converter for converter in self._converters for pattern in converter.source_patterns
         }

@@ -86,10 +86,12 @@ class _FeatureCache:
 
     def add(self, key: bytes, features: ImageFeatures) -> None:
         with self._lock:
-            self._size += 0 if key in self._items else features.size
+            if key not in self._items:
+                self._size += features.size
             self._items[key] = features
             while self._size > CACHE_BYTES:
-                self._size -= self._items.popitem(last=False)[1].size
+                _, oldest = self._items.popitem(last=False)
+                self._size -= oldest.size
 
 
 class ImageEncoder:
@@ -143,8 +145,9 @@ class ImageEncoder:
         for keys in self._calls(missing):
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_frozen):
                 found |= dict(zip(keys, self._features_of([missing[key] for key in keys]), strict=True))
-        for key in missing if self.is_frozen else ():
-            self._cache.add(key, found[key].moved(Tensor.cpu))
+        if self.is_frozen:
+            for key in missing:
+                self._cache.add(key, found[key].moved(Tensor.cpu))
         return found
 
     @contextmanager
@@ -167,15 +170,20 @@ class ImageEncoder:
 
     def _calls(self, processed: dict[bytes, ProcessedImages]) -> list[list[bytes]]:
         """Images share a call only if their arrays join without padding."""
-        calls: defaultdict[object, list[list[bytes]]] = defaultdict(list)
+
+        def count_tokens(keys: list[bytes]) -> int:
+            return sum(len(processed[key].input_ids) for key in keys)
+
+        calls_by_kind: defaultdict[object, list[list[bytes]]] = defaultdict(list)
         for key, own in processed.items():
             arrays = [*own.per_image.values(), *own.per_token.values()]
             can_join = self._joins_images and all(isinstance(array, np.ndarray) and array.ndim for array in arrays)
-            alike = calls[tuple(array.shape[1:] for array in own.per_image.values()) if can_join else key]
-            if not alike or sum(len(processed[other].input_ids) for other in [*alike[-1], key]) > TOKENS_IN_A_CALL:
-                alike.append([])
-            alike[-1].append(key)
-        return [keys for alike in calls.values() for keys in alike]
+            kind = tuple(array.shape[1:] for array in own.per_image.values()) if can_join else key
+            calls = calls_by_kind[kind]
+            if not calls or count_tokens([*calls[-1], key]) > TOKENS_IN_A_CALL:
+                calls.append([])
+            calls[-1].append(key)
+        return [keys for calls in calls_by_kind.values() for keys in calls]
 
     def _features_of(self, processed: list[ProcessedImages]) -> list[ImageFeatures]:
         input_ids_C = np.concatenate([own.input_ids for own in processed])
@@ -183,8 +191,9 @@ class ImageEncoder:
         if not isinstance(arguments.get("inputs_embeds"), Tensor):
             raise NotImplementedError("it gives its decoder no embeddings")
         position_ids = arguments.get("position_ids")
-        has_axes = position_ids is not None and position_ids.ndim == 3
-        positions_AC = position_ids[:, 0].cpu().numpy() if position_ids is not None and has_axes else None
+        positions_AC = None
+        if position_ids is not None and position_ids.ndim == 3:
+            positions_AC = position_ids[:, 0].cpu().numpy()
         has_features_C = input_ids_C == self._supply.processor.spec.image_token_id
         if not has_features_C.any():
             raise NotImplementedError("its config does not say which tokens are an image's")

@@ -28,7 +28,7 @@ from rayft.errors import first_line
 from rayft.model.architecture import repeated_layers, text_decoder
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.image_features import on_device
-from rayft.model.packed_model import PackedModel
+from rayft.model.packed_model import PackedModel, decoder_layers
 from rayft.model.probe import as_reason
 from rayft.model.small_copy import VOCAB_SIZE, randomize, shrink, small_copy
 from rayft.model.vision import merging_module, vision_modules
@@ -165,10 +165,13 @@ def _stock_logprobs(lm: Any, sequence: Sequence, supply: _Supply) -> Tensor:
 @contextmanager
 def _called_modules(lm: Any) -> Iterator[set[nn.Module]]:
     """Those with weights in the decoder's layers. An expert is left out, since it may just not be chosen."""
-    layers = repeated_layers(lm, text_decoder(lm))
-    named = [item for layer in layers for item in layer.named_modules() if list(item[1].parameters())]
+    watched = [
+        module
+        for layer in decoder_layers(lm)
+        for name, module in layer.named_modules()
+        if list(module.parameters()) and "experts." not in name
+    ]
     called: set[nn.Module] = set()
-    watched = [module for name, module in named if "experts." not in name]
     hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in watched]
     yield called
     for hook in hooks:
@@ -182,7 +185,9 @@ def _with_linked_widths(config: Any) -> Any:
     width = getattr(text_config, "hidden_size", None)
     small_width = shrink(text_config.to_dict()).get("hidden_size")
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        for name, value in vars(part).copy().items() if part is not None and part is not text_config else ():
+        if part is None or part is text_config:
+            continue
+        for name, value in list(vars(part).items()):
             if type(value) is int and value == width and "token" not in name:
                 setattr(part, name, small_width)
     return config
@@ -206,7 +211,9 @@ def _small_copy_that_sees(config: Any, trust_remote_code: bool, layer_inputs: li
             layer.forward = pass_on
         in_layers = {module for layer in layers for module in layer.modules()}
         for module in tower.modules():
-            for name, placeholder in module.named_parameters(recurse=False) if module not in in_layers else ():
+            if module in in_layers:
+                continue
+            for name, placeholder in module.named_parameters(recurse=False):
                 weight = torch.ones(placeholder.shape)
                 randomize(weight.flatten(1) if weight.ndim > 2 else weight)
                 setattr(module, name, nn.Parameter(weight, requires_grad=False))

@@ -229,7 +229,9 @@ class PackedModel(nn.Module):
             return result, result.logits[0, indices_L]
         result = self._call_decoder(**arguments | image_inputs)
         hidden_LE = gather_rows(result[0][0], indices_L)
-        return result, hidden_LE if self.logit_scale == 1 else hidden_LE * self.logit_scale
+        if self.logit_scale != 1:
+            hidden_LE = hidden_LE * self.logit_scale
+        return result, hidden_LE
 
     def _routing(self, result: Any, inputs: PackedInputs) -> Routing:
         return Routing(

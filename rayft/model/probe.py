@@ -82,7 +82,8 @@ def _refuse_if_it_also_fails_whole(config: Any, trust_remote_code: bool, error: 
 def _sees_later_tokens(lm: Any, sequence: Sequence) -> bool:
     input_ids = torch.from_numpy(sequence.input_ids).long()
     changed = torch.cat([input_ids[:2], input_ids[2:].flip(0)])
-    before, after = (lm(input_ids=ids[None], use_cache=False).logits[0, :2] for ids in (input_ids, changed))
+    before = lm(input_ids=input_ids[None], use_cache=False).logits[0, :2]
+    after = lm(input_ids=changed[None], use_cache=False).logits[0, :2]
     return bool((before - after).norm() > _ABSOLUTE_TOLERANCE * before.norm())
 
 

@@ -12,16 +12,15 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from rayft.model.architecture import output_layer_of
+from rayft.model.module_paths import last_name, parent_path
 
 PEFT_PREFIX = "base_model.model."
 # What transformers calls the modules that only hold a decoder.
 _HOLDERS = {"model", "language_model", "text_model"}
-
-
-def parent_path(path: str) -> str:
-    return path.rpartition(".")[0]
 
 
 class Renamer:
@@ -38,7 +37,7 @@ class Renamer:
         self._places = {part: f"{decoder_path}.{part}".removeprefix(".") for part in parts}
         output_path = paths.get(output_layer_of(lm))
         if output_path:
-            self._places[output_path.rpartition(".")[2]] = output_path
+            self._places[last_name(output_path)] = output_path
 
     def rename(self, name: str) -> str:
         """The name in this model. Any other name stays as it is, so a vision layer never lands in the decoder."""
@@ -65,6 +64,14 @@ def names_in_model(model: Any, stored_names: Iterable[str]) -> dict[str, str]:
         return {name: name for name in stored_names}
     renamer = Renamer(model)
     return {name: renamer.rename(name) for name in stored_names}
+
+
+def loading_rules(lm: Any) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    """How transformers renames the tensors in this model's files, and how it joins or splits them."""
+    transforms = get_model_conversion_mapping(lm)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    return renamings, converters
 
 
 def lost_on_loading(lm: Any, paths: list[str]) -> set[str]:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from rayft.config.rope_scaling import as_in_transformers_4
 from rayft.data.images.processor import with_pixel_limits
-from rayft.model.base_files import CONFIG_FILE, GENERATION_FILE, read_json, update_json
+from rayft.model.base_files import CONFIG_FILE, GENERATION_FILE, read_json, replace_json, update_json
 
 ChatTemplate = str | dict[str, str]
 
@@ -28,21 +28,16 @@ _DTYPE_KEYS = ("torch_dtype", "dtype")
 def update_config(folder: Path, model_config: Any, dtype: torch.dtype) -> None:
     """`model_config` is that of the model in memory."""
     path = folder / CONFIG_FILE
-    stored = read_json(path)
     dtype_name = str(dtype).removeprefix("torch.")
-    settings = _as_unquantized(stored, dtype_name)
+    settings = _as_unquantized(read_json(path), dtype_name)
     if not any(settings.get(key) for key in _DTYPE_KEYS) and dtype != torch.float32:
         settings["torch_dtype"] = dtype_name
     # It names the base's file of weights.
     settings.pop("transformers_weights", None)
     if not _ties_embeddings(model_config) and _ties_embeddings(type(model_config).from_pretrained(folder)):
         settings["tie_word_embeddings"] = False
-        for name in model_config.sub_configs:
-            if name in settings and getattr(model_config, name) is model_config.get_text_config():
-                settings[name]["tie_word_embeddings"] = False
-    if settings != stored:
-        path.unlink()
-        update_json(path, settings)
+        _text_settings(settings, model_config)["tie_word_embeddings"] = False
+    replace_json(path, settings)
 
 
 def update_sizes(folder: Path, model_config: Any, has_scaled_rope: bool) -> None:
@@ -50,8 +45,7 @@ def update_sizes(folder: Path, model_config: Any, has_scaled_rope: bool) -> None
     path = folder / CONFIG_FILE
     settings = read_json(path)
     text_config = model_config.get_text_config()
-    part = next((name for name in model_config.sub_configs if getattr(model_config, name) is text_config), None)
-    text_settings = settings.get(part, settings) if part else settings
+    text_settings = _text_settings(settings, model_config)
     stored_config = type(model_config).from_pretrained(folder).get_text_config()
     if stored_config.vocab_size != text_config.vocab_size:
         text_settings["vocab_size"] = text_config.vocab_size
@@ -62,9 +56,15 @@ def update_sizes(folder: Path, model_config: Any, has_scaled_rope: bool) -> None
             text_settings.pop("rope_scaling", None)
         else:
             text_settings["rope_scaling"] = as_in_transformers_4(text_config)
-    if settings != read_json(path):
-        path.unlink()
-        update_json(path, settings)
+    replace_json(path, settings)
+
+
+def _text_settings(settings: dict[str, Any], model_config: Any) -> dict[str, Any]:
+    """The part of config.json that holds the text config. For a text model, that is all of it."""
+    for name in model_config.sub_configs:
+        if name in settings and getattr(model_config, name) is model_config.get_text_config():
+            return settings[name]
+    return settings
 
 
 def _as_unquantized(settings: dict[str, Any], dtype_name: str) -> dict[str, Any]:
@@ -187,8 +187,8 @@ def update_processor(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def _with_settings(stored: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    is_qwens = {"merge_size", "min_pixels"} & stored.keys()
-    return stored | (with_pixel_limits(settings) if is_qwens else settings)
+    has_pixel_limits = {"merge_size", "min_pixels"} & stored.keys()
+    return stored | (with_pixel_limits(settings) if has_pixel_limits else settings)
 
 
 def complete_tokenizer(folder: Path, tokenizer: Any) -> None:

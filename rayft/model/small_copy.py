@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rayft.model.architecture import auto_class, unused_towers
+from rayft.model.module_paths import is_within
 
 VOCAB_SIZE = 96
 # Every window and threshold in tokens becomes this short, so that a few tokens cross it.
@@ -50,8 +51,8 @@ def small_copy(config: Any, trust_remote_code: bool) -> Any:
             dtype=torch.float32,
             trust_remote_code=trust_remote_code,
         )
-    towers = tuple(f"{name}." for name in unused_towers(lm))
-    text_side = [module for name, module in lm.named_modules() if not f"{name}.".startswith(towers)]
+    towers = unused_towers(lm)
+    text_side = [module for path, module in lm.named_modules() if not is_within(path, towers)]
     parameters = (parameter for module in text_side for parameter in module.parameters(recurse=False))
     if sum(parameter.numel() for parameter in parameters) > _MAX_PARAMETERS:
         raise ValueError("its config does not shrink")
@@ -66,8 +67,8 @@ def small_copy(config: Any, trust_remote_code: bool) -> Any:
     for module in text_side:
         soften_attention(module)
     # A model may read its device from a tower.
-    for name in unused_towers(lm):
-        _fill_with_placeholders(lm.get_submodule(name))
+    for path in towers:
+        _fill_with_placeholders(lm.get_submodule(path))
     return lm.eval()
 
 
@@ -83,7 +84,9 @@ def _fill_with_placeholders(tower: nn.Module) -> None:
     for module in tower.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-            setattr(module, name, nn.Parameter(zeros, False) if isinstance(tensor, nn.Parameter) else zeros)
+            if isinstance(tensor, nn.Parameter):
+                zeros = nn.Parameter(zeros, requires_grad=False)
+            setattr(module, name, zeros)
 
 
 def randomize(weight: torch.Tensor) -> None:
@@ -148,8 +151,10 @@ def shrink(settings: dict[str, Any], vocab_size: int = VOCAB_SIZE) -> dict[str, 
             return value if value < vocab_size else 0
         if re.fullmatch(_KEY_HEADS, name):
             # Grouped heads stay grouped.
-            own_heads = neighbours.get(re.sub("key_value_heads$", "attention_heads", name))
-            return 1 if value < (own_heads if "key_value" in name and own_heads else heads) else min(value, _HEADS)
+            query_heads = heads
+            if "key_value" in name:
+                query_heads = neighbours.get(name.replace("key_value_heads", "attention_heads")) or heads
+            return 1 if value < query_heads else min(value, _HEADS)
         if re.fullmatch(_QUERY_HEADS, name):
             return min(value, _HEADS)
         for pattern, limit in _LIMITS.items():

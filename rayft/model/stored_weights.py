@@ -14,10 +14,10 @@ from zipfile import is_zipfile
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import rename_source_key
 
 from rayft.model.base_files import CONFIG_FILE, read_json
+from rayft.model.renaming import loading_rules
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
@@ -91,16 +91,16 @@ def _tied_names(lm: Any, loaded: set[str]) -> dict[str, str]:
 
 def _names_in_model(lm: Any, stored_names: list[str]) -> Iterator[tuple[str, str | None, bool]]:
     """Each stored name, the weight that transformers loads it into, and whether it is joined or split on the way."""
-    transforms = get_model_conversion_mapping(lm)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    renamings, converters = loading_rules(lm)
     weights = lm.state_dict()
     for stored_name in stored_names:
         name, converter = rename_source_key(stored_name, renamings, converters, lm.base_model_prefix, weights)
         if name in weights:
             yield stored_name, name, converter is not None
+        elif stored_name in weights:
+            yield stored_name, stored_name, False
         else:
-            yield stored_name, stored_name if stored_name in weights else None, False
+            yield stored_name, None, False
 
 
 def _list_tensors(folder: Path) -> Iterator[tuple[str, _StoredTensor]]:
@@ -128,7 +128,9 @@ def _weight_files(folder: Path) -> list[Path]:
     """Those that transformers reads. A folder may hold the same weights in other formats too."""
     names = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
     named_in_config = read_json(folder / CONFIG_FILE).get("transformers_weights")
-    for name in [named_in_config] if named_in_config else names:
+    if named_in_config:
+        names = [named_in_config]
+    for name in names:
         if not (folder / name).is_file():
             continue
         files = set(read_json(folder / name)["weight_map"].values()) if name.endswith(".json") else {name}

@@ -8,7 +8,7 @@ or loaded. A vision part that is trained gets adapters on all of its linear laye
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rayft.errors import InputError
-from rayft.model.architecture import output_layer_of, shared_weights, unused_towers
+from rayft.model.architecture import embedding_paths, output_layer_of, shared_weights, unused_towers
 from rayft.model.experts import router_paths, stacked_expert_weights
-from rayft.model.renaming import lost_on_loading, parent_path
+from rayft.model.module_paths import ends_with, is_within, last_name, parent_path
+from rayft.model.renaming import lost_on_loading
 from rayft.model.vision import frozen_towers, role_of, trained_roles, vision_roles
 
 if TYPE_CHECKING:
@@ -57,8 +58,8 @@ class _Parts:
 
     def __init__(self, lm: Any) -> None:
         towers = unused_towers(lm)
-        self.modules = {path: module for path, module in lm.named_modules() if not _is_within(path, towers)}
-        self.stacked = [path for path in stacked_expert_weights(lm) if not _is_within(path, towers)]
+        self.modules = {path: module for path, module in lm.named_modules() if not is_within(path, towers)}
+        self.stacked = [path for path in stacked_expert_weights(lm) if not is_within(path, towers)]
         self.routers = [path for path in router_paths(lm) if path in self.modules]
         mamba_blocks = [
             path for path, module in self.modules.items() if hasattr(module, "A_log") and hasattr(module, "D")
@@ -70,9 +71,27 @@ class _Parts:
             for path, module in self.modules.items()
             if module is not output_layer
             and path not in self.in_mamba
-            and not _is_within(path, self.routers)
+            and not is_within(path, self.routers)
             and _is_plain_linear(module)
         ]
+
+
+@dataclass
+class _Selection:
+    """The paths of the modules and of the bare weights that get an adapter."""
+
+    modules: list[str]
+    parameters: list[str]
+    # For the plan: what gets none.
+    left_out: list[str] = field(default_factory=list)
+
+    @property
+    def paths(self) -> list[str]:
+        return self.modules + self.parameters
+
+    def remove(self, paths: set[str]) -> None:
+        self.modules = [path for path in self.modules if path not in paths]
+        self.parameters = [path for path in self.parameters if path not in paths]
 
 
 def choose_targets(lm: Any, config: Config) -> Targets:
@@ -82,53 +101,61 @@ def choose_targets(lm: Any, config: Config) -> Targets:
     if set(names) == _USUAL_SEVEN and not all(_exists(parts, name) for name in names):
         title = "Adapters, as for all-linear, since the model has other names than the usual seven"
         names = [ALL_LINEAR]
-    left_out = []
-    modules, parameters = _named(parts, [name for name in names if name != ALL_LINEAR], config)
+
+    chosen = _named(parts, [name for name in names if name != ALL_LINEAR], config)
     if ALL_LINEAR in names:
-        shared = shared_weights(lm)
-        modules += [path for path in parts.linear if parts.modules[path].weight not in shared]
-        parameters += [path for path in parts.stacked if path not in parameters]
-        if not set(parts.linear) <= set(modules):
-            left_out.append("layers that share their weights")
-
-    modules += _vision_layers(lm, config)
+        _add_all_linear(chosen, lm, parts)
+    chosen.modules += _vision_layers(lm, config)
     saved = saved_paths(lm, config)
-    modules = [path for path in modules if not _is_within(path, saved)]
-    parameters = [path for path in parameters if not _is_within(path, saved)]
-
-    why_no_experts = _why_no_experts(config)
-    in_experts = [path for path in modules + parameters if path in parts.stacked or re.search(r"\.experts\.", path)]
-    if config.adapt_experts != "none":
-        # Experts that are modules of their own take dropout.
-        in_experts = [path for path in in_experts if path in parts.stacked]
-    if why_no_experts and in_experts:
-        modules = [path for path in modules if path not in in_experts]
-        parameters = [path for path in parameters if path not in in_experts]
-        left_out.append(f"the routed experts ({why_no_experts})")
-    if not modules and not parameters:
+    chosen.remove({path for path in chosen.paths if is_within(path, saved)})
+    _remove_excluded_experts(chosen, parts, config)
+    if not chosen.paths:
         raise InputError(f"target_modules leaves nothing of {config.model} to adapt. {_suggestion(parts)}")
-
-    lost = lost_on_loading(lm, modules + [parent_path(path) for path in parameters])
-    modules = [path for path in modules if path not in lost]
-    parameters = [path for path in parameters if parent_path(path) not in lost]
-    if not modules and not parameters:
+    _remove_unloadable(chosen, lm)
+    if not chosen.paths:
         raise InputError(f"PEFT would not load an adapter of {config.model} on these layers. Use --train_type full.")
-    if lost:
-        left_out.append(f"{len(lost)} layers whose adapters PEFT would not load, such as {min(lost)}")
-    if parts.routers and not any(_is_within(path, parts.routers) for path in modules + parameters):
-        left_out.append("routers")
+    if parts.routers and not any(is_within(path, parts.routers) for path in chosen.paths):
+        chosen.left_out.append("routers")
     if parts.in_mamba:
-        left_out.append("the layers that Mamba's kernels read directly")
+        chosen.left_out.append("the layers that Mamba's kernels read directly")
 
-    # PEFT takes a bare name such as down_proj to mean the experts too, so there each name comes with its parent's.
     frozen = frozen_towers(lm, config)
-    candidates = [path for path, _ in lm.named_modules() if not _is_within(path, frozen)]
-    module_names = _endings(modules, candidates, at_least=2 if parts.stacked else 1)
+    candidates = [path for path, _ in lm.named_modules() if not is_within(path, frozen)]
+    # PEFT takes a bare name such as down_proj to mean the experts too, so there each name comes with its parent's.
+    module_names = _endings(chosen.modules, candidates, at_least=2 if parts.stacked else 1)
     all_parameters = [name for name, _ in lm.named_parameters()]
-    parameter_names = _endings(parameters, all_parameters, at_least=2)
+    parameter_names = _endings(chosen.parameters, all_parameters, at_least=2)
     shown = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in module_names + parameter_names)
-    description = f"{title}: {', '.join(shown)}." + (f" Not adapted: {'; '.join(left_out)}." if left_out else "")
+    description = f"{title}: {', '.join(shown)}."
+    if chosen.left_out:
+        description += f" Not adapted: {'; '.join(chosen.left_out)}."
     return Targets(modules=module_names, parameters=parameter_names, description=description)
+
+
+def _add_all_linear(chosen: _Selection, lm: Any, parts: _Parts) -> None:
+    shared = shared_weights(lm)
+    chosen.modules += [path for path in parts.linear if parts.modules[path].weight not in shared]
+    chosen.parameters += [path for path in parts.stacked if path not in chosen.parameters]
+    if not set(parts.linear) <= set(chosen.modules):
+        chosen.left_out.append("layers that share their weights")
+
+
+def _remove_excluded_experts(chosen: _Selection, parts: _Parts, config: Config) -> None:
+    experts = {path for path in chosen.paths if path in parts.stacked}
+    if config.adapt_experts == "none":
+        # Experts that are modules of their own take dropout and DoRA, so only this setting leaves them out.
+        experts |= {path for path in chosen.paths if ".experts." in path}
+    reason = _why_no_experts(config)
+    if reason and experts:
+        chosen.remove(experts)
+        chosen.left_out.append(f"the routed experts ({reason})")
+
+
+def _remove_unloadable(chosen: _Selection, lm: Any) -> None:
+    lost = lost_on_loading(lm, chosen.modules + [parent_path(path) for path in chosen.parameters])
+    if lost:
+        chosen.remove(lost | {path for path in chosen.parameters if parent_path(path) in lost})
+        chosen.left_out.append(f"{len(lost)} layers whose adapters PEFT would not load, such as {min(lost)}")
 
 
 def _as_names(lm: Any, parts: _Parts, config: Config) -> list[str]:
@@ -172,7 +199,7 @@ def saved_paths(lm: Any, config: Config) -> list[str]:
     """Those of the modules that are trained in full beside an adapter."""
     roles = vision_roles(lm) if config.train_projector else {}
     projector = [path for path, role in roles.items() if role == "projector"]
-    has_layers = any(_is_within(path, projector) for path in _vision_layers(lm, config))
+    has_layers = any(is_within(path, projector) for path in _vision_layers(lm, config))
     return _named_to_save(lm, config) + ([] if has_layers else projector)
 
 
@@ -181,11 +208,10 @@ def _named_to_save(lm: Any, config: Config) -> list[str]:
     if not config.modules_to_save:
         return []
     towers = unused_towers(lm)
-    paths = [path for path, module in lm.named_modules() if not _is_within(path, towers) and list(module.parameters())]
+    paths = [path for path, module in lm.named_modules() if not is_within(path, towers) and list(module.parameters())]
     for name in config.modules_to_save:
         if not any(path.endswith(name) for path in paths):
-            layers = (lm.get_input_embeddings(), output_layer_of(lm))
-            usual = " and ".join(path.rpartition(".")[2] for path in paths if lm.get_submodule(path) in layers)
+            usual = " and ".join(last_name(path) for path in embedding_paths(lm))
             raise InputError(f"modules_to_save: {config.model} has no module named {name!r}. It has {usual}.")
     return [path for path in paths if path.endswith(tuple(config.modules_to_save))]
 
@@ -198,15 +224,15 @@ def _why_no_experts(config: Config) -> str | None:
     return "PEFT has no lora_dropout for them" if config.lora_dropout else None
 
 
-def _named(parts: _Parts, names: list[str], config: Config) -> tuple[list[str], list[str]]:
-    """The paths of the modules and of the bare weights that these names stand for."""
+def _named(parts: _Parts, names: list[str], config: Config) -> _Selection:
+    """What these names stand for."""
     modules = []
     parameters = []
     for name in names:
         # PEFT would ignore a name that matches nothing, as long as another one matches.
         if not _exists(parts, name):
             raise InputError(f"target_modules: {config.model} has no layer named {name!r}. {_suggestion(parts)}")
-        found = [path for path in parts.modules if _ends_with(path, name)]
+        found = [path for path in parts.modules if ends_with(path, name)]
         usable = [path for path in found if path not in parts.in_mamba]
         if found and not usable:
             raise InputError(f"target_modules: Mamba's kernels would skip an adapter on {name}. {_suggestion(parts)}")
@@ -222,7 +248,7 @@ def _named(parts: _Parts, names: list[str], config: Config) -> tuple[list[str], 
         if stacked and config.adapt_experts != "none":
             _check_both_halves(name, names, stacked[0])
         parameters += stacked
-    return modules, list(dict.fromkeys(parameters))
+    return _Selection(modules=modules, parameters=list(dict.fromkeys(parameters)))
 
 
 def _stacked_for(parts: _Parts, name: str) -> list[str]:
@@ -230,13 +256,13 @@ def _stacked_for(parts: _Parts, name: str) -> list[str]:
     stored_names = {last, _EXPERT_ALIASES.get(last, last)}
     if any(last in pair for pair in _FUSED_PARTS):
         stored_names.add(_FUSED)
-    return [path for path in parts.stacked if any(_ends_with(path, parent + dot + name) for name in stored_names)]
+    return [path for path in parts.stacked if any(ends_with(path, parent + dot + name) for name in stored_names)]
 
 
 def _check_both_halves(name: str, names: list[str], stacked_path: str) -> None:
-    given = {other.rpartition(".")[2] for other in names}
+    given = {last_name(other) for other in names}
     for pair in _FUSED_PARTS:
-        if stacked_path.endswith(_FUSED) and name.rpartition(".")[2] in pair and not pair <= given:
+        if stacked_path.endswith(_FUSED) and last_name(name) in pair and not pair <= given:
             raise InputError(
                 f"target_modules: the experts keep {' and '.join(sorted(pair))} in one weight. "
                 "Give both, or add --adapt_experts none."
@@ -244,7 +270,7 @@ def _check_both_halves(name: str, names: list[str], stacked_path: str) -> None:
 
 
 def _exists(parts: _Parts, name: str) -> bool:
-    return any(_ends_with(path, name) for path in parts.modules) or bool(_stacked_for(parts, name))
+    return any(ends_with(path, name) for path in parts.modules) or bool(_stacked_for(parts, name))
 
 
 def suggest_targets(lm: Any) -> str:
@@ -254,7 +280,7 @@ def suggest_targets(lm: Any) -> str:
 def _suggestion(parts: _Parts) -> str:
     # PEFT may have failed after it adapted some layers. Its own modules are not targets.
     paths = [path for path in parts.linear + parts.stacked if ".lora_" not in path]
-    names = {path.removesuffix(".base_layer").rpartition(".")[2] for path in paths}
+    names = {last_name(path.removesuffix(".base_layer")) for path in paths}
     return f"Give all-linear, or some of: {', '.join(sorted(names))}."
 
 
@@ -271,14 +297,6 @@ def _is_plain_linear(module: nn.Module) -> bool:
     except Exception:  # It is the model's own code.
         return False
     return isinstance(output, Tensor) and output.shape == (1, 3, module.out_features)
-
-
-def _ends_with(path: str, name: str) -> bool:
-    return f".{path}".endswith(f".{name}")
-
-
-def _is_within(path: str, parents: list[str]) -> bool:
-    return f"{path}.".startswith(tuple(f"{parent}." for parent in parents))
 
 
 def _endings(chosen: list[str], everything: list[str], at_least: int) -> list[str]:

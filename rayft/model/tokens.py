@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rayft.errors import InputError
-from rayft.model.architecture import output_layer_of
+from rayft.model.architecture import embedding_paths, output_layer_of
+from rayft.model.module_paths import last_name
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -39,11 +40,11 @@ def trainable_token_indices(lm: Any, token_ids: list[int], saved: list[str]) -> 
     """For PEFT's setting of that name. `saved` has the paths of the modules that are trained in full."""
     embeddings = lm.get_input_embeddings()
     output_layer = output_layer_of(lm)
-    paths = [path for path, module in lm.named_modules() if module in (embeddings, output_layer)]
+    paths = embedding_paths(lm)
     frozen = [path for path in paths if path not in saved]
     if output_layer.weight is embeddings.weight and frozen:
         if frozen != paths:
-            names = " and ".join(path.rpartition(".")[2] for path in paths)
+            names = " and ".join(last_name(path) for path in paths)
             raise InputError(f"{names} share their weight. To train tokens, give both as modules_to_save, or neither.")
         # PEFT follows a tied output layer by itself.
         frozen = [path for path in paths if lm.get_submodule(path) is embeddings]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import nn
 
 from rayft.model.architecture import text_decoder, unused_towers
+from rayft.model.module_paths import is_within, last_name
 
 if TYPE_CHECKING:
     from rayft.config import Config
@@ -24,7 +25,7 @@ def vision_roles(lm: Any) -> dict[str, Role]:
     """By the paths of the outermost modules. A projector that is built into its tower comes after that tower."""
     roles: dict[str, Role] = {}
     for path in unused_towers(lm):
-        name = path.rpartition(".")[2]
+        name = last_name(path)
         module = lm.get_submodule(path)
         if _NOT_FOR_SEEING.search(name) or not list(module.parameters()):
             continue
@@ -38,7 +39,7 @@ def vision_roles(lm: Any) -> dict[str, Role]:
 
 def role_of(path: str, roles: dict[str, Role]) -> Role | None:
     """Of a module or a parameter."""
-    return next((role for start, role in reversed(roles.items()) if f"{path}.".startswith(f"{start}.")), None)
+    return next((role for start, role in reversed(roles.items()) if is_within(path, [start])), None)
 
 
 def trained_roles(config: Config) -> set[Role]:

@@ -254,10 +254,11 @@ def _outer_weights_peak(shape: ModelShape, candidate: Candidate) -> float:
 def _optimizer_step_peak(shape: ModelShape, candidate: Candidate) -> float:
     if candidate.optim != "adamw" and candidate.full_finetuning:
         # A round has a whole weight for each rank, and the owner's gradient and temporary copies.
-        a_round = min(
-            candidate.workers * shape.largest_params, shape.outer_params + candidate.workers * shape.layer_params / 3
-        )
-        return FP32 * (2 * shape.largest_params + (a_round if candidate.strategy == "fsdp" else 0))
+        gathered = 0.0
+        if candidate.strategy == "fsdp":
+            from_layers = candidate.workers * shape.layer_params / 3
+            gathered = min(candidate.workers * shape.largest_params, shape.outer_params + from_layers)
+        return FP32 * (2 * shape.largest_params + gathered)
     if candidate.offload:
         return 0
     copies = 0

@@ -1,4 +1,4 @@
-"""The sizes of a model that decide its memory and its speed. `model.outline` reads them from a model."""
+"""The sizes of a model that decide its memory and its speed. `model.shape_reading` reads them from a model."""
 
 from __future__ import annotations
 

@@ -55,14 +55,16 @@ def _answer(
     for request in requests:
         generator.add(request)
 
-    def any_rank_is_busy() -> bool:
+    def has_work() -> bool:
+        if not in_lockstep:
+            return generator.is_busy
+        # Each forward pass of a sharded model needs all ranks.
         is_busy = torch.tensor(float(generator.is_busy), device=model.device)
         dist.all_reduce(is_busy, dist.ReduceOp.MAX)
         return bool(is_busy.item())
 
     def work() -> None:
-        # Each forward pass of a sharded model needs all ranks.
-        while any_rank_is_busy() if in_lockstep else generator.is_busy:
+        while has_work():
             completions.extend(generator.step())
             show_life()
 

@@ -55,7 +55,8 @@ def tune_allocator(keep_freed_memory: bool) -> None:
 
 
 def check_precision(device: torch.device, dtype: torch.dtype) -> None:
-    if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+    needs_bf16 = device.type == "cuda" and dtype == torch.bfloat16
+    if needs_bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise InputError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use --torch_dtype float16.")
 
 

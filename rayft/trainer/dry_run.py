@@ -71,7 +71,7 @@ def compile_and_check(engine: Engine, model: PackedModel, config: ResolvedConfig
     if model.device.type != "cpu":
         tokens = max(tokens, _largest_micro_batch(config, padding_free=True) // config.sequence_parallel_size)
     # Odd, because the compiler would tie the length to any width of the model that happens to equal it.
-    odd_tokens = (tokens - 2) | 1
+    odd_tokens = tokens - 1 if tokens % 2 == 0 else tokens - 2
     lengths = [odd_tokens, _SHORT_TRIAL_TOKENS, tokens // 2]
     batches = [_synthetic_batch(model, length, config.max_length) for length in lengths]
 

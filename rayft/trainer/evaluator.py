@@ -46,15 +46,17 @@ class Evaluator:
         parts = [self._evaluate(micro_batch) for micro_batch in batch.micro_batches]
         # In one tensor, so that the host waits for the device only once.
         table = torch.stack([torch.stack(list(sums.values())) for sums in parts])
-        for row in table.tolist():
-            for name, value in zip(parts[0], row, strict=True):
+        rows = [dict(zip(parts[0], row, strict=True)) for row in table.tolist()]
+        for row in rows:
+            for name, value in row.items():
                 self._sums[name] += value
+        count = self._job.objective.count(batch.info)
         for source, counts in batch.info.sources.items():
-            self._loss_by_source[source] += table[:, list(parts[0]).index("loss")].sum().item()
+            self._loss_by_source[source] += sum(row["loss"] for row in rows)
             self._sources[source].update(asdict(counts))
-            self._count_by_source[source] += self._job.objective.count(batch.info)
+            self._count_by_source[source] += count
         self._outcomes.append(batch.outcomes)
-        self._count += self._job.objective.count(batch.info)
+        self._count += count
         self._examples += batch.info.examples
         self._label_tokens += batch.info.label_tokens
 

@@ -23,9 +23,15 @@ class LossRecorder:
         self._rows: list[tuple[bytes, float, int]] = []
 
     def __call__(self, outputs: Outputs, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        # On every rank, since this communicates.
         losses = -outputs.token_logprobs().cpu().numpy().astype(np.float64)
+        if self._records:
+            self._record(losses, batch)
+        return self._loss_function(outputs, batch)
+
+    def _record(self, losses: np.ndarray, batch: MicroBatch) -> None:
         done = 0
-        for example in batch.unpack() if self._records else ():
+        for example in batch.unpack():
             for input_ids, loss_mask, images in example.sequences:
                 weights = loss_mask[loss_mask != 0].astype(np.float64)
                 content = input_ids.astype(np.int32).tobytes() + loss_mask.astype(np.float32).tobytes()
@@ -33,7 +39,6 @@ class LossRecorder:
                 loss = float(losses[done : done + len(weights)] @ weights)
                 self._rows.append((blake2b(content, digest_size=8).digest(), loss, len(weights)))
                 done += len(weights)
-        return self._loss_function(outputs, batch)
 
     def gather(self) -> ExampleLosses:
         """Every rank calls this. The order follows from the examples, and so is the same for any model and layout."""

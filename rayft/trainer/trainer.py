@@ -90,7 +90,6 @@ class Trainer:
 
     def _loop(self, batches: Iterator[RankBatch]) -> bool:
         save_steps = self.config.save_steps
-        patience = self.config.early_stopping_patience
         self.meter.start_waiting()
         for batch in batches:
             if batch.info.validation:
@@ -103,13 +102,8 @@ class Trainer:
                 self.save_checkpoint()
             if command == Command.STOP:
                 return False
-            if self._caller_ends_the_run():
-                self.emit(Notice("Stopping early: the callback asked for that.", warning=False))
-                return True
-            if patience and self.state.evaluations_since_best >= patience:
-                change = "risen" if self.config.prefers_higher else "fallen"
-                reason = f"the validation {self.config.metric_for_best_model} has not {change} since step "
-                reason += str(self.state.best_step)
+            reason = self._reason_to_stop_early()
+            if reason:
                 self.emit(Notice(f"Stopping early: {reason}.", warning=False))
                 return True
             self.writer.wait(block=False)
@@ -218,11 +212,22 @@ class Trainer:
                 "Lower --learning_rate, or use --torch_dtype float32."
             )
 
+    def _reason_to_stop_early(self) -> str | None:
+        if self._caller_ends_the_run():
+            return "the callback asked for that"
+        patience = self.config.early_stopping_patience
+        if patience and self.state.evaluations_since_best >= patience:
+            change = "risen" if self.config.prefers_higher else "fallen"
+            metric = self.config.metric_for_best_model
+            return f"the validation {metric} has not {change} since step {self.state.best_step}"
+        return None
+
     def _caller_ends_the_run(self) -> bool:
         """The calling program's callback sees each step before the next one begins."""
         if not self.job.has_callback:
             return False
-        return any(from_all_ranks(dist.get_rank() == 0 and self.context.ask_driver(Asking())))
+        answer = self.context.ask_driver(Asking()) if dist.get_rank() == 0 else False
+        return any(from_all_ranks(answer))
 
     def _agree_on_command(self) -> Command:
         """The strongest of any rank: only rank 0 hears the driver, and the ranks' clocks differ."""
