@@ -11,6 +11,7 @@ An entry becomes a `Source`, which yields chunks that any node can read:
     csv_dialect.py         finds the delimiter and the header of CSV and TSV
     wrapped_rows.py        finds a list of rows under a key
     texts.py, tables.py    group the rows of text files, and of Parquet and Arrow files, into chunks
+    row_groups.py          lists and reads the parts of those tables; cells.py turns them into Python objects
     spreadsheets.py        reads xlsx
     files.py               joins many files into one source
     mixes.py               shuffles the chunks, so that each block of a file is needed for a short time
@@ -45,9 +46,10 @@ def split_count(entry: str) -> tuple[str, int | None]:
     match = _NAME_WITH_COUNT.fullmatch(entry)
     if not match or os.path.exists(entry):
         return entry, None
-    if len(match["count"].lstrip("0")) > _COUNT_DIGITS:
+    digits = match["count"].lstrip("0") or "0"
+    if len(digits) > _COUNT_DIGITS:
         raise InputError(f"The number of rows after {match['name']}# must be from 1 to {10**_COUNT_DIGITS - 1:,}.")
-    return match["name"], int(match["count"])
+    return match["name"], int(digits)
 
 
 def split_range(entry: str) -> tuple[str, RowRange | None]:

@@ -26,7 +26,7 @@ from rayft.data.sources.base import (
     shuffle_stream,
     stream_note,
 )
-from rayft.data.sources.tables import table_rows, without_null_fields
+from rayft.data.sources.cells import table_rows, without_null_fields
 from rayft.errors import InputError
 
 _BATCH_ROWS = 512

@@ -19,7 +19,7 @@ from rayft.errors import InputError
 _SAMPLE_ROWS = 100
 _MAX_TITLE_ROWS = 20
 # Excel's way to name the delimiter: a first line such as `sep=;`. A byte order mark may come before it.
-_DECLARED_DELIMITER = re.compile(rb"(?:\xef\xbb\xbf)?sep=([ -~\t])\r?\n")
+_DECLARED_DELIMITER = re.compile(rb"(?:\xef\xbb\xbf)?sep=([ !#-~\t])\r?\n")
 
 
 class _Fit(NamedTuple):
@@ -39,7 +39,7 @@ def detect_dialect(file_name: str, head: bytes, prefer_tabs: bool) -> Delimited:
     _, best = max(scored, key=lambda pair: pair[0])
     if not best.header:
         raise InputError(f"{file_name} has no header. Its first row must name the columns.")
-    check_header(file_name, best.header)
+    check_header(file_name, map(column_name, best.header))
     return best
 
 

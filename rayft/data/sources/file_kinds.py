@@ -43,7 +43,7 @@ _JSONL_STARTING_WITH_BRACKET = re.compile(
     rb"""
     \[.*
     (
-        \] \s*\n\s* [\[{]                                  # The array closes on the first line, and more rows follow.
+        \] [^\S\n]*\n\s* [\[{]                             # The array closes on the first line, and more rows follow.
       | [^\s,\[{] \s*\n [\[{].*[}\]] \s* (\n[\[{]|$)       # The line is broken, and no comma leads to the next rows.
     )
     """,

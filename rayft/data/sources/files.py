@@ -122,7 +122,7 @@ def _notes_on(readers: list[FileReader]) -> list[str]:
         name = reader.file.name
         if isinstance(reader, StreamedFile):
             by_topic["stream"] = stream_note(f"{name} ({reader.packaging})")
-        elif isinstance(reader, ScannedFile):
+        if isinstance(reader, ScannedFile | StreamedFile):
             splitter = reader.splitter
             if isinstance(splitter, Delimited) and splitter.num_title_rows:
                 columns = ", ".join(splitter.header)[:80]

@@ -72,8 +72,9 @@ class Hub:
                 f"dataset_revision does not say which of {len(repos)} data sets on the hub it is for. "
                 "Give it as owner/name=REVISION, or leave it out."
             )
-        for repo in self._revisions.keys() - repos - {""}:
-            raise InputError(f"dataset_revision names {repo}, which is in neither dataset nor val_dataset.")
+        unused = self._revisions.keys() - repos - {""}
+        if unused:
+            raise InputError(f"dataset_revision names {min(unused)}, which is in neither dataset nor val_dataset.")
 
     def list_files(self, name: str, use: Use, version: int) -> tuple[list[File], list[str]]:
         """The files, and notes for the user."""
@@ -92,17 +93,17 @@ class Hub:
             paths = splits[choose_split(entry, asked["split"], use, available=list(splits))]
             if left_out:
                 notes.append(f"{repo}: as in `datasets`, {left_out[0]} is in no split; {len(left_out)} in all.")
-        for path in set(paths) - listing.sizes.keys():
-            raise InputError(f"The card of {repo} names {path}, which it lacks. Give hf://datasets/{repo}/PATTERN.")
+        absent = [path for path in paths if path not in listing.sizes]
+        if absent:
+            cure = f"Give hf://datasets/{repo}/PATTERN."
+            raise InputError(f"The card of {repo} names {absent[0]}, which it lacks. {cure}")
         if name == entry and os.path.isdir(repo.partition("/")[0]):
             notes.append(f"There is no path {name}, so it is read from the Hugging Face hub.")
         if listing.is_only_the_cache:
             notes.append(f"{repo} is read from the hub's cache, which may hold only some of its files.")
 
-        locations = [f"{storage.HUB_PREFIX}{repo}@{listing.commit}/{path}" for path in paths]
-        files = [
-            File(name=at, location=at, size=listing.sizes[path]) for at, path in zip(locations, paths, strict=True)
-        ]
+        root = f"{storage.HUB_PREFIX}{repo}@{listing.commit}/"
+        files = [File(name=root + path, location=root + path, size=listing.sizes[path]) for path in paths]
         _cache_if_small(repo, listing, paths, files)
         return files, notes
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from posixpath import basename, normpath
 from typing import Any
 
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
 from rayft.data.sources.base import Use
 from rayft.data.sources.listing import in_split, is_data_file, matches_glob
 from rayft.errors import InputError
@@ -41,21 +43,50 @@ _IN_A_FOLDER = "(^|/|{between}){word}({between}[^/]*)?/"
 _IN_THE_NAME = "(^|/|{between}){word}{between}[^/]*$"
 
 Splits = dict[str, list[str]]
+_Patterns = str | list[str]
+
+
+class _CardSplit(BaseModel):
+    # YAML makes a number or a date of some names.
+    split: Any
+    path: _Patterns
+
+
+class _CardSubset(BaseModel):
+    """An entry under `configs` in a dataset card."""
+
+    data_dir: str | None = None
+    data_files: _Patterns | list[_CardSplit] | dict[Any, _Patterns] | None = None
+
+    def splits(self) -> list[_CardSplit]:
+        files = self.data_files or []
+        if isinstance(files, dict):
+            return [_CardSplit(split=split, path=patterns) for split, patterns in files.items()]
+        if isinstance(files, str):
+            files = [files]
+        patterns = [item for item in files if isinstance(item, str)]
+        if patterns:
+            return [_CardSplit(split="train", path=patterns)]
+        return [item for item in files if isinstance(item, _CardSplit)]
 
 
 def paths_by_split(
     repo: str, subset: str | None, card_subsets: Any, paths: list[str], version: int
 ) -> tuple[Splits, list[str]]:
     """The files of each split that has any. Where no card chose them, also the data files that are in none."""
-    settings = _choose_subset(repo, subset, card_subsets)
-    data_dir = settings.get("data_dir")
-    folder = f"{normpath(data_dir).strip('/')}/".removeprefix("./") if data_dir else ""
+    try:
+        card = _CardSubset.model_validate(_choose_subset(repo, subset, card_subsets))
+    except ValidationError:
+        raise InputError(
+            f"The card of {repo} has malformed configs. To read certain files, give hf://datasets/{repo}/PATTERN."
+        ) from None
+    folder = f"{normpath(card.data_dir).strip('/')}/".removeprefix("./") if card.data_dir else ""
     relative = [path.removeprefix(folder) for path in paths if path.startswith(folder)]
     if version == 1:
         relative = [path for path in relative if is_data_file(path)]
 
-    if settings.get("data_files"):
-        splits = _as_the_card_says(settings["data_files"], relative, in_name_order=version == 1)
+    if card.data_files:
+        splits = _as_the_card_says(card.splits(), relative, in_name_order=version == 1)
     elif version == 1:
         splits = _as_version_1(relative)
     else:
@@ -96,7 +127,8 @@ def _suffix_of(path: str) -> str:
 
 def _choose_subset(repo: str, subset: str | None, card_subsets: Any) -> dict[str, Any]:
     """The subset's entry under `configs` in the dataset card. It is empty if the card has none."""
-    subsets = {str(config.get("config_name", "default")): config for config in card_subsets or [{}]}
+    configs = TypeAdapter(list[dict]).validate_python(card_subsets or [{}])
+    subsets = {str(config.get("config_name", "default")): config for config in configs}
     if subset is None:
         defaults = [name for name, config in subsets.items() if config.get("default") or name == "default"]
         if defaults:
@@ -119,19 +151,17 @@ def _is_visible(path: str, pattern: str) -> bool:
     return not is_metadata and special_parts(path) == special_parts(pattern)
 
 
-def _as_the_card_says(data_files: Any, paths: list[str], in_name_order: bool) -> Splits:
-    """A card's `data_files` is one pattern, a list of patterns, or a list of splits with their patterns."""
-    if isinstance(data_files, dict):
-        data_files = [{"split": split, "path": patterns} for split, patterns in data_files.items()]
-    elif isinstance(data_files, str) or isinstance(data_files[0], str):
-        data_files = [{"split": "train", "path": data_files}]
+def _as_the_card_says(card_splits: list[_CardSplit], paths: list[str], in_name_order: bool) -> Splits:
     splits = {}
-    for entry in data_files:
-        patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
-        # A file that the card names must be there. `Hub` reports it if its split is the one that is used.
-        named = [normpath(name) for name in patterns if not re.search(r"[*?[]", name) and not in_name_order]
+    for entry in card_splits:
+        patterns = [entry.path] if isinstance(entry.path, str) else entry.path
         found = [path for pattern in patterns for path in _matching(paths, pattern.removeprefix("./"))]
-        splits[str(entry["split"])] = sorted(set(found)) if in_name_order else list(dict.fromkeys(found + named))
+        if in_name_order:
+            splits[str(entry.split)] = sorted(set(found))
+            continue
+        # A file that the card names must be there. `Hub` reports it if its split is the one that is used.
+        named = [normpath(name) for name in patterns if not re.search(r"[*?[]", name)]
+        splits[str(entry.split)] = list(dict.fromkeys(found + named))
     return splits
 
 

@@ -62,7 +62,10 @@ def in_split(path: str, split: str) -> bool:
 
 
 def matches_glob(path: str, pattern: str) -> bool:
-    # fsspec takes `**` only as a whole path component, so `**.csv` becomes `**/*.csv`.
+    # fsspec takes `**` only as a whole path component. After other characters it is `*`, as in a shell.
+    pattern = re.sub(r"(?<=[^/*])\*{2,}", "*", pattern)
+    pattern = re.sub(r"\*{3,}", "**", pattern)
+    # `**.csv` becomes `**/*.csv`.
     pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)
     return bool(re.match(glob_translate(pattern), path))
 

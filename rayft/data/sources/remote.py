@@ -7,6 +7,7 @@ block.
 
 from __future__ import annotations
 
+import math
 import tempfile
 import threading
 from collections import OrderedDict
@@ -135,7 +136,8 @@ class RemoteChunk:
         if position >= block.stop:
             first = position - (position - block.stop) % _OVERRUN_BYTES
             return first, min(first + _OVERRUN_BYTES, self.chunk.file.size)
-        part_bytes = -(-len(block) // max(1, len(block) // BLOCK_BYTES))
+        num_parts = max(1, len(block) // BLOCK_BYTES)
+        part_bytes = math.ceil(len(block) / num_parts)
         first = position - (position - block.start) % part_bytes
         return first, min(first + part_bytes, block.stop)
 

@@ -60,7 +60,7 @@ def read_line(stream: IO[bytes]) -> tuple[bytes | None, int]:
 
 def decode_text(data: bytes) -> str:
     """Bytes that are not UTF-8 become surrogates. Their row is rejected later, and only if that text is used."""
-    return data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    return data.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape").replace("\r\n", "\n")
 
 
 def _trim_json(data: bytes) -> bytes:
@@ -170,14 +170,16 @@ class JsonItems:
                 buffer.add(block[consumed:item_end])
                 consumed = index + 1
                 value = buffer.take()
+                is_outside_array = depth < self.depth
+                if value and is_outside_array and not is_closing:
+                    raise self._broken_from(number)
                 if value:
                     # Reading can only resume inside the array, so the position stays before its closing bracket.
-                    closes_array = depth < self.depth
-                    next_offset = block_offset + (index if closes_array else consumed)
+                    next_offset = block_offset + (index if is_outside_array else consumed)
                     next_position = Position(offset=next_offset, number=number + 1)
                     yield Item(number=number, value=value, next_position=next_position)
                     number += 1
-                if self.list_start and depth < self.depth:
+                if self.list_start and is_outside_array:
                     check_outer_object(self.file_name, b'{"": null' + block[consumed:] + stream.read(_LARGEST_REST))
                     return
             if scanner.newline_in_string < len(block):

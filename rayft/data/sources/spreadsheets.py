@@ -7,6 +7,7 @@ import io
 import re
 import warnings
 import zipfile
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -19,8 +20,11 @@ from rayft.data.sources.csv_dialect import check_header, count_known_columns, fi
 from rayft.errors import InputError, first_line
 
 MAX_UNPACKED_BYTES = 128 * MIB
+# Of a sheet, with the empty ones between its cells. A few bytes can place a cell at any distance.
+MAX_CELLS = 32_000_000
 _HEADER_SAMPLE_ROWS = 100
 _WORKBOOK = "xl/workbook.xml"
+_CELL = re.compile(rb"<(?:\w+:)?c[\s/>]")
 # openpyxl tells neither of these when it streams a sheet. The second has no result, not even an empty text.
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 _BARE_FORMULA = re.compile(rb'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
@@ -45,7 +49,7 @@ def is_spreadsheet(file: File) -> bool:
     try:
         with open_unchanged(file, read_ahead=BLOCK_BYTES) as raw, zipfile.ZipFile(raw) as archive:
             return _WORKBOOK in archive.namelist()
-    except (zipfile.BadZipFile, OSError, ValueError):
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
         return False
 
 
@@ -120,18 +124,16 @@ def _read_sheets(file: File) -> list[_Sheet]:
             parser = WorkbookParser(archive, _WORKBOOK)
             parser.parse()
             paths = {sheet.name: relation.target for sheet, relation in parser.find_sheets()}
-            sheets = [_read_sheet(sheet, archive.read(paths[sheet.title])) for sheet in book.worksheets]
+            sheets = [_read_sheet(file, sheet, archive.read(paths[sheet.title])) for sheet in book.worksheets]
     except InputError:
         raise
     except Exception as error:  # A damaged workbook fails in the zip reader, the XML parser or openpyxl.
-        raise InputError(f"{file.name} is a damaged spreadsheet ({first_line(error)}). Save it again.") from error
+        raise _damaged(file, first_line(error)) from error
     return [sheet for sheet in sheets if sheet]
 
 
-def _read_sheet(sheet: Any, xml: bytes) -> _Sheet | None:
-    # Some programs store a wrong size for the sheet.
-    sheet.reset_dimensions()
-    cells_by_row = {number: [_text_of(cell) for cell in cells] for number, cells in enumerate(sheet.iter_rows(), 1)}
+def _read_sheet(file: File, sheet: Any, xml: bytes) -> _Sheet | None:
+    cells_by_row = _read_cells(file, sheet, xml)
     for letters, number in _BARE_FORMULA.findall(xml):
         detail = f"the formula in {(letters + number).decode()} has no result; open the file in Excel, and save it"
         _put(cells_by_row[int(number)], _column_index(letters), BadRow("broken cell", detail))
@@ -143,6 +145,8 @@ def _read_sheet(sheet: Any, xml: bytes) -> _Sheet | None:
     if not rows:
         return None
     width = max(len(texts) for _, texts in rows)
+    if width * len(rows) > MAX_CELLS:
+        raise _too_many_cells(file, sheet)
     for _, texts in rows:
         texts += [""] * (width - len(texts))
     top = [[str(text) for text in texts] for _, texts in rows[:_HEADER_SAMPLE_ROWS]]
@@ -156,12 +160,46 @@ def _read_sheet(sheet: Any, xml: bytes) -> _Sheet | None:
     )
 
 
+def _read_cells(file: File, sheet: Any, xml: bytes) -> dict[int, list[str | BadRow]]:
+    """By the numbers of the rows that have any."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+
+    # Some programs store a wrong size for the sheet.
+    sheet.reset_dimensions()
+    cells_by_row = {}
+    area = 0
+    num_stored = 0
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        area += len(cells) or 1
+        if area > MAX_CELLS:
+            raise _too_many_cells(file, sheet)
+        if cells:
+            cells_by_row[number] = [_text_of(cell) for cell in cells]
+            num_stored += sum(isinstance(cell, ReadOnlyCell) for cell in cells)
+    # openpyxl drops a row or a cell that is out of order, without an error.
+    if num_stored < sum(1 for _ in _CELL.finditer(xml)):
+        raise _damaged(file, f"the cells of the sheet {sheet.title} are out of order")
+    return cells_by_row
+
+
+def _damaged(file: File, problem: str) -> InputError:
+    return InputError(f"{file.name} is a damaged spreadsheet ({problem}). Save it again.")
+
+
+def _too_many_cells(file: File, sheet: Any) -> InputError:
+    return InputError(
+        f"{file.name}: the sheet {sheet.title} spans more than {MAX_CELLS:,} cells. "
+        "Delete the rows and columns beyond its table, or save it as CSV."
+    )
+
+
 def _fill_merged_cells(cells_by_row: dict[int, list[str | BadRow]], xml: bytes) -> None:
     """A cell that spans rows is a part of each of them that has anything else."""
+    numbers = list(cells_by_row)
     for letters, first, last in _MERGED.findall(xml):
         column = _column_index(letters)
         value = cells_by_row.get(int(first), [])[column : column + 1]
-        for number in range(int(first) + 1, min(int(last), len(cells_by_row)) + 1):
+        for number in numbers[bisect_right(numbers, int(first)) : bisect_right(numbers, int(last))]:
             if value and cells_by_row[number]:
                 _put(cells_by_row[number], column, value[0])
 
