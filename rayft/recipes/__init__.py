@@ -1,6 +1,6 @@
 """Turns a recipe and flags into a `Config`. They may be rayft's, LLaMA-Factory's, Axolotl's, TRL's or ms-swift's.
 
-files.py         reads the YAML
+files.py         reads YAML and JSON
 recognition.py   tells the tool from the keys
 translation.py   applies that tool's table, and then its defaults
 rules.py         what a table is made of

@@ -122,16 +122,15 @@ def _wandb_project(key: str, value: Any, draft: Draft) -> None:
 
 
 def _finish(settings: Settings, draft: Draft) -> None:
-    if settings.get("train_type") == "lora" and "adapter" not in settings:
+    if trainer.has_new_adapter(settings):
         settings.setdefault("target_modules", ["peft-default"])
     if "warmup_steps" in settings:
         settings["warmup_ratio"] = 0.0
     if "batch_size" in draft.given and "gradient_accumulation_steps" not in draft.given:
         per_device = as_number("micro_batch_size", settings.get("per_device_train_batch_size") or 1)
         if "global_batch_size" not in settings:
-            settings["gradient_accumulation_steps"] = int(
-                as_number("batch_size", draft.given["batch_size"]) // max(1, per_device)
-            )
+            batch_size = as_number("batch_size", draft.given["batch_size"])
+            settings["gradient_accumulation_steps"] = int(batch_size // max(1, per_device))
     if as_number("val_set_size", settings.get("split_dataset_ratio", 0)) == 0:
         settings.pop("split_dataset_ratio", None)
     trainer.leave_experts_out(settings)
@@ -217,12 +216,12 @@ RULES = (
         ),
         ("gptq", refused("rayft does not read GPTQ weights. Use the original model with load_in_4bit")),
         ("relora lisa_n_layers peft peft_layer_replication use_pose scaling_softmax", refused(_OTHER_METHOD)),
-        ("peft_init_lora_weights", refused("a new adapter has PEFT's plain initialization", unless=("true",))),
+        ("peft_init_lora_weights", refused(trainer.PLAIN_INITIALIZATION, unless=("true",))),
         ("lora_rank_pattern lora_alpha_pattern", refused("a new adapter has one rank and one alpha")),
         ("peft_layers_to_transform", refused("give a regular expression for the layers as --target_modules")),
         ("peft_trainable_token_indices", refused("new tokens are trained, and --train_special_tokens adds the chat's")),
         ("use_eaft", refused(trainer.NO_SUCH_LOSS)),
-        ("reinit_weights", refused("rayft starts from a model's weights")),
+        ("reinit_weights", trainer.FROM_SCRATCH),
         ("cosine_constant_lr_ratio jagged_restart_steps", refused("rayft has no such schedule")),
         ("embedding_lr embedding_lr_scale lr_groups", refused("all weights have one learning rate, but for LoRA+")),
         ("fp8", trainer.FP8),
@@ -230,17 +229,14 @@ RULES = (
         ("min_sample_len", refused("rayft drops no row for being short", unless=("0", "1", "2"))),
         ("tokenizer_config base_model_config", refused("the tokenizer and the config are the model's own")),
         ("added_tokens_overrides shrink_embeddings", refused("rayft adds tokens, and changes none")),
-        ("trainer_cls", refused("rayft runs no code from a recipe")),
+        ("trainer_cls", trainer.NO_CODE),
         ("strict", no_effect("an unknown key is always an error")),
         ("eot_tokens", no_effect("the end of a turn is found from the chat template")),
         (
             "model_type tokenizer_* cls_model_config is_*_derived_model model_quantization_config*",
-            no_effect("classes and formats are found from the model's files"),
+            trainer.FROM_THE_FILES,
         ),
-        (
-            "lora_fan_in_fan_out llama4_linearized_experts base_model_ignore_patterns",
-            no_effect("classes and formats are found from the model's files"),
-        ),
+        ("lora_fan_in_fan_out llama4_linearized_experts base_model_ignore_patterns", trainer.FROM_THE_FILES),
         ("loraplus_lr_embedding", no_effect("an adapter on the embeddings gets learning_rate")),
         (
             "adam_eps eta_min max_packed_sequence_len full_finetune",

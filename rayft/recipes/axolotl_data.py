@@ -140,8 +140,9 @@ def _check_messages(entry: Settings) -> None:
     role_key = entry.pop("message_field_role", mappings.pop("role", "role"))
     content_key = entry.pop("message_field_content", mappings.pop("content", "content"))
     check_message_keys(role_key, content_key)
-    for name in (name for name, source in mappings.items() if name != source):
-        raise InputError(f"rayft reads a message's {name} only under that name")
+    for name, source in mappings.items():
+        if name != source:
+            raise InputError(f"rayft reads a message's {name} only under that name")
     for role, names in as_mapping("roles", entry.pop("roles", {})).items():
         for name in as_list(names):
             check_role(name, role)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rayft.data.roles import ROLE_OF_ALIAS
 from rayft.errors import InputError
-from rayft.recipes.rules import Draft, as_list
+from rayft.recipes.rules import Draft, as_list, as_mapping
 
 _SLICED_SPLIT = re.compile(r"(?P<split>[\w.-]+)(?P<rows>\[-?\d*%?:-?\d*%?\])?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -41,9 +41,10 @@ def entries_of(
         return _with_rows([os.path.join(root, str(folder or ""), name).rstrip("/") for name in files or [""]], rows)
     if is_local:
         return _with_rows(_local_split(path, match["split"]), rows)
-    return [
-        path + (f":{subset}" if subset else "") + ("" if match["split"] == "train" else f"@{match['split']}") + rows
-    ]
+    entry = f"{path}:{subset}" if subset else path
+    if match["split"] != "train":
+        entry += f"@{match['split']}"
+    return [entry + rows]
 
 
 def _with_rows(locations: list[str], rows: str) -> list[str]:
@@ -71,7 +72,8 @@ def _local_split(path: str, split: str) -> list[str]:
 
 def name_column(draft: Draft, column: Any, purpose: str) -> None:
     """`columns` holds for all of a run's data."""
-    columns = draft.settings.setdefault("columns", {})
+    columns = as_mapping("columns", draft.settings.get("columns", {}))
+    draft.settings["columns"] = columns
     if columns.setdefault(str(column), purpose) != purpose:
         raise InputError(
             f"the column {column} is its {purpose}, and the {columns[column]} of another data set. Rename one"

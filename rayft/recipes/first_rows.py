@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rayft.recipes.files import load_json
 from rayft.recipes.rules import Settings, as_list
 
 _HEAD_CHARACTERS = 1 << 20
@@ -56,7 +57,7 @@ def renames_of(settings: Settings) -> Settings:
     """`columns`, which is JSON as a flag. `Config` reports a wrong value."""
     columns = settings.get("columns", {})
     try:
-        columns = json.loads(columns) if isinstance(columns, str) else columns
+        columns = load_json(columns) if isinstance(columns, str) else columns
     except ValueError:
         return {}
     return columns if isinstance(columns, dict) else {}
@@ -109,7 +110,7 @@ def _images(row: Settings) -> Iterator[Any]:
 
 
 def _relative_path(image: Any) -> str | None:
-    path = image.get("path") or image.get("image") if isinstance(image, dict) else image
+    path = (image.get("path") or image.get("image")) if isinstance(image, dict) else image
     if not isinstance(path, str) or ":" in path or os.path.isabs(path):
         return None
     return path

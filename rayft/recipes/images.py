@@ -8,6 +8,7 @@ from typing import Any
 from rayft.errors import InputError
 from rayft.recipes.first_rows import FirstRows, renames_of
 from rayft.recipes.rules import Draft, Settings, as_list, is_on, is_true, no_effect
+from rayft.recipes.trainer import adapts_all_linear
 
 TOWER = "train_vision_tower"
 PROJECTOR = "train_projector"
@@ -48,10 +49,6 @@ def translate(settings: Settings, draft: Draft, key: str, name: str, value: Any)
     """`key` gives this setting, unless rayft's own name for it is there too."""
     settings.setdefault(name, value)
     draft.given_as[name] = key
-
-
-def adapts_all_linear(settings: Settings) -> bool:
-    return "all-linear" in as_list(settings.get("target_modules", "all-linear"))
 
 
 def read_rows_leniently(settings: Settings, rows: FirstRows) -> None:

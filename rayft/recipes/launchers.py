@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from rayft.errors import InputError, first_line
-from rayft.recipes.files import read_recipe
+from rayft.recipes.files import load_json, read_recipe
 from rayft.recipes.rules import Draft, is_true
 
 # Accelerate names a sharding strategy by a word or by a number.
@@ -42,11 +41,11 @@ def from_deepspeed(value: Any, draft: Draft) -> dict[str, Any]:
 def _read_deepspeed_file(value: Any) -> tuple[int, bool]:
     """Returns the ZeRO stage, and whether anything is offloaded."""
     try:
-        content = value if isinstance(value, dict) else json.loads(Path(str(value)).read_bytes())
+        content = value if isinstance(value, dict) else load_json(Path(str(value)).read_bytes())
         zero = content.get("zero_optimization", {})
         devices = [zero.get(part, {}).get("device", "none") for part in ("offload_optimizer", "offload_param")]
         stage = int(zero.get("stage", 0))
-    except (OSError, ValueError, AttributeError, TypeError) as error:
+    except (OSError, ValueError, AttributeError, TypeError, OverflowError) as error:
         problem = first_line(error)
         raise InputError(f"deepspeed takes zero0 to zero3, zero2_offload, or a JSON file: {problem}") from None
     return stage, any(device != "none" for device in devices)

@@ -30,7 +30,7 @@ from rayft.recipes.trainer import LOADING, LOGGING, OF_REFUSED, SPEED
 def _adapter(key: str, value: Any, draft: Draft) -> None:
     names = as_names(value)
     if len(names) != 1 or draft.is_on("create_new_adapter"):
-        raise refusal(key, None, "rayft continues one adapter. Merge the others first, with `rayft export --merge`")
+        raise refusal(key, None, trainer.ONE_ADAPTER)
     folder = draft.given.get("adapter_folder")
     draft.set(key, adapter=f"{names[0]}/{folder}" if folder else names[0])
 
@@ -40,16 +40,16 @@ def _checkpointing(key: str, value: Any, draft: Draft) -> None:
 
 
 def _finish(settings: Settings, draft: Draft) -> None:
-    if settings.get("train_type") == "lora" and "adapter" not in settings:
+    if trainer.has_new_adapter(settings):
         settings.setdefault("lora_alpha", 2 * int(as_number("lora_rank", settings.get("lora_rank", 8))))
         if any(map(draft.is_on, ("resize_vocab", "add_tokens", "add_special_tokens"))):
             settings.setdefault("modules_to_save", ["embed_tokens", "lm_head"])
     if draft.given.get("stage") == "pt":
         settings.setdefault("packing", True)
-    if settings.get("lr_scheduler_type") == "warmup_stable_decay" and "num_" not in str(
-        draft.given.get("lr_scheduler_kwargs")
-    ):
-        settings.setdefault("decay_ratio", (1 - as_number("warmup_ratio", settings.get("warmup_ratio", 0))) * 2 / 3)
+    counts_steps = "num_" in str(draft.given.get("lr_scheduler_kwargs"))
+    if settings.get("lr_scheduler_type") == "warmup_stable_decay" and not counts_steps:
+        after_warmup = 1 - as_number("warmup_ratio", settings.get("warmup_ratio", 0))
+        settings.setdefault("decay_ratio", after_warmup * 2 / 3)
     ignore_unnamed_columns(settings, draft)
     trainer.leave_experts_out(settings)
     trainer.finish(settings, draft)
@@ -106,7 +106,7 @@ RULES = (
             "use_galore use_apollo use_badam use_adam_mini use_llama_pro mixture_of_depths shift_attn",
             refused(_OTHER_METHOD),
         ),
-        ("pissa_init", refused("a new adapter has PEFT's plain initialization")),
+        ("pissa_init", refused(trainer.PLAIN_INITIALIZATION)),
         ("use_dft_loss use_asft_loss use_eaft_loss", refused(trainer.NO_SUCH_LOSS)),
         ("use_kt", no_effect("the planner decides where the weights are kept")),
         ("kt_use_lora_experts", refused(_OTHER_METHOD)),
@@ -125,7 +125,7 @@ RULES = (
                 fp16_mixed={"torch_dtype": "float16"},
             ),
         ),
-        ("train_from_scratch", refused("rayft starts from a model's weights")),
+        ("train_from_scratch", trainer.FROM_SCRATCH),
         (
             "split_special_tokens new_special_tokens_config",
             refused("special tokens are matched whole, and take no file"),

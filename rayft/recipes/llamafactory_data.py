@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from rayft.errors import InputError, first_line
 from rayft.recipes.datasets import check_message_keys, check_role, entries_of, name_column
+from rayft.recipes.files import load_json
 from rayft.recipes.images import ONLY_TEXT_AND_IMAGES
 from rayft.recipes.objectives import PAIRED, PREFERENCES
 from rayft.recipes.rules import Draft, Settings, as_mapping, as_names, as_number
@@ -78,8 +78,9 @@ def _descriptions(draft: Draft) -> list[Settings | None]:
     """Of the run's data sets. None stands for a path or a hub id."""
     folder = str(draft.given.get("dataset_dir", "data"))
     keys = ["dataset", "val_dataset" if "val_dataset" in draft.given else "eval_dataset"]
+    names = [name for key in keys for name in as_names(draft.given.get(key, []))]
     descriptions = []
-    for name in (name for key in keys for name in as_names(draft.given.get(key, []))):
+    for name in names:
         with suppress(InputError):  # It has been reported.
             info = _read_info(folder, name)
             as_mapping("columns", (info or {}).get("columns", {}))
@@ -100,7 +101,7 @@ def _read_info(folder: str, name: str) -> Settings | None:
     if folder.startswith("REMOTE:") and is_a_location:
         return None
     try:
-        described = json.loads(Path(_info_path(folder)).read_bytes())
+        described = load_json(Path(_info_path(folder)).read_bytes())
     except (OSError, ValueError) as error:
         if is_a_location:
             return None
@@ -127,8 +128,9 @@ def _info_path(folder: str) -> str:
 def _entries(info: Settings, folder: str, draft: Draft) -> list[str]:
     columns = as_mapping("columns", info.get("columns", _DEFAULT_COLUMNS))
     _check_feedback(info, columns, draft.objective)
-    for medium in sorted(columns.keys() & {"videos", "audios"}):
-        raise InputError(f"it has {medium}: {ONLY_TEXT_AND_IMAGES}")
+    for medium in ("audios", "videos"):
+        if medium in columns:
+            raise InputError(f"it has {medium}: {ONLY_TEXT_AND_IMAGES}")
     _name_columns(info, columns, draft)
 
     if "hf_hub_url" in info:

@@ -6,7 +6,7 @@ from rayft.recipes import images
 from rayft.recipes.first_rows import FirstRows, read_first_rows
 from rayft.recipes.llamafactory_data import names_images
 from rayft.recipes.rules import Draft, Settings, as_mapping, as_number, no_effect, refused, table
-from rayft.recipes.trainer import READ_ELSEWHERE
+from rayft.recipes.trainer import READ_ELSEWHERE, adapts_all_linear
 
 _KEYS = """freeze_vision_tower freeze_multi_modal_projector image_max_pixels image_min_pixels image_do_pan_and_scan
     crop_to_patches media_dir"""
@@ -53,7 +53,7 @@ def _finish_parts(settings: Settings, draft: Draft) -> None:
         return
     if images.is_unfrozen(draft, tower):
         images.translate(settings, draft, tower, images.TOWER, True)
-        if not is_full and not images.adapts_all_linear(settings):
+        if not is_full and not adapts_all_linear(settings):
             draft.differs(tower, "all linear layers of the tower get an adapter, and not only those in lora_target")
     if not images.is_unfrozen(draft, projector):
         return

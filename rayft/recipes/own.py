@@ -7,8 +7,9 @@ from typing import Any
 
 from rayft.config.aliases import ALIASES, BOOLEAN_TRANSLATED, DTYPE_ALIASES, WITHOUT_EFFECT
 from rayft.errors import InputError
+from rayft.recipes.datasets import name_column
 from rayft.recipes.launchers import from_accelerate, from_deepspeed
-from rayft.recipes.rules import Draft, Rule, Tool, as_list, as_number, is_true, no_effect, to
+from rayft.recipes.rules import Draft, Rule, Tool, as_list, as_mapping, as_number, is_true, no_effect, refusal, to
 
 
 def _deepspeed(key: str, value: Any, draft: Draft) -> None:
@@ -44,6 +45,18 @@ def _warmup_steps(key: str, value: Any, draft: Draft) -> None:
         draft.set(key, warmup_steps=value)
 
 
+def _columns(key: str, value: Any, draft: Draft) -> None:
+    """Another tool's description of its data may have named columns already."""
+    if key not in draft.settings:
+        draft.set(key, columns=value)
+        return
+    for column, purpose in as_mapping(key, value).items():
+        try:
+            name_column(draft, column, purpose)
+        except InputError as error:
+            raise refusal(key, None, str(error)) from None
+
+
 def _target_modules(lora_target: Any) -> list[str]:
     """LLaMA-Factory separates the names with commas, and says `all` for every linear layer."""
     names = re.split(r"[,\s]+", " ".join(map(str, as_list(lora_target))))
@@ -56,6 +69,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(BOOLEAN_TRANSLATED, Rule(_precision, "torch_dtype")),
     "torch_dtype": Rule(_torch_dtype, "torch_dtype"),
     "lora_target": to("target_modules", _target_modules),
+    "columns": Rule(_columns, "columns"),
     "deepspeed": Rule(_deepspeed, "strategy"),
     "fsdp_config": Rule(_accelerate, "strategy"),
     "eval_strategy": Rule(_eval_strategy),

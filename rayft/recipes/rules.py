@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rayft.errors import InputError
+from rayft.recipes.files import load_json
 
 Settings = dict[str, Any]
 
@@ -49,9 +50,11 @@ class Draft:
             self.given_as[name] = key
 
     def extend(self, key: str, name: str, values: list[Any]) -> None:
-        if any(isinstance(value, dict | list) for value in values):
-            raise InputError(f"{key} takes a list of names.")
-        self.settings[name] = list(dict.fromkeys([*as_list(self.settings.get(name, [])), *values]))
+        earlier = as_list(self.settings.get(name, []))
+        for given_as, items in ((self.given_as.get(name), earlier), (key, values)):
+            if any(isinstance(item, dict | list | set | tuple) for item in items):
+                raise InputError(f"{given_as} takes a list of names.")
+        self.settings[name] = list(dict.fromkeys([*earlier, *values]))
         self.given_as[name] = key
 
     def is_on(self, key: str) -> bool:
@@ -181,7 +184,7 @@ def is_on(value: Any) -> bool:
 def is_true(key: str, value: Any) -> bool:
     text = str(value).lower()
     if text not in _TRUE + _FALSE:
-        raise InputError(f"{key} takes true or false (got {value!r}).")
+        raise InputError(f"{key} takes true or false (got {value!r:.200}).")
     return text in _TRUE
 
 
@@ -197,15 +200,18 @@ def as_names(value: Any) -> list[str]:
 
 def as_number(key: str, value: Any) -> float:
     try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise InputError(f"{key} takes a number (got {value!r}).") from None
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise InputError(f"{key} takes a number (got {value!r:.200}).")
+    return number
 
 
 def as_mapping(key: str, value: Any) -> Settings:
     """A mapping, or JSON for one. Its empty values are left out."""
     try:
-        mapping = json.loads(value) if isinstance(value, str) else value
+        mapping = load_json(value) if isinstance(value, str) else value
         return {str(name): item for name, item in mapping.items() if item is not None}
     except (ValueError, AttributeError):
         raise InputError(f"{key} takes `name: value` lines, or JSON for an object.") from None

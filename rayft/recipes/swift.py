@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def _datasets(key: str, value: Any, draft: Draft) -> None:
         text = text.removeprefix("HF::").removeprefix("MS::")
         name, sign, count = text.partition("#")
         repo, colon, subsets = name.partition(":")
-        if colon and "://" not in name and not Path(name).exists():
+        if colon and "://" not in name and not os.path.exists(name):
             entries += [f"{repo}:{subset}{sign}{count}" for subset in subsets.split("/")]
         else:
             entries.append(text)
@@ -78,7 +79,7 @@ def _new_special_tokens(key: str, value: Any, draft: Draft) -> None:
 
 def _adapters(key: str, value: Any, draft: Draft) -> None:
     if len(as_list(value)) != 1:
-        raise refusal(key, None, "rayft continues one adapter. Merge the others first, with `rayft export --merge`")
+        raise refusal(key, None, trainer.ONE_ADAPTER)
     draft.set(key, adapter=as_list(value)[0])
 
 
@@ -128,7 +129,7 @@ def _fsdp(key: str, value: Any, draft: Draft) -> None:
 
 
 def _finish(settings: Settings, draft: Draft) -> None:
-    if settings.get("train_type") == "lora" and "adapter" not in settings:
+    if trainer.has_new_adapter(settings):
         settings.setdefault("lora_dropout", 0.05)
     settings.setdefault("learning_rate", 1e-5 if settings.get("train_type") == "full" else 1e-4)
     if not any(is_on(draft.given.get(name, True)) for name in ("dataset_shuffle", "train_dataloader_shuffle")):
@@ -206,13 +207,13 @@ RULES = (
         ("task_type", refused(trainer.ONLY_CAUSAL, unless=("causal_lm",))),
         ("enable_dft_loss", refused(trainer.NO_SUCH_LOSS)),
         ("use_chat_template", refused("give the rows as raw text, which is read without a template", unless=("true",))),
-        ("init_weights", refused("a new adapter has PEFT's plain initialization", unless=("true",))),
-        ("init_strategy", refused("rayft starts from a model's weights")),
+        ("init_weights", refused(trainer.PLAIN_INITIALIZATION, unless=("true",))),
+        ("init_strategy", trainer.FROM_SCRATCH),
         ("lora_bias", refused("a new adapter trains no bias")),
         ("use_galore", refused(trainer.NO_SUCH_OPTIMIZER)),
         ("lisa_activated_layers", refused(trainer.NO_FREEZING)),
         ("freeze_parameters* trainable_parameters*", refused(trainer.NO_FREEZING)),
-        ("external_plugins custom_register_path callbacks", refused("rayft runs no code from a recipe")),
+        ("external_plugins custom_register_path callbacks", trainer.NO_CODE),
         ("custom_dataset_info", refused("give the files as --dataset, and their columns as --columns")),
         (
             "cached_dataset cached_val_dataset",
@@ -221,7 +222,7 @@ RULES = (
         ("interleave_prob", refused("give --dataset_weights, under which an epoch keeps its number of rows")),
         ("deepspeed_autotp_size sequence_parallel_size", trainer.MODEL_PARALLEL),
         ("use_hf", no_effect("models and data sets always come from the Hugging Face hub")),
-        ("model_type local_repo_path check_model", no_effect("classes and formats are found from the model's files")),
+        ("model_type local_repo_path check_model", trainer.FROM_THE_FILES),
         (
             "galore_* lisa_* lora_ga_* fourier_* boft_* vera_* adapter_* adalora_* llamapro_* reft_* hqq_axis",
             OF_REFUSED,

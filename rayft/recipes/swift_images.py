@@ -10,7 +10,7 @@ from rayft.errors import InputError
 from rayft.recipes import images
 from rayft.recipes.first_rows import read_first_rows
 from rayft.recipes.rules import Draft, Rule, Settings, as_mapping, as_number, is_on, refusal, refused, table, to
-from rayft.recipes.trainer import READ_ELSEWHERE, SPEED
+from rayft.recipes.trainer import READ_ELSEWHERE, SPEED, adapts_all_linear, has_new_adapter
 
 # For each part, the flags that freeze it and that give its learning rate.
 _FLAGS = {images.TOWER: ("freeze_vit", "vit_lr"), images.PROJECTOR: ("freeze_aligner", "aligner_lr")}
@@ -25,7 +25,9 @@ _NO_BOXES = "rayft does not fill in <bbox> and <ref-object> from a column object
 def _model_kwargs(key: str, value: Any, draft: Draft) -> None:
     """ms-swift turns them into variables. `finish` reads those."""
     names = as_mapping(key, value) if is_on(value) else {}
-    for name in (name for name in names if name.upper() not in _READ_VARIABLES):
+    for name in names:
+        if name.upper() in _READ_VARIABLES:
+            continue
         if _FOR_AUDIO_OR_VIDEO.search(name.upper()):
             raise refusal(f"{key}:", name, images.ONLY_TEXT_AND_IMAGES)
         raise refusal(f"{key}:", name, "give the image processor's own name for it in --processor_kwargs")
@@ -61,16 +63,16 @@ def finish(settings: Settings, draft: Draft) -> None:
         raise InputError(f"The data is refused: {_NO_BOXES}.")
     if images.given_keys(draft, "norm_bbox"):
         raise refusal("norm_bbox", None, _NO_BOXES)
-    for name in (name for name in _OTHER_VARIABLES if name in variables):
-        draft.differs(name, "it is not read. Give the image processor's own name for it in --processor_kwargs")
+    for name in _OTHER_VARIABLES:
+        if name in variables:
+            draft.differs(name, "it is not read. Give the image processor's own name for it in --processor_kwargs")
     if _names_targets(settings):
         images.follow_named_targets(settings, draft)
     images.read_rows_leniently(settings, rows)
 
 
 def _names_targets(settings: Settings) -> bool:
-    is_new_adapter = settings.get("train_type") == "lora" and "adapter" not in settings
-    return is_new_adapter and not images.adapts_all_linear(settings)
+    return has_new_adapter(settings) and not adapts_all_linear(settings)
 
 
 def _finish_part(part: str, settings: Settings, draft: Draft) -> None:

@@ -75,7 +75,7 @@ RULES = table(
     ("gkd_logits_topk", under(["distill"], refused("rayft compares the whole vocabulary"))),
     ("teacher_model_server", under(["distill"], refused("the workers run the teacher. Give --teacher_model"))),
     ("teacher_deepspeed offload_teacher_model", no_effect("the planner places the teacher")),
-    ("ref_model_type teacher_model_type", no_effect("classes and formats are found from the model's files")),
+    ("ref_model_type teacher_model_type", trainer.FROM_THE_FILES),
     ("max_completion_length use_vllm vllm_* sleep_level offload_model offload_optimizer", objectives.NOTHING_GENERATED),
     ("discopop_tau", trainer.OF_REFUSED),
 )

@@ -36,6 +36,11 @@ EVALUATING = no_effect("validation gives loss, token accuracy and --metrics, eve
 SECRET = no_effect("tokens come from the environment, such as HF_TOKEN")
 OTHER_TRACKER = no_effect("the trackers are tensorboard, wandb and mlflow, set up by their own variables")
 OF_REFUSED = no_effect("the method that they tune is off or refused")
+FROM_THE_FILES = no_effect("classes and formats are found from the model's files")
+NO_CODE = refused("rayft runs no code from a recipe")
+FROM_SCRATCH = refused("rayft starts from a model's weights")
+PLAIN_INITIALIZATION = "a new adapter has PEFT's plain initialization"
+ONE_ADAPTER = "rayft continues one adapter. Merge the others first, with `rayft export --merge`"
 ONLY_NF4 = "4-bit weights are bitsandbytes' NF4, with double quantization"
 NO_SUCH_OPTIMIZER = "the optimizers are adamw, adamw_8bit, adafactor and muon"
 NO_SUCH_LOSS = "the loss is plain cross-entropy"
@@ -102,8 +107,11 @@ def _precision(key: str, value: Any, draft: Draft) -> None:
 
 def _fsdp(key: str, value: Any, draft: Draft) -> None:
     """The options of FSDP, in a text, a list or a mapping. Only offloading matters here."""
-    if not is_on(value) or (key == "fsdp_config" and isinstance(value, str) and not value.startswith("{")):
-        if is_on(value) and not draft.is_on("fsdp"):
+    if not is_on(value):
+        return
+    names_a_file = key == "fsdp_config" and isinstance(value, str) and not value.startswith("{")
+    if names_a_file:
+        if not draft.is_on("fsdp"):
             own.RULES[key].apply(key, value, draft)
         return
     draft.set(key, strategy="fsdp")
@@ -157,14 +165,18 @@ def _held_out(key: str, value: Any, draft: Draft) -> None:
     draft.set(key, split_dataset_ratio=value)
 
 
-def _model_parallel(key: str, value: Any, draft: Draft) -> None:
-    """Workers that share their examples in any way become a sequence-parallel group, so a step keeps its size."""
+def _group_size(key: str, value: Any) -> int:
     size = as_number(key, value)
     if not 1 <= size <= MOST_WORKERS or size % 1:
         raise InputError(f"{key} takes a whole number from 1 to {MOST_WORKERS:,} (got {value!r}).")
-    draft.settings["sequence_parallel_size"] = int(
-        as_number(key, draft.settings.get("sequence_parallel_size", 1)) * size
-    )
+    return int(size)
+
+
+def _model_parallel(key: str, value: Any, draft: Draft) -> None:
+    """Workers that share their examples in any way become a sequence-parallel group, so a step keeps its size."""
+    size = _group_size(key, value)
+    so_far = _group_size("sequence_parallel_size", draft.settings.get("sequence_parallel_size", 1))
+    draft.settings["sequence_parallel_size"] = so_far * size
     draft.given_as["sequence_parallel_size"] = key
     if size > 1 and not key.startswith(("context", "sequence")):
         draft.notes.append(f"{key} becomes sequence parallelism, so a step has as many examples as before.")
@@ -190,10 +202,17 @@ def finish(settings: Settings, draft: Draft) -> None:
         draft.unused["there is no validation data"].append("eval_steps")
 
 
+def has_new_adapter(settings: Settings) -> bool:
+    return settings.get("train_type") == "lora" and "adapter" not in settings
+
+
+def adapts_all_linear(settings: Settings) -> bool:
+    return "all-linear" in as_list(settings.get("target_modules", "all-linear"))
+
+
 def leave_experts_out(settings: Settings) -> None:
     """For a tool that takes all-linear to mean the `nn.Linear` layers. Routed experts are bare weights."""
-    is_new_adapter = settings.get("train_type") == "lora" and "adapter" not in settings
-    if is_new_adapter and "all-linear" in as_list(settings.get("target_modules", "all-linear")):
+    if has_new_adapter(settings) and adapts_all_linear(settings):
         settings.setdefault("adapt_experts", "none")
 
 
