@@ -107,7 +107,7 @@ _WORDS += ["from", "value", "parts", "url", "bytes"]
 _WORDS += ["chosen", "rejected", "label", "kto_tag", "weight", "loss", "train"]
 _WORDS += ["<image>", "<|im_end|>", "<think>", "</think>", "<tool_call>"]
 # What a table's cells can be, and JSON's values cannot.
-_CELLS = [b"", b"\xff", datetime.date(2026, 1, 2), datetime.timedelta(1), Decimal("1.5"), {1: "a"}, {b"a": 1}]
+_CELLS = [b"", b"\xff", datetime.date(2026, 1, 2), datetime.timedelta(1), Decimal("1.5"), [b"a"]]
 _TEXT_RULES = [
     {},
     {"max_length": 40, "truncation": "proportional", "system": "Hi."},

@@ -81,6 +81,11 @@ def test_a_cell_that_python_cannot_hold_leaves_the_rest_of_its_row(read, column)
     assert read("rows.arrow", as_arrow(pa.table({"text": ["x"], "odd": column}))) == [{"text": "x", "odd": b""}]
 
 
+def test_the_keys_of_a_map_become_text(read):
+    column = pa.array([[(1, "x")]], pa.map_(pa.int8(), pa.string()))
+    assert read("rows.arrow", as_arrow(pa.table({"input": column}))) == [{"input": {"1": "x"}}]
+
+
 @pytest.mark.parametrize("claimed", [36, 38])
 def test_a_parquet_footer_that_miscounts_the_rows(read, claimed):
     content = files.parquet([{"text": "x"}] * 37)
@@ -137,6 +142,16 @@ def test_a_workbook_in_an_unknown_version_of_zip(read):
 def test_a_value_between_two_json_arrays(read):
     with pytest.raises(InputError, match="broken JSON from item 2"):
         read("rows.json", b'[{"text": "a"}] 5, [{"text": "b"}, {"text": "c"}]', chunk_bytes=1)
+
+
+@pytest.mark.parametrize("content", [b'{\n\n  "text": "a"\n}', b'{"text"\n: "a"}\n'])
+def test_one_object_with_line_breaks_in_odd_places(read, content):
+    assert read("rows.json", content) == [{"text": "a"}]
+
+
+def test_a_late_row_that_looks_like_a_header_does_not_choose_the_delimiter(read):
+    content = files.delimited(PAIRS, "\t") + b"question,answer\n"
+    assert read("rows.tsv", content) == [*PAIRS, "broken CSV"]
 
 
 def test_many_blank_lines_after_a_json_array(tmp_path):

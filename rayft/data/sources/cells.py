@@ -34,7 +34,8 @@ def without_null_fields(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: without_null_fields(item) for key, item in value.items() if item is not None}
+        # A map's keys may have any type, and JSON's are text.
+        return {str(key): without_null_fields(item) for key, item in value.items() if item is not None}
     # Lists of token ids are long and hold no objects, so they are not searched.
     if isinstance(value, list) and value and type(value[0]) is not int:
         return [without_null_fields(item) for item in value]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 import sys
 
@@ -105,8 +106,15 @@ def _choose_splitter(file: File, head: bytes) -> Splitter:
         return JsonItems(file_name=file.name, depth=1, list_start=list_start)
     if text.startswith(b"[") and not _JSONL_STARTING_WITH_BRACKET.match(text):
         return JsonItems(file_name=file.name, depth=1)
-    if _MULTILINE_OBJECT.match(text):
+    if _MULTILINE_OBJECT.match(text) or _is_one_object_on_several_lines(text):
         return JsonItems(file_name=file.name, depth=0)
     if suffix is None and not text.startswith((b"{", b"[")):
         raise InputError(f"Cannot tell what {file.name} holds: {_SUPPORTED}. Give it the ending that fits.")
     return JsonLines()
+
+
+def _is_one_object_on_several_lines(text: bytes) -> bool:
+    try:
+        return b"\n" in text.rstrip() and isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
