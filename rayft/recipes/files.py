@@ -85,7 +85,7 @@ def _parse_recipe(path: str, content: bytes) -> dict[str, Any]:
     if root:
         _check_expanded_size(path, root, limit=2 * len(content) + _MAX_ALIASED_CHARACTERS)
     as_text = yaml.load(content, _RecipeLoader)
-    if not isinstance(as_text, dict):
+    if not root or not isinstance(as_text, dict):
         raise InputError(f"The recipe {path} must hold `name: value` lines. Data goes after --dataset.")
     settings = {_setting_name(key): value for key, value in as_text.items()}
     for key, node in root.value:

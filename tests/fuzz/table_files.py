@@ -15,7 +15,7 @@ from fuzz.text_files import read_in_every_way, some_rows
 
 _MESSAGE = pa.struct({"role": pa.string(), "content": pa.large_string()})
 # Each with a value that it can hold.
-_COLUMN_TYPES = [
+COLUMN_TYPES = [
     (pa.string(), "x"),
     (pa.string_view(), "longer than twelve bytes"),
     (pa.binary(), b"\xff"),
@@ -44,7 +44,7 @@ _XML_COLUMNS = [b"A", b"B", b"C", b"XFD", b"ZZZZ", b""]
 def _some_table(rng):
     table = pa.Table.from_pylist(some_rows(rng))
     for name in rng.sample(["one", "two", "", "answer"], rng.choice([0, 1, 1, 2])):
-        column_type, value = rng.choice(_COLUMN_TYPES)
+        column_type, value = rng.choice(COLUMN_TYPES)
         table = table.append_column(name, pa.array([value] * len(table), column_type))
     return table.select([]) if rng.random() < 0.02 else table
 

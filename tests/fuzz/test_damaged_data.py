@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fuzz import runner
+from fuzz.table_files import COLUMN_TYPES
 from support import files
 
 from rayft import InputError
@@ -50,6 +51,19 @@ def test_an_offset_that_points_outside_an_arrow_file_is_never_followed(read, new
     content = replaced(content, struct.pack("<3i", 0, 3, 8), struct.pack("<3i", 0, 2**30, 8))
     with pytest.raises(InputError, match="Cannot read"):
         read("rows.arrow", content)
+
+
+WHOLE_COLUMNS = [pa.array([value, None], column_type) for column_type, value in COLUMN_TYPES]
+WHOLE_COLUMNS.append(pa.ExtensionArray.from_storage(pa.json_(), pa.array(["{}", None])))
+
+
+@pytest.mark.parametrize("column", WHOLE_COLUMNS, ids=lambda column: str(column.type))
+def test_a_whole_arrow_file_passes_that_check_with_any_type(read, column):
+    text = pa.array(["x", "y"])
+    beside_text = pa.StructArray.from_arrays([column, text, column], names=["before", "text", "after"])
+    in_a_list = pa.ListArray.from_arrays([0, 2, 2], beside_text)
+    table = pa.table({"text": text, "alone": column, "beside_text": beside_text, "in_a_list": in_a_list})
+    assert [row["text"] for row in read("rows.arrow", as_arrow(table))] == ["x", "y"]
 
 
 def test_text_in_an_arrow_file_that_is_not_utf8_costs_only_its_cell(read):
@@ -139,9 +153,10 @@ def test_a_workbook_in_an_unknown_version_of_zip(read):
         read("rows.xlsx", content)
 
 
-def test_a_value_between_two_json_arrays(read):
+@pytest.mark.parametrize("rest", [b' 5, [{"text": "b"}, {"text": "c"}]', b' {"text": "b", "id": 2}'])
+def test_a_value_outside_a_json_array(read, rest):
     with pytest.raises(InputError, match="broken JSON from item 2"):
-        read("rows.json", b'[{"text": "a"}] 5, [{"text": "b"}, {"text": "c"}]', chunk_bytes=1)
+        read("rows.json", b'[{"text": "a"}]' + rest, chunk_bytes=1)
 
 
 @pytest.mark.parametrize("content", [b'{\n\n  "text": "a"\n}', b'{"text"\n: "a"}\n'])

@@ -162,7 +162,8 @@ class JsonItems:
         for block in iter(lambda: stream.read(_BLOCK_BYTES), b""):
             consumed = 0
             for index, is_closing, depth in self._separators(scanner, block):
-                if depth < 0 or index > scanner.newline_in_string:
+                # A brace opens at this depth only if an object follows the array.
+                if depth < 0 or index > scanner.newline_in_string or block[index] == ord("{"):
                     raise self._broken_from(number)
                 # An item's own closing bracket belongs to it. Commas and the array's brackets belong to no item.
                 closes_item = is_closing and depth == self.depth
