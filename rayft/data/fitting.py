@@ -43,11 +43,12 @@ def supervised_examples(sequences: list[Sequence], weight: float, limits: Limits
             sequence = at_positions(sequence, limits.positions_to_keep(sequence))
             is_truncated = True
         sequence.loss_mask[:1] = False
+        # Scaling comes first, since a tiny weight is 0 in float32.
+        if weight != 1 or sequence.loss_mask.dtype != bool:
+            sequence = _scaled(sequence, weight)
         if not sequence.loss_mask.any():
             continue
         limits.check_ids(sequence)
-        if weight != 1 or sequence.loss_mask.dtype != bool:
-            sequence = _scaled(sequence, weight)
         examples.append(Example(sequence))
     if not examples and is_truncated:
         raise BadRow(TOO_LONG, f"no label is left within max_length, {limits.max_length}")

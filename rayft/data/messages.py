@@ -138,7 +138,7 @@ class Conversation:
         parts.text = by_range or parts.text
 
         extras: Message = {}
-        if joined(parts.reasoning):
+        if joined(parts.reasoning).strip():
             extras["reasoning_content"] = joined(parts.reasoning)
         calls = tool_calls(_first_filled(turn, _CALL_KEYS) or []) + tool_calls(parts.calls)
         if calls:

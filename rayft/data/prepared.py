@@ -92,10 +92,13 @@ class Stamp:
     def read(cls, name: str, metadata: dict[bytes, bytes]) -> Stamp | None:
         if _METADATA_KEY not in metadata:
             return None
-        fields = json.loads(metadata[_METADATA_KEY])
-        if fields["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{name} was prepared by a newer rayft. Upgrade, or prepare it again.")
-        return cls(**fields)
+        try:
+            fields = json.loads(metadata[_METADATA_KEY])
+            if fields["format_version"] <= FORMAT_VERSION:
+                return cls(**fields)
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{name} is prepared data whose metadata is damaged. Prepare it again.") from None
+        raise InputError(f"{name} was prepared by a newer rayft. Upgrade, or prepare it again.")
 
     def check(self, name: str, wanted: Stamp) -> None:
         parts = {"tokenizer": "tokenizer", "chat_template": "chat template, chat_template_kwargs or enable_thinking"}

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from fuzz import runner
 from fuzz.table_files import COLUMN_TYPES
-from support import files
+from support import files, templates, tiny
 
 from rayft import InputError
 from rayft.data.sources import open_source, spreadsheets
@@ -202,3 +202,29 @@ def test_odd_names(tmp_path, name):
 def test_a_dataset_card_with_malformed_configs(configs):
     with pytest.raises(InputError, match="malformed configs"):
         paths_by_split("owner/name", None, configs, ["a.csv"], DATA_VERSION)
+
+
+@pytest.mark.parametrize("stamp", ["{", "[]", "{}", '{"format_version": 2}'])
+def test_a_damaged_stamp_of_prepared_data(read, stamp):
+    table = pa.table({"input_ids": [[1, 2]]}, metadata={"rayft": stamp})
+    with pytest.raises(InputError, match="metadata is damaged"):
+        read("rows.parquet", as_parquet(table))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        PAIRS[0] | {"reasoning": "\n"},
+        {"messages": [{"role": "user", "content": "q0"}, {"role": "assistant", "content": "a0", "reasoning": " "}]},
+    ],
+)
+def test_blank_reasoning_is_no_reasoning(row):
+    encoder = templates.encoder_for(tiny.tokenizer(templates.source("qwen3")))
+    expected = templates.as_lists(templates.encode(encoder, PAIRS[0]).examples)
+    assert expected
+    assert templates.as_lists(templates.encode(encoder, row).examples) == expected
+
+
+def test_a_weight_that_is_zero_in_float32_gives_no_example():
+    row = templates.encode(templates.encoder_for(tiny.tokenizer()), PAIRS[0] | {"weight": 1e-320})
+    assert row.reject.reason == "no answer"

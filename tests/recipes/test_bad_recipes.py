@@ -100,3 +100,9 @@ def test_json_files_that_a_recipe_names(convert, content):
 def test_a_name_of_ms_swift_that_is_too_long_for_a_file(convert):
     name = "a" * 5000 + ":en"
     assert convert("model: m", tool="swift", dataset=name).dataset == [name]
+
+
+@pytest.mark.parametrize("name", ["columns", "rope_scaling"])
+def test_deep_json_as_a_flag(convert, name):
+    with pytest.raises(InputError, match=f"{name}: must be"):
+        convert("model: m", **{name: DEEP_JSON})

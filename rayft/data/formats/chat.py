@@ -68,7 +68,7 @@ def add_response(chat: Conversation, fields: Fields) -> None:
         return
     chat.say("assistant", fields.text("response"))
     reasoning = fields.text("reasoning")
-    if reasoning:
+    if reasoning.strip():
         chat.messages[-1]["reasoning_content"] = reasoning
 
 
