@@ -61,7 +61,7 @@ def test_steps_validation_and_export_match_the_plain_loop(run, model_dir, tmp_pa
             assert weight.abs().sum(dim=1).all(), f"a rank's part of {name} is empty"
 
 
-@every(strategy=STRATEGIES, train_type=["full", "lora"], tied=[True, False])
+@every(strategy=STRATEGIES, train_type=["full", "lora"], tied=[True, False], quick=["zero3", "fsdp"])
 def test_five_loss_chunks_beside_a_rank_with_none(run, model_dir, tmp_path, strategy, train_type, tied):
     model, rows = model_dir(tie_word_embeddings=tied), tiny.pairs([(3, 4 * LOSS_CHUNK + 20), (4, 4)])
     metrics = run(model, rows, strategy=strategy, train_type=train_type, num_workers=2, global_batch_size=1)
@@ -70,7 +70,7 @@ def test_five_loss_chunks_beside_a_rank_with_none(run, model_dir, tmp_path, stra
     plain.assert_same_model(model, tmp_path / "model", trained)
 
 
-@every(strategy=STRATEGIES, train_type=["full", "lora"])
+@every(strategy=STRATEGIES, train_type=["full", "lora"], quick=["ddp", "zero3"])
 def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strategy, train_type):
     settings = {"gradient_checkpointing": True, "max_grad_norm": 0, "lr_scheduler_type": "linear", "max_steps": 4}
     settings |= {"warmup_steps": 2, "global_batch_size": 5, "micro_batch_tokens": 150, "num_workers": 2}
@@ -80,7 +80,7 @@ def test_checkpointing_without_clipping_under_a_schedule(run, model_dir, strateg
     plain.assert_same_steps(metrics, plain.train(model_dir(), tiny.UNEQUAL, train_type, 5, rates, clip=0)[0])
 
 
-@every(strategy=STRATEGIES, train_type=["lora", "full"])
+@every(strategy=STRATEGIES, train_type=["lora", "full"], quick=["zero2", "fsdp"])
 @pytest.mark.parametrize("dtype", ["bf16", slow("fp16")])
 def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_type, dtype):
     """The mean gradient of 64 copies of a row is that row's. Summed in bf16, it is off by a per cent or so."""
@@ -98,7 +98,7 @@ def test_16_bit_gradients_accumulate_in_fp32(run, model_dir, strategy, train_typ
     assert one["grad_norm"] == pytest.approx(exact["grad_norm"], rel=2e-2)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@every(strategy=STRATEGIES, quick=["ddp", "zero2", "fsdp"])
 def test_bf16_updates_reach_fp32_masters(run, model_dir, tmp_path, strategy):
     """Next to a weight of 1, a step of 1e-3 rounds to nothing in bf16. Twelve of them must add up all the same."""
     settings = {"train_type": "full", "torch_dtype": "bf16", "num_workers": 2, "max_steps": 12}
@@ -137,7 +137,7 @@ def test_slow_tokenizing_never_waits_inside_a_collective(run, model_dir):
     assert all(line["data_wait_seconds"] >= 0.5 for line in metrics)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@every(strategy=STRATEGIES, quick=["ddp", "zero2"])
 def test_a_diverging_run_stops_and_saves_nothing(run, model_dir, tmp_path, strategy):
     with pytest.raises(TrainingError, match="Lower --learning_rate"):
         run(model_dir(), tiny.UNEQUAL, strategy=strategy, learning_rate=1e30, max_steps=5, num_workers=2)

@@ -13,7 +13,7 @@ def settings(model_dir, tmp_path):
     return small_run.settings(model_dir(), tmp_path)
 
 
-@every(strategy=["zero1", "zero2", "zero3", "fsdp"], train_type=TRAIN_TYPES)
+@every(strategy=["zero1", "zero2", "zero3", "fsdp"], train_type=TRAIN_TYPES, quick=["zero2", "zero3", "fsdp"])
 def test_offload_matches_the_plain_loop(settings, tmp_path, strategy, train_type):
     metrics = ranks.train(**settings, strategy=strategy, train_type=train_type, offload=True, save_steps=2)
     wanted, trained = small_run.reference(settings["model"], train_type)
@@ -24,7 +24,7 @@ def test_offload_matches_the_plain_loop(settings, tmp_path, strategy, train_type
     plain.assert_same_model(settings["model"], tmp_path / "model", trained)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@every(strategy=STRATEGIES, quick=["zero3", "fsdp"])
 def test_qlora_matches_a_plain_loop_on_the_rounded_weights(settings, model_dir, tmp_path, strategy):
     settings |= {"model": model_dir("qwen2", hidden_size=64, intermediate_size=128, head_dim=16)}
     folder = save_rounded(settings["model"], tmp_path / "rounded", bits=4)

@@ -78,7 +78,7 @@ def test_such_an_optimizer_with_offload_and_hybrid_sharding(settings):
     plain.assert_same_steps(metrics, plain_steps(settings["model"], model, plain_optimizers(model, "adafactor")))
 
 
-@every(strategy=STRATEGIES, train_type=TRAIN_TYPES)
+@every(strategy=STRATEGIES, train_type=TRAIN_TYPES, quick=["zero1", "fsdp"])
 def test_betas_epsilon_and_lora_plus(settings, strategy, train_type):
     more = {"train_type": train_type, "loraplus_lr_ratio": 4}
     metrics = train_in_two_parts(strategy, next_of(strategy, STRATEGIES), **settings, **more)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import sacrebleu
 from support import pretend, tiny
+from support.cases import slow
 from support.generating import field, plain_answers, questions
 from support.ranks import drive, evaluate, train
 from support.work import stop
@@ -53,12 +54,12 @@ def mean_chrf(answers):
         ("llama", {"strategy": "ddp", "lora_dropout": 0.2, "neftune_noise_alpha": 5}),
         ("llama", {"strategy": "zero2", "train_type": "full"}),
         ("llama", {"strategy": "zero3"}),
-        ("llama", {"strategy": "zero3", "train_type": "full", "gradient_checkpointing": True}),
-        ("llama", {"strategy": "fsdp", "train_type": "full"}),
+        slow("llama", {"strategy": "zero3", "train_type": "full", "gradient_checkpointing": True}),
+        slow("llama", {"strategy": "fsdp", "train_type": "full"}),
         ("llama", {"strategy": "fsdp", "sequence_parallel_size": 2}),
-        ("qwen3_moe", {"strategy": "zero3"}),
-        ("qwen3_5_text", {"strategy": "ddp"}),
-        ("qwen3_5_text", {"strategy": "zero3"}),
+        slow("qwen3_moe", {"strategy": "zero3"}),
+        slow("qwen3_5_text", {"strategy": "ddp"}),
+        slow("qwen3_5_text", {"strategy": "zero3"}),
         ("qwen3_5_text", {"strategy": "fsdp"}),
     ],
     ids=str,

@@ -122,6 +122,7 @@ def test_pixels_beyond_the_limit_are_made_when_they_are_needed(settings, monkeyp
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 def test_on_ray_the_steps_are_the_same_also_when_an_image_actor_dies(vlm, head, tmp_path):
     dataset = image_rows.write_data(tmp_path, image_rows.questions(600))
     settings = {"model": vlm(), "dataset": dataset, "global_batch_size": 8, "train_projector": True}

@@ -51,7 +51,7 @@ def peft_adapter(base, folder, model=None, **options):
     return folder
 
 
-@every(strategy=STRATEGIES, kind=list(KINDS), tied=[False, True])
+@every(strategy=STRATEGIES, kind=list(KINDS), tied=[False, True], quick=["ddp", "fsdp", "zero3"])
 def test_a_kind_of_lora(settings, model_dir, strategy, kind, tied):
     settings["model"] = model_dir(tie_word_embeddings=tied)
     metrics = train_in_two_parts(strategy, next_of(strategy, STRATEGIES), **settings, **KINDS[kind])
@@ -61,7 +61,11 @@ def test_a_kind_of_lora(settings, model_dir, strategy, kind, tied):
     plain.assert_same_model(settings["model"], settings["output_dir"] / "model", trained)
 
 
-@every(strategy=STRATEGIES, options=[{}, KINDS["dora"], {"modules_to_save": ["lm_head"], "bias": "all"}])
+@every(
+    strategy=STRATEGIES,
+    options=[{}, KINDS["dora"], {"modules_to_save": ["lm_head"], "bias": "all"}],
+    quick=["zero2", "ddp", "fsdp"],
+)
 def test_an_adapter_of_plain_peft_is_continued(settings, model_dir, tmp_path, strategy, options):
     base = model_dir("qwen2")
     adapter = peft_adapter(base, tmp_path / "adapter", **options)
@@ -132,14 +136,14 @@ def test_a_changed_adapter_is_no_resume(settings, tmp_path):
         ranks.drive(**settings, adapter=peft_adapter(settings["model"], tmp_path / "other", init_lora_weights=False))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@every(strategy=STRATEGIES, quick=["fsdp"])
 def test_an_8_bit_base_matches_a_plain_loop_on_the_rounded_weights(settings, tmp_path, strategy):
     folder = save_rounded(settings["model"], tmp_path / "rounded", bits=8)
     metrics = ranks.train(**settings, strategy=strategy, num_workers=2, quant_bits=8)
     plain.assert_same_steps(metrics, plain.train(folder, tiny.UNEQUAL, "lora", 5, RATES)[0])
 
 
-@every(strategy=STRATEGIES, train_type=TRAIN_TYPES, tied=[True, False])
+@every(strategy=STRATEGIES, train_type=TRAIN_TYPES, tied=[True, False], quick=["zero3", "fsdp"])
 def test_new_tokens(settings, model_dir, tmp_path, strategy, train_type, tied):
     base = model_dir(tie_word_embeddings=tied, vocab_size=259)
     rows = [row | {"answer": f"<tool>{row['answer']}newword"} for row in tiny.UNEQUAL]

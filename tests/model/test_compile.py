@@ -78,7 +78,8 @@ def test_every_engine_that_can_compile(run, reference, model_dir, graphs_only, f
     plain.assert_same_steps(run(model, train_type=train_type, **changes), steps)
 
 
-@pytest.mark.parametrize("family", [slow("llama"), "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.chaos
 def test_layers_share_their_graphs(run, assert_as_plain_loop, model_dir, monkeypatch, graphs_only, family):
     """With graphs of their own, layers would run into the compiler's limit."""
     monkeypatch.setattr("rayft.model.cpu_products.onednn_is_faster", lambda: True)
@@ -140,7 +141,7 @@ def slightly_wrong(function):
     ("compiler", "message"),
     [
         slow(broken_on_one_rank, "no C++ compiler"),
-        (slightly_wrong, "differs from eager"),
+        slow(slightly_wrong, "differs from eager"),
         (does_nothing, "left the layer"),
     ],
 )

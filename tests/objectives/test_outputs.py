@@ -85,7 +85,7 @@ def assert_matches_the_plain_loop(metrics, folder, train_type):
     assert [evaluation["eval_loss"], evaluation["eval_margin"]] == pytest.approx(wanted, rel=1e-4)
 
 
-@every(strategy=STRATEGIES, train_type=TRAIN_TYPES)
+@every(strategy=STRATEGIES, train_type=TRAIN_TYPES, quick=["zero3", "fsdp"])
 def test_on_every_engine_with_shared_prefixes_and_fillers(run, model_dir, strategy, train_type):
     metrics = run(model=model_dir(), strategy=strategy, train_type=train_type, num_workers=3)
     assert metrics[0]["computed_tokens"] <= metrics[0]["tokens"], "the second of each pair is all shared"

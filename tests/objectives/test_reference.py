@@ -10,7 +10,11 @@ from support.cases import STRATEGIES, every, slow
 from rayft.errors import InputError
 
 
-@every(strategy=STRATEGIES, options=[{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}])
+@every(
+    strategy=STRATEGIES,
+    options=[{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}],
+    quick=["zero3", "fsdp", "zero2"],
+)
 def test_the_reference_includes_the_adapter_also_after_a_resume(settings_for, plain_run, tmp_path, strategy, options):
     settings = settings_for("dpo", max_steps=4)
     settings["adapter"] = objective_runs.save_adapter(settings["model"], tmp_path / "sft", lora_dropout=0.1, **options)

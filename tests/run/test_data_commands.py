@@ -239,6 +239,7 @@ def test_the_pool_returns_whole_windows_and_ray_counts_their_rows(head, settings
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 def test_a_caller_s_dataset(head, model_dir, tmp_path):
     settings = {"model": model_dir(), "output_dir": str(tmp_path), "global_batch_size": 5, "shuffle": False}
     settings |= {"lr_scheduler_type": "constant", "learning_rate": 1e-3, "num_train_epochs": 2}

@@ -23,6 +23,7 @@ def count_lines(path):
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
+@pytest.mark.chaos
 def test_predictions_outlast_a_killed_worker_and_a_killed_driver(head, model_dir, tmp_path):
     rows = questions(200)
     output = tmp_path / "answers.jsonl"
@@ -46,6 +47,7 @@ def test_predictions_outlast_a_killed_worker_and_a_killed_driver(head, model_dir
     assert field(lines, "prediction") == plain_answers(model_dir(), field(rows, "question"), 30)
 
 
+@pytest.mark.chaos
 def test_a_worker_that_cannot_load_the_model_says_why(head, tmp_path):
     model = tiny.save_model(tmp_path / "model", "llama")
     (tmp_path / "model/model.safetensors").write_bytes(b"damaged")

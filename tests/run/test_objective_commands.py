@@ -16,9 +16,8 @@ from rayft.report.history import History
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize(
-    "objective", ["kto", *(pytest.param(name, marks=pytest.mark.chaos) for name in ROWS if name != "kto")]
-)
+@pytest.mark.parametrize("objective", list(ROWS))
+@pytest.mark.chaos
 def test_through_ray(head, model_dir, tmp_path, objective):
     teacher = {"teacher_model": objective_runs.teacher_of(model_dir)} if objective == "distill" else {}
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS[objective])

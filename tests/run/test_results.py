@@ -110,6 +110,7 @@ def test_an_export_follows_a_link_names_no_folder_and_is_no_longer_in_4_bits(mod
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 def test_eval_through_the_command(head, model_dir, runs, files):
     settings = {"model": runs["lora"] / "model", "dataset": files["val_dataset"], "num_workers": 2}
     done = clusters.rayft("eval", "--json", environment=head, **settings)

@@ -73,6 +73,7 @@ def test_a_suspended_run_does_not_touch_the_run_that_replaced_it(settings, suspe
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 def test_a_closed_terminal_does_not_end_a_run(settings, head):
     words = [clusters.BIN / "rayft", "train", *flags(settings | {"logging_steps": 1})]
     with clusters.running(words, head) as process:

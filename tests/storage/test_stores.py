@@ -12,6 +12,7 @@ from itertools import cycle
 
 import pytest
 from support import clusters, files, plain, ranks, stores, tiny, work
+from support.cases import slow
 
 from rayft import Config, InputError, credentials, storage
 from rayft.cli import main
@@ -79,7 +80,7 @@ def test_model_data_and_output_are_all_on_the_store(store, model_dir, tmp_path, 
         plain.assert_same_model(model_dir(), tmp_path / name, plain.load_result(model_dir(), tmp_path / "whole/model"))
 
 
-@pytest.mark.parametrize("status", [503, stores.HANG_UP])
+@pytest.mark.parametrize("status", [slow(503), stores.HANG_UP])
 def test_an_outage_longer_than_the_client_s_own_retries_is_waited_for(store, announcements, monkeypatch, status):
     location = storage.join(store.folder, "file")
     # The outage ends once rayft has said that it waits.
@@ -91,7 +92,7 @@ def test_an_outage_longer_than_the_client_s_own_retries_is_waited_for(store, ann
     assert announcements[0].startswith("Waiting up to 15 minutes for")
 
 
-@pytest.mark.parametrize("status", [stores.BAD_GATEWAY, stores.CUT_SHORT, stores.LOSE_ANSWER])
+@pytest.mark.parametrize("status", [slow(stores.BAD_GATEWAY), slow(stores.CUT_SHORT), stores.LOSE_ANSWER])
 def test_each_request_of_each_operation_may_fail_once(store, status):
     location = storage.join(store.folder, "file")
     content = bytes(range(256)) * 1000

@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
+from unittest import mock
 
 import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (seconds of imports, done once and not in every rank)
 import torch
@@ -14,6 +16,7 @@ import torch
 from rayft import storage
 from rayft.config import PER_DEVICE, Config, ResolvedConfig
 from rayft.data.startup import open_data
+from rayft.engine.zero import import_deepspeed
 from rayft.events import Asking, Notice
 from rayft.generate.method import open_generator
 from rayft.generate.replica import load_replica
@@ -26,6 +29,10 @@ from rayft.run.predict import PredictOptions
 from rayft.run.train import TrainingDriver
 from support.processes import context_for, poll_ranks
 from support.work import keep_going, run_rank, step_batcher
+
+# DeepSpeed asks the compiler which of its extensions it could build. That is done once, and not in every rank.
+with mock.patch.dict(os.environ):
+    import_deepspeed(torch.device("cpu"))
 
 LARGE_CPU = Hardware(CPU, host_bytes=1 << 44)
 

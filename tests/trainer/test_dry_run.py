@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import plain, ranks, small_run, tiny
-from support.cases import STRATEGIES
+from support.cases import STRATEGIES, every
 
 from rayft import InputError, TrainingError
 from rayft.plan.accelerators import by_name
@@ -16,7 +16,7 @@ def settings(model_dir, tmp_path):
     return small_run.settings(model_dir(), tmp_path)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@every(strategy=STRATEGIES, quick=["ddp", "zero3", "fsdp"])
 def test_the_dry_run_changes_nothing(settings, strategy):
     metrics = ranks.train(**settings, strategy=strategy, train_type="full", max_length=256, job_changes=ON_A_DEVICE)
     plain.assert_same_steps(metrics, small_run.reference(settings["model"], "full")[0])

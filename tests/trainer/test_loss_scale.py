@@ -14,7 +14,7 @@ def settings(model_dir, tmp_path):
     return small_run.settings(model_dir(), tmp_path)
 
 
-@every(strategy=STRATEGIES, train_type=TRAIN_TYPES)
+@every(strategy=STRATEGIES, train_type=TRAIN_TYPES, quick=["ddp", "zero2", "fsdp"])
 def test_fp16_skips_a_step_that_overflows_on_one_rank(settings, monkeypatch, strategy, train_type):
     def overflow(loss, batch):
         if 120 + 2 + 21 in batch.lengths:  # The third row, in the first step.

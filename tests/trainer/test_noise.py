@@ -39,7 +39,7 @@ def noisy_steps(folder, train_type, monkeypatch):
         return plain.train(folder, tiny.UNEQUAL[:10], train_type, 5, [1e-3] * 4)[0]
 
 
-@every(strategy=STRATEGIES, train_type=TRAIN_TYPES)
+@every(strategy=STRATEGIES, train_type=TRAIN_TYPES, quick=["zero2", "fsdp"])
 def test_the_noise_is_the_same_on_every_layout(settings, strategy, train_type, monkeypatch):
     metrics = train_in_two_parts(strategy, next_of(strategy, STRATEGIES), **settings, train_type=train_type)
     plain.assert_same_steps(metrics, noisy_steps(settings["model"], train_type, monkeypatch))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import pretend, processes, ranks, tiny
+from support.cases import slow
 
 from rayft.plan.accelerators import Hardware, by_name
 
@@ -43,7 +44,7 @@ def test_waits_are_counted():
     [
         {"strategy": "ddp", "sequence_parallel_size": 2},
         {"strategy": "zero1", "torch_dtype": "float16"},
-        {"strategy": "zero2", "train_type": "full"},
+        slow({"strategy": "zero2", "train_type": "full"}),
         {"strategy": "zero3"},
         {"strategy": "fsdp", "train_type": "full", "gradient_checkpointing": True},
     ],
