@@ -52,8 +52,8 @@ class Attempt:
         self.workers = partitioner.ranks
         self.outcome: Future[object] = Future()
         self._mailbox = open_mailbox()
-        # Kept here too, so that the controller can be ended after the mailbox has died.
-        self._controller: ray.ObjectRef | None = None
+        # Kept, so that the attempt can be ended after the mailbox has died.
+        self._last_mail = Mail()
         # Ray Train needs a folder for its run, although rayft stores nothing there.
         self._scratch = ScratchFolder(cluster.folder)
 
@@ -65,6 +65,7 @@ class Attempt:
                 timeout=COLLECTIVE_TIMEOUT,
                 rendezvous_folder=cluster.folder,
                 controller_finder=ControllerFinder(self._mailbox),
+                mailbox=self._mailbox,
             ),
             scaling_config=scaling_config(self.workers, hardware, loader_spec.pool.avoided_nodes),
             run_config=ray.train.RunConfig(
@@ -86,11 +87,10 @@ class Attempt:
     def exchange(self, command: Command) -> Mail:
         """Sends a command to the workers, and fetches what they have sent."""
         try:
-            mail: Mail = ray.get(self._mailbox.exchange.remote(int(command)))
+            self._last_mail = ray.get(self._mailbox.exchange.remote(int(command)))
         except ray.exceptions.RayError as error:
             raise Fault("The actor that carries the workers' messages died.") from error
-        self._controller = mail.controller
-        return mail
+        return self._last_mail
 
     def answer(self, value: Any) -> None:
         self._mailbox.answer.remote(value)
@@ -106,6 +106,9 @@ class Attempt:
         # A thread that is still inside Ray when Ray shuts down takes the process with it.
         self._ends_within(_CONTROLLER_SECONDS)
         ray.kill(self._mailbox)
+        # A controller that was killed has not given the workers' resources back.
+        if self._last_mail.placement_group is not None:
+            ray.util.remove_placement_group(self._last_mail.placement_group)
         self._scratch.close()
 
     def _running_controller(self) -> Any:
@@ -113,8 +116,8 @@ class Attempt:
         for _ in range(round(_CONTROLLER_SECONDS / _POLL_SECONDS)):
             if self.outcome.done():
                 break
-            if self._controller is not None:
-                return ray.get(self._controller, timeout=_CONTROLLER_SECONDS)
+            if self._last_mail.controller is not None:
+                return ray.get(self._last_mail.controller, timeout=_CONTROLLER_SECONDS)
             self.exchange(Command.CONTINUE)
             self._ends_within(_POLL_SECONDS)
         return None

@@ -135,7 +135,7 @@ def abort_controller(controller: Any) -> None:
     """Asks Ray Train's controller to end its run, and to give back its placement group and its request for nodes.
 
     Ray Train offers this only as a handler of Ctrl-C. Fallback: the controller is killed. Its workers die with it,
-    the request expires after three minutes, and the placement group may stay until the driver ends.
+    and the request expires after three minutes.
     """
     with _if_available("abort a run of Ray Train"):
         controller.abort.remote()

@@ -38,6 +38,8 @@ class Mail:
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
     # A reference to the handle of Ray Train's controller, once that has started.
     controller: ray.ObjectRef | None = None
+    # That of the workers, once their processes have started.
+    placement_group: Any = None
 
     def events(self) -> list[Any]:
         return [pickle.loads(event) for event in self.pickled_events]
@@ -51,6 +53,7 @@ class Mailbox:
         self._node_ids: dict[int, str] = {}
         self._last_seen: dict[int, float] = {}
         self._controller: ray.ObjectRef | None = None
+        self._placement_group: Any = None
 
     def post(self, event: bytes) -> None:
         self._events.append(event)
@@ -58,6 +61,9 @@ class Mailbox:
     def register_controller(self, wrapped: list[ray.ObjectRef]) -> None:
         """Ray would fetch a reference that is not in a list, and this process would import Ray Train to hold it."""
         self._controller = wrapped[0]
+
+    def register_placement_group(self, group: Any) -> None:
+        self._placement_group = group
 
     def heartbeat(self, rank: int, node_id: str) -> int:
         """Rank 0 gets each command, once."""
@@ -87,7 +93,12 @@ class Mailbox:
             rank: Heartbeat(node_id=node_id, seconds_ago=now - self._last_seen[rank])
             for rank, node_id in self._node_ids.items()
         }
-        return Mail(pickled_events=events, heartbeats=heartbeats, controller=self._controller)
+        return Mail(
+            pickled_events=events,
+            heartbeats=heartbeats,
+            controller=self._controller,
+            placement_group=self._placement_group,
+        )
 
 
 def open_mailbox() -> Any:

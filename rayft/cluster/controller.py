@@ -54,6 +54,7 @@ class ProcessGroupConfig(BackendConfig):
     # The workers of a private cluster meet through a file in this folder. Others meet through a TCP store.
     rendezvous_folder: Path | None
     controller_finder: ControllerFinder | None
+    mailbox: Any
 
     @property
     def backend_cls(self) -> type:
@@ -66,6 +67,7 @@ class ProcessGroupBackend(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, config: ProcessGroupConfig) -> None:
+        worker_group.execute_single(0, _register_placement_group, config.mailbox)
         if config.backend == "hccl":
             for rank, devices in enumerate(shared_npus(worker_group.execute(_own_npus))):
                 worker_group.execute_single(rank, _set_variables, {"ASCEND_RT_VISIBLE_DEVICES": devices})
@@ -80,6 +82,10 @@ class ProcessGroupBackend(Backend):
         if len(worker_group) > 1:
             with suppress(ray.exceptions.GetTimeoutError):
                 ray.get(worker_group.execute_async(_destroy_process_group), timeout=_SHUTDOWN_TIMEOUT_SECONDS)
+
+
+def _register_placement_group(mailbox: Any) -> None:
+    ray.get(mailbox.register_placement_group.remote(ray.util.get_current_placement_group()))
 
 
 def _set_variables(variables: dict[str, str]) -> None:

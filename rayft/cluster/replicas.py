@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import logging
 import math
+import pickle
 import queue
 import socket
 import threading
@@ -86,7 +87,7 @@ class Generate:
         try:
             if self._error:
                 raise self._error
-            completions = self._replica.generate([Request(**values) for values in table.to_pylist()])
+            completions = self._replica.generate([pickle.loads(cell) for cell in table["request"].to_pylist()])
         except Exception as error:
             logger.exception("Generating failed.")
             return pa.Table.from_pylist([{"error": _explain(error), "is_input": isinstance(error, InputError)}])
@@ -254,7 +255,8 @@ class ReplicaPool:
 
 
 def _as_table(requests: list[Request]) -> pa.Table:
-    return pa.Table.from_pylist([asdict(request) for request in requests])
+    # Pickled, since Arrow has no type for a request's images.
+    return pa.table({"request": [pickle.dumps(request) for request in requests]})
 
 
 def _concurrency(actors: int, calls: int) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
-from support import image_rows, plain, plain_images, ranks, resuming, tiny, vlms
+from support import clusters, image_rows, plain, plain_images, ranks, resuming, tiny, vlms
 from support.cases import slow
 from support.image_rows import chat
 from transformers import AutoModelForImageTextToText
@@ -85,6 +85,29 @@ def test_predict_gives_the_answers_of_plain_generate(vlm, folder, tmp_path, fami
     assert [line.get("images", []) for line in lines] == [
         [str(folder / name) for name in row["images"]] for row in rows
     ]
+
+
+@pytest.mark.ray
+def test_predict_on_ray(vlm, folder, tmp_path, head):
+    model = with_large_weights(vlm(), tmp_path / "model")
+    settings = {"model": model, "dataset": folder / "rows.jsonl", "max_new_tokens": NEW_TOKENS, "num_workers": 1}
+    done = clusters.rayft("predict", environment=head, output=tmp_path / "out.jsonl", **settings)
+    assert done.returncode == 0, done.stderr
+    wanted = stock_answers(stock_model(model), model, "qwen3_vl", folder)
+    assert [line["prediction"] for line in tiny.read_jsonl(tmp_path / "out.jsonl")] == wanted
+
+
+@pytest.mark.ray
+@pytest.mark.chaos
+def test_prepare_and_eval_on_ray(vlm, run, folder, tmp_path, head):
+    data = {"model": vlm("idefics3"), "dataset": folder / "rows.jsonl", "processor_kwargs": json.dumps(NOT_SPLIT)}
+    done = clusters.rayft("prepare", environment=head, **data, dataset_num_proc=2, output_dir=tmp_path / "prepared")
+    assert done.returncode == 0, done.stderr
+    last = tiny.read_jsonl(run / "metrics.jsonl")[-1]
+    for data in ({"dataset": tmp_path / "prepared"}, {"metrics": "exact_match", "max_new_tokens": NEW_TOKENS}):
+        done = clusters.rayft("eval", "--json", environment=head, model=run, **data)
+        assert done.returncode == 0, done.stderr
+        assert json.loads(done.stdout)["loss"] == pytest.approx(last["eval_loss"], rel=1e-4)
 
 
 def test_the_result_and_its_merge_answer_alike_with_and_without_rayft(vlm, run, folder, tmp_path, command):

@@ -55,6 +55,18 @@ def test_the_pool_s_read_task_dies_and_no_window_is_skipped(head, new_run):
 
 
 @chaos
+@pytest.mark.timeout(900)
+def test_a_killed_controller_does_not_keep_the_workers_cpus(head, new_run):
+    """This head has no dashboard, without which Ray Train does not notice that its controller has died."""
+    run = new_run(head, max_steps=100, wait_minutes=1)
+    run.start()
+    run.wait_for_step(10)
+    [controller] = clusters.actors(head, "TrainController")
+    controller.kill()
+    assert "Resuming from" in run.finish()
+
+
+@chaos
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("packing", [False, True])
 def test_kills_at_chosen_and_at_random_moments(head, new_run, packing):

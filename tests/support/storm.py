@@ -41,7 +41,7 @@ class Storm:
         self._output = stack.enter_context(log.open("ab"))
         self.temporary = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         variables = _QUICK_HEALTH_CHECKS | {"TMPDIR": self.temporary, "AWS_ENDPOINT_URL": f"http://{gate.host}"}
-        self._environment = stack.enter_context(clusters.head(cpus=0, variables=variables))
+        self._environment = stack.enter_context(clusters.head(cpus=0, jobs=True, variables=variables))
         self._node = stack.enter_context(ExitStack())
         self._drivers = stack.enter_context(ExitStack())
         self._start_node()
@@ -83,7 +83,8 @@ class Storm:
 
     def strike(self, victim):
         """One kill: in training, or while the run is still starting. A third of them come with an outage."""
-        if self.rng.random() < 0.5:
+        # A controller that dies before its workers have started keeps their resources, as docs/resuming.md says.
+        if self.rng.random() < 0.5 or victim == "controller":
             self.wait_for_step()
         self._wait(lambda: self._processes_of(victim))
         if self.rng.random() < 1 / 3:
@@ -123,7 +124,7 @@ class Storm:
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 title = " ".join(process.cmdline())
-                is_of_the_run = any(name in title for name in [*ACTORS.values(), "bin/rayft"])
+                is_of_the_run = any(name in title for name in [*ACTORS.values(), "PlacementGroupCleaner", "bin/rayft"])
                 if is_of_the_run and process.cwd() in (self.temporary, self._environment["RAY_TMPDIR"]):
                     left.append(title)
         return left
