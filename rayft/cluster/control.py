@@ -121,17 +121,28 @@ class WorkerChannel:
         self._mailbox = mailbox
         self._rank = rank
         self._commands: deque[int] = deque()
-        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        self._node_id = ray.get_runtime_context().get_node_id()
+        # Without a mailbox, the driver has given up on this attempt, and may not be able to end it.
+        self._mailbox_error: Exception | None = None
+        self._send_heartbeat()
+        threading.Thread(target=self._keep_sending_heartbeats, daemon=True).start()
 
-    def _send_heartbeats(self) -> None:
-        node_id = ray.get_runtime_context().get_node_id()
-        while True:
-            command = ray.get(self._mailbox.heartbeat.remote(self._rank, node_id))
-            if command != _NO_COMMAND:
-                self._commands.append(command)
-            time.sleep(_HEARTBEAT_SECONDS)
+    def _send_heartbeat(self) -> None:
+        command = ray.get(self._mailbox.heartbeat.remote(self._rank, self._node_id))
+        if command != _NO_COMMAND:
+            self._commands.append(command)
+
+    def _keep_sending_heartbeats(self) -> None:
+        try:
+            while True:
+                time.sleep(_HEARTBEAT_SECONDS)
+                self._send_heartbeat()
+        except ray.exceptions.RayError as error:
+            self._mailbox_error = error
 
     def next_command(self) -> int:
+        if self._mailbox_error:
+            raise self._mailbox_error
         return self._commands.popleft() if self._commands else _NO_COMMAND
 
     def send(self, event: object) -> None:

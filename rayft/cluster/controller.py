@@ -85,7 +85,8 @@ class ProcessGroupBackend(Backend):
 
 
 def _register_placement_group(mailbox: Any) -> None:
-    ray.get(mailbox.register_placement_group.remote(ray.util.get_current_placement_group()))
+    # Not waited for: after an error here, Ray Train would start the workers again and again.
+    mailbox.register_placement_group.remote(ray.util.get_current_placement_group())
 
 
 def _set_variables(variables: dict[str, str]) -> None:

@@ -119,8 +119,11 @@ class Console:
             self.show_waiting(event.text)
         elif isinstance(event, Phase):
             self.phase(event.text)
-        elif isinstance(event, Started) and event.checkpoint:
-            self.say(f"Resuming from {event.checkpoint}")
+        elif isinstance(event, Started):
+            # After a restart, the first step waits for the tokenizers again.
+            self._recent_steps.clear()
+            if event.checkpoint:
+                self.say(f"Resuming from {event.checkpoint}")
         elif isinstance(event, Metrics) and "eval_loss" in event.values:
             self.say(describe_evaluation(event.values))
             for name, values in event.values.get("eval_sources", {}).items():

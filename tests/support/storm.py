@@ -45,6 +45,7 @@ class Storm:
         self._node = stack.enter_context(ExitStack())
         self._drivers = stack.enter_context(ExitStack())
         self._start_node()
+        self._files_of_the_cluster = set(os.listdir(self.temporary))
         self._start_driver()
 
     def _start_node(self):
@@ -131,7 +132,8 @@ class Storm:
 
     def files_left(self):
         """torch keeps a cache there for the next run."""
-        return [name for name in os.listdir(self.temporary) if not name.startswith("torchinductor_")]
+        new = set(os.listdir(self.temporary)) - self._files_of_the_cluster
+        return [name for name in new if not name.startswith("torchinductor_")]
 
 
 def _is_alive(process):
