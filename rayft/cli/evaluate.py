@@ -53,7 +53,13 @@ def _show_comparison(scores: dict[str, Any], console: Console) -> None:
     rows = [["", "base", "tuned", "change", "95% interval", ""]]
     for name, own in scores["comparison"].items():
         figures = [f"{own['base']:.4f}", f"{own['tuned']:.4f}", f"{own['difference']:+.4f}"]
-        interval = f"{own['low']:+.4f} to {own['high']:+.4f}"
-        rows.append([name, *figures, interval, "may be chance" if own["may_be_chance"] else ""])
+        interval = f"{own['low']:+.4f} to {own['high']:+.4f}" if own["rows"] > 1 else "none"
+        rows.append([name, *figures, interval, _doubt(own)])
     for line in ["", *aligned(rows)]:
         console.say(line)
+
+
+def _doubt(comparison: dict[str, Any]) -> str:
+    if not comparison["may_be_chance"]:
+        return ""
+    return "may be chance" if comparison["low"] <= 0 <= comparison["high"] else "may be chance: too few rows differ"

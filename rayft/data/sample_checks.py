@@ -61,6 +61,20 @@ def margin_warnings(config: Config, validation_samples: list[Sample]) -> list[st
     return [_describe_lack("a sample of the validation data", lacking)] if lacking else []
 
 
+def split_warnings(config: Config, validation: Corpus | None, samples: list[Sample]) -> list[str]:
+    """Each row's side is drawn alone, so a small data set may get far fewer validation rows than were asked for."""
+    if not (validation and validation.split and _are_whole(samples)):
+        return []
+    asked = config.split_dataset_ratio * sum(bool(row.examples) for sample in samples for row in sample.rows)
+    held_out = sum(bool(row.examples) for row in _rows_on_side(validation.split, samples))
+    if held_out >= asked / 2:
+        return []
+    return [
+        f"By chance, split_dataset_ratio holds out only {held_out} of the rows, and not about {asked:.0f}. "
+        "Raise it, change --seed, or give --val_dataset."
+    ]
+
+
 def _are_whole(samples: list[Sample]) -> bool:
     return all(sample.is_whole_source for sample in samples)
 

@@ -24,7 +24,13 @@ from rayft.data.prefixes import sort_by_prefix
 from rayft.data.prepared import Stamp, image_flags
 from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.sample import Sample, estimate_tokens
-from rayft.data.sample_checks import check_both_sides, check_margin_can_be_measured, check_rows, margin_warnings
+from rayft.data.sample_checks import (
+    check_both_sides,
+    check_margin_can_be_measured,
+    check_rows,
+    margin_warnings,
+    split_warnings,
+)
 from rayft.data.sample_warnings import sample_warnings
 from rayft.data.sources.base import Source, Use
 from rayft.data.sources.hub import Hub
@@ -229,6 +235,7 @@ def open_data(
     warnings += sample_warnings(config, encoder, samples)
     if use == Use.TRAINING:
         warnings += margin_warnings(config, samples[len(train.sources) :])
+        warnings += split_warnings(config, validation, samples)
 
     training_chats = [chat for sample in samples[: len(train.sources)] for chat in sample.chats(rules)]
     return Data(

@@ -12,6 +12,8 @@ from rayft.report.history import History
 
 # The last validation loss counts as risen above this multiple of the lowest.
 _RISEN_LOSS_RATIO = 1.02
+# Near a loss of 0, any noise passes that ratio.
+_TOLERATED_RISE = 0.01
 # Of a log-probability to its earlier value, in the mean of this many steps.
 _COLLAPSE_RATIO = 1.5
 _COMPARED_STEPS = 10
@@ -59,7 +61,7 @@ def _validation_loss(run: History) -> Iterator[str]:
         return
     best = min(run.evaluations, key=lambda line: line["eval_loss"])
     last = run.evaluations[-1]
-    if last["eval_loss"] <= _RISEN_LOSS_RATIO * best["eval_loss"]:
+    if last["eval_loss"] <= max(_RISEN_LOSS_RATIO * best["eval_loss"], best["eval_loss"] + _TOLERATED_RISE):
         return
     rise = f"The validation loss rose from {best['eval_loss']:.3f} at step {best['step']} to {last['eval_loss']:.3f}."
     if best["step"] == 0:

@@ -43,7 +43,7 @@ def push_to_hub(config: Config, model_dir: str) -> str:
             commit = partial(HfApi().create_commit, repo_id, files, commit_message="Upload a model trained with rayft")
             storage.retrying(commit, repo_id, passes=has_passing_status)
     except Exception as error:
-        cure = f"The model is in {model_dir}. Run the command again, without --overwrite_output_dir, to upload it."
+        cure = f"The model is in {model_dir}. Run the command again with --overwrite_output_dir false to upload it."
         raise TrainingError(f"The upload failed: {first_line(error)}\n{cure}") from error
     return repo_id
 

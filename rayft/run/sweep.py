@@ -137,7 +137,7 @@ def _follow(
     except KeyboardInterrupt as interruption:
         command = "the same command"
         if any(config.overwrite_output_dir for config in spec.tasks.values()):
-            command += " without --overwrite_output_dir"
+            command += " with --overwrite_output_dir false"
         interruption.args = (f" Run {command} to resume.",)
         raise
     return {name: errors.get(name, "Ray Tune did not run it.") for name in spec.tasks}

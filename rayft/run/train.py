@@ -193,7 +193,8 @@ class TrainingDriver:
 def _probable_mistakes(config: ResolvedConfig, steps: int) -> Iterator[str]:
     if steps < _FEW_STEPS:
         count = "1 step" if steps == 1 else f"{steps} steps"
-        yield f"The run has only {count}. For more, lower --global_batch_size or add epochs."
+        cure = "raise --max_steps" if config.max_steps else "lower --global_batch_size or add epochs"
+        yield f"The run has only {count}. For more, {cure}."
     if config.warmup_steps >= steps:
         yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
     if config.eval_steps and not config.validates:
@@ -218,7 +219,8 @@ def _explaining_how_to_resume(config: ResolvedConfig, records: Records) -> Itera
         step = records.saved_step()
         command = "the same command"
         if config.overwrite_output_dir:
-            command += " without --overwrite_output_dir"
+            # Not "without the flag", since a recipe may have set it.
+            command += " with --overwrite_output_dir false"
         if step:
             error.args = (f"{error}\nThe work up to step {step} is saved. Run {command} to resume.",)
         elif isinstance(error, KeyboardInterrupt):

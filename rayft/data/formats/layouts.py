@@ -225,7 +225,7 @@ def _detect(names: tuple[str, ...], renames: Renames) -> Layout:
     columns = find_purposes(names, renames)
     matching = next((candidate for candidate in FORMATS if candidate.matches(columns)), None)
     if matching is None:
-        raise _no_format(names, columns)
+        raise _no_format(names, columns, renames)
     used = {}
     for purpose in matching.purposes:
         candidates = columns.found.get(purpose, [])
@@ -243,10 +243,14 @@ def _detect(names: tuple[str, ...], renames: Renames) -> Layout:
     return Layout(format=matching, columns=used, marks=marks, media=media, images=images, unused=tuple(unused))
 
 
-def _no_format(names: tuple[str, ...], columns: Columns) -> BadRow:
+def _no_format(names: tuple[str, ...], columns: Columns, renames: Renames) -> BadRow:
     listed = ", ".join(names)
     recognized = sum(len(candidates) for candidates in columns.found.values())
     if columns.has("prompt") and not columns.has("text") and recognized == len(names):
         return BadRow("no answer", f"the row has only: {listed}")
+    absent = [column for column, _ in renames if plain_name(column) not in map(plain_name, names)]
+    if absent:
+        problem = f"--columns names {', '.join(absent)}, and the row has only: {listed[:_SHOWN_UNKNOWN]}"
+        return BadRow("unknown columns", problem)
     fix = """--columns '{"COLUMN": "prompt", "COLUMN": "response"}'"""
     return BadRow("unknown columns", f"{listed[:_SHOWN_UNKNOWN] or 'none'}; name them with {fix}")

@@ -92,7 +92,8 @@ def open_source(
     if not files:
         is_relative = storage.absolute(name) != name
         where = f" in {os.getcwd()}" if is_relative else ""
-        raise InputError(f"There is no file or folder {name}{where}.")
+        cure = " Check its bucket and its path, and the store's endpoint." if storage.is_on_a_store(name) else ""
+        raise InputError(f"There is no file or folder {name}{where}.{cure}")
 
     def open_files(count_rows: bool) -> FileSource:
         return FileSource(name, files, notes=notes, chunk_bytes=chunk_bytes, count_rows=count_rows, version=version)
