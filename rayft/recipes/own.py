@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from rayft.config.aliases import ALIASES, BOOLEAN_TRANSLATED, DTYPE_ALIASES, WITHOUT_EFFECT
@@ -39,7 +40,11 @@ def _eval_strategy(key: str, value: Any, draft: Draft) -> None:
 
 def _warmup_steps(key: str, value: Any, draft: Draft) -> None:
     """As in transformers 5, a number below 1 is a ratio."""
-    if 0 < as_number(key, value) < 1:
+    is_ratio = False
+    # `Config` refuses what is no number, and names the range.
+    with suppress(InputError):
+        is_ratio = 0 < as_number(key, value) < 1
+    if is_ratio:
         draft.set(key, warmup_ratio=value)
     else:
         draft.set(key, warmup_steps=value)

@@ -35,6 +35,7 @@ def test_a_callback_gets_each_line_and_ends_the_run_at_its_step(model_dir, tmp_p
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 def test_the_example_script(head, model_dir, tmp_path):
     dataset = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.numbered(6))
     script = Path(__file__).parents[2] / "jobs/python_api.py"
