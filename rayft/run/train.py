@@ -26,6 +26,7 @@ from rayft.report.console import Console
 from rayft.report.diagnostics import diagnose
 from rayft.report.history import History
 from rayft.report.logs import Log, captured_output
+from rayft.report.summaries import counted
 from rayft.report.trackers import Trackers
 from rayft.run.backend import Backend, OpenBackend, open_ray_backend
 from rayft.run.publishing import open_repository, push_to_hub
@@ -192,9 +193,8 @@ class TrainingDriver:
 
 def _probable_mistakes(config: ResolvedConfig, steps: int) -> Iterator[str]:
     if steps < _FEW_STEPS:
-        count = "1 step" if steps == 1 else f"{steps} steps"
         cure = "raise --max_steps" if config.max_steps else "lower --global_batch_size or add epochs"
-        yield f"The run has only {count}. For more, {cure}."
+        yield f"The run has only {counted(steps, 'step')}. For more, {cure}."
     if config.warmup_steps >= steps:
         yield f"warmup_steps is {config.warmup_steps}, so the warm-up lasts for the whole run."
     if config.eval_steps and not config.validates:
