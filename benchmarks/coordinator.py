@@ -23,12 +23,12 @@ from workload import write_rows, write_small_model
 from rayft import Config
 from rayft.cluster.connection import connect
 from rayft.data.blocks import rows_to_table, table_to_rows
-from rayft.data.examples import Cursor
 from rayft.data.loader import Coordinator, LoaderSpec, receive, start_coordinator
 from rayft.data.partition import Partitioner
 from rayft.data.placement import PoolSize
 from rayft.data.rejects import RowStats
 from rayft.data.startup import Data, open_data
+from rayft.data.steps import Cursor
 from rayft.data.tokenization import EncodedWindow, Encoder
 
 # By the number of ranks, the examples for each: many times the one message that has come when the clock starts.

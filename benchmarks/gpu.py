@@ -31,7 +31,8 @@ from support import pretend, shapes
 from transformers import AutoModelForCausalLM
 
 from rayft import Config
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.steps import MicroBatch
 from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions, add_up
 from rayft.model.adapters import make_trainable

@@ -13,8 +13,8 @@ from pathlib import Path
 from transformers import AutoConfig, AutoTokenizer
 from workload import TOKENIZER
 
-from rayft.data.examples import Origin
 from rayft.data.row_rules import RowRules
+from rayft.data.rows import Origin
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_loading import make_tokenizer_spec

@@ -130,12 +130,12 @@ def wait(model: Path, rows: Path) -> None:
 def drain(model: str, rows: str) -> None:
     from rayft import Config
     from rayft.cluster.connection import connect
-    from rayft.data.examples import Cursor
     from rayft.data.loader import LoaderSpec, receive, start_coordinator
     from rayft.data.partition import Partitioner
     from rayft.data.placement import PoolSize
     from rayft.data.rejects import RowStats
     from rayft.data.startup import open_data
+    from rayft.data.steps import Cursor
 
     config = Config(model=model, dataset=rows, global_batch_size=512, max_length=2048)
     data = open_data(config)

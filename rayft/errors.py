@@ -21,6 +21,11 @@ class Fault(TrainingError):
     """A process or a node failed. Unlike other errors, this one may not happen again."""
 
 
+def command_to_resume(overwrites: bool) -> str:
+    """For advice. Not "without the flag", since a recipe may have set it."""
+    return "the same command with --overwrite_output_dir false" if overwrites else "the same command"
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     lines = redact(str(error)).strip().splitlines()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from rayft.data.examples import RowOutcomes
+from rayft.data.rows import RowOutcomes
 
 
 class Command(IntEnum):

@@ -86,6 +86,4 @@ def writing(output_dir: str, failure: type[Exception] = InputError) -> Iterator[
         yield
     except OSError as error:
         cure = "Check that it can be reached and written, and has room."
-        if "NO_SUCH_BUCKET" in str(error):
-            cure = "The bucket does not exist. Create it, or check its name and the store's endpoint."
         raise failure(f"Cannot use output_dir {output_dir}: {first_line(error)}\n{cure}") from error

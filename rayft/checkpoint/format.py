@@ -15,9 +15,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, StringConstraints, ValidationError, field_serializer
 
 from rayft import storage
-from rayft.data.examples import Cursor
 from rayft.data.rejects import RowStats
 from rayft.data.sources.base import CHUNK_BYTES
+from rayft.data.steps import Cursor
 from rayft.data.windows import WINDOW_BYTES, WINDOW_CHUNKS
 from rayft.engine.loss_scale import LossScale
 from rayft.errors import InputError
@@ -25,6 +25,7 @@ from rayft.errors import InputError
 FORMAT_VERSION = 6
 RUN_FILE = "run.json"
 INDEX_FILE = "checkpoint.json"
+_STEP_FOLDER = r"step-(\d{6}|[1-9]\d{6,})"
 METRICS_FILE = "metrics.jsonl"
 # What reading a missing, cut or changed file raises.
 DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError)
@@ -217,10 +218,16 @@ def checkpoint_files(output_dir: str) -> dict[int, list[str]]:
     """The names of the files of each step's folder, complete or not. The newest comes last."""
     by_step: dict[int, list[str]] = {}
     for path in storage.file_sizes(storage.join(output_dir, "checkpoints")):
-        match = re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})/([^/]+)", path)
+        match = re.fullmatch(rf"{_STEP_FOLDER}/([^/]+)", path)
         if match:
             by_step.setdefault(int(match[1]), []).append(match[2])
     return dict(sorted(by_step.items()))
+
+
+def steps_with_a_folder(output_dir: str) -> list[int]:
+    """Also those whose folder is empty."""
+    matches = [re.fullmatch(_STEP_FOLDER, name) for name in storage.children(storage.join(output_dir, "checkpoints"))]
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def checkpoint_steps(output_dir: str) -> list[int]:

@@ -24,11 +24,11 @@ from rayft.checkpoint.lease import LEASE_FILE
 from rayft.cluster import spot
 from rayft.cluster.control import WorkerChannel, report_waiting
 from rayft.cluster.cores import use_cores
-from rayft.data.examples import Cursor, RankBatch
 from rayft.data.images.actors import ImageActors
 from rayft.data.loader import LoaderSpec, receive
 from rayft.data.partition import Partitioner
 from rayft.data.rejects import RowStats
+from rayft.data.steps import Cursor, RankBatch
 from rayft.engine.collectives import from_all_ranks
 from rayft.errors import Fault, InputError, TrainingError, first_line
 from rayft.events import Command, Ended, Event, Failure, Notice, Preempted

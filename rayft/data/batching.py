@@ -11,22 +11,13 @@ from itertools import groupby
 
 from rayft.config import ResolvedConfig
 from rayft.config.objectives import Feedback
-from rayft.data.examples import (
-    Cursor,
-    Example,
-    RowOutcomes,
-    SourceCounts,
-    Step,
-    StepInfo,
-    count_chosen_labels,
-    count_image_bytes,
-    count_labels,
-    next_power_of_two,
-)
+from rayft.data.examples import Example, count_chosen_labels, count_image_bytes, count_labels, next_power_of_two
 from rayft.data.held_out import HeldOutRows
 from rayft.data.lines import LineNumbers, line_spans
 from rayft.data.preferences import mismatched
 from rayft.data.rejects import RowStats
+from rayft.data.rows import RowOutcomes
+from rayft.data.steps import Cursor, SourceCounts, Step, StepInfo
 from rayft.data.tokenization import Encode, EncodedWindow
 from rayft.data.windows import Corpus, Window
 from rayft.errors import InputError

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayft.data.examples import Example, ImageFile, Images, Origin, Reject, Row, RowKind, Sequence
+from rayft.data.examples import Example, ImageFile, Images, Sequence
 from rayft.data.parsing import valid_unicode
+from rayft.data.rows import Origin, Reject, Row, RowKind
 from rayft.data.split import Split
 from rayft.data.windows import Span, Window
 from rayft.errors import InputError

@@ -7,11 +7,12 @@ from typing import Any
 
 from rayft.config.objectives import Feedback
 from rayft.data.columns import IGNORE, find_sides, is_filled, plain_name, seems_to_matter
-from rayft.data.examples import LEFT_OUT, MARKED_BAD, Sequence, flag_to_ignore
+from rayft.data.examples import Sequence
 from rayft.data.formats import Content, Reading
 from rayft.data.messages import Conversation
 from rayft.data.parts import texts_in
 from rayft.data.row_rules import RowRules
+from rayft.data.rows import LEFT_OUT, MARKED_BAD, flag_to_ignore
 from rayft.data.sample import Sample
 from rayft.data.tokenization import parse_record
 

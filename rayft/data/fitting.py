@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayft.data.examples import TOO_LONG, BadRow, Example, Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.rows import TOO_LONG, BadRow
 from rayft.data.truncation import after_truncation, kept_positions
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from rayft import storage
 from rayft.data import blocks
-from rayft.data.examples import Row
+from rayft.data.rows import Row
 from rayft.data.tokenization import Encode, EncodedWindow
 from rayft.data.windows import Corpus, Span
 from rayft.errors import TrainingError, first_line

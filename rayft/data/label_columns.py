@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import Any
 
 from rayft.data.columns import IGNORE, Renames, is_filled, plain_name
-from rayft.data.examples import MARKED_BAD, RowKind
 from rayft.data.marks import Mark, as_number, mark_named, says_bad
+from rayft.data.rows import MARKED_BAD, RowKind
 from rayft.data.sample import Sample
 from rayft.errors import InputError
 

@@ -11,7 +11,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 
 from rayft import storage
-from rayft.data.examples import LineSpan, Origin, Reject, Row
+from rayft.data.rows import LineSpan, Origin, Reject, Row
 
 _BLOCK_BYTES = 1 << 20
 # The most that is read only to count lines. Either takes about a second.

@@ -17,11 +17,11 @@ from rayft import storage
 from rayft.config import ResolvedConfig
 from rayft.data.batching import StepBatcher
 from rayft.data.driver_link import DriverLink
-from rayft.data.examples import Cursor, RankBatch
 from rayft.data.partition import Partitioner
 from rayft.data.placement import ONE_SHARING_A_CPU, PoolSize, beside_this_process
 from rayft.data.rejects import RowStats
 from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.steps import Cursor, RankBatch
 from rayft.data.tokenization import Encode, EncodedWindow, Encoder
 from rayft.data.windows import Corpus, Window
 

@@ -10,8 +10,8 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from rayft.data.examples import MARKED_BAD, BadRow, flag_to_ignore
 from rayft.data.parsing import as_list, is_missing
+from rayft.data.rows import MARKED_BAD, BadRow, flag_to_ignore
 
 UNKNOWN_MARK = "unknown mark"
 UNSUPPORTED_WEIGHT = "unsupported weight"

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rayft.config import Config
-from rayft.data.examples import TOO_LONG, RowKind, next_power_of_two
+from rayft.data.examples import next_power_of_two
+from rayft.data.rows import TOO_LONG, RowKind
 from rayft.data.sample import Sample
 
 SHORTEST_DEFAULT = 2048

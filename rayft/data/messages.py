@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rayft.data.examples import BadRow
 from rayft.data.images.references import IMAGES, MARK, MISPLACED, attach_images, references_in
 from rayft.data.marks import UNKNOWN_MARK, UNSUPPORTED_WEIGHT, Piece, is_about_the_loss, pieces_by_range, weight_of
 from rayft.data.parsing import as_list, as_text, lower_keys, parse_if_text
 from rayft.data.parts import REFUSED_MEDIA, joined, read_parts, text_and_images
 from rayft.data.roles import role_of
+from rayft.data.rows import BadRow
 from rayft.data.tools import tool_calls
 
 Message = dict[str, Any]

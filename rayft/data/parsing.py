@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayft.data.examples import BadRow
+from rayft.data.rows import BadRow
 
 MAX_NESTING = 100
 _SCAN_BLOCK_BYTES = 1 << 20

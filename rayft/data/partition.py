@@ -10,8 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from rayft.data.examples import ComputedWork, Example, MicroBatch, RankBatch, RowOutcomes, Step
+from rayft.data.examples import Example
 from rayft.data.prefixes import PrefixGroup, cut_to_size, sort_by_prefix
+from rayft.data.rows import RowOutcomes
+from rayft.data.steps import ComputedWork, MicroBatch, RankBatch, Step
 
 # The fraction of the work that prefix sharing must save, to be worth its gathering.
 _LEAST_GAIN = 0.05

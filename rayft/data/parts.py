@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rayft.data.examples import BadRow
 from rayft.data.images.references import MARK, MISPLACED, Reference, reference_in
 from rayft.data.marks import UNKNOWN_MARK, Piece, column_mark, weight_of
 from rayft.data.parsing import as_text, lower_keys
+from rayft.data.rows import BadRow
 
 REFUSED_MEDIA = ("audio", "video")
 _TEXT_TYPES = ("text", "input_text", "output_text")

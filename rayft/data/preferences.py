@@ -7,11 +7,12 @@ from itertools import count
 import numpy as np
 
 from rayft.config.objectives import Feedback
-from rayft.data.examples import IDENTICAL_ANSWERS, TOO_LONG, BadRow, Example, Sequence, flag_to_ignore
+from rayft.data.examples import Example, Sequence
 from rayft.data.fitting import Limits, at_positions
 from rayft.data.formats import Reading
 from rayft.data.images.references import MISPLACED
 from rayft.data.marks import UNSUPPORTED_WEIGHT
+from rayft.data.rows import IDENTICAL_ANSWERS, TOO_LONG, BadRow, flag_to_ignore
 
 
 def preference_examples(sides: list[Sequence], reading: Reading, feedback: Feedback, limits: Limits) -> list[Example]:

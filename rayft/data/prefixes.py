@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from rayft.data.examples import Example, MicroBatch, Sequence, image_key, same_images_until
+from rayft.data.examples import Example, Sequence, image_key, same_images_until
+from rayft.data.steps import MicroBatch
 
 # A shared token still needs its keys and values, which are under this fraction of a computed token's activations.
 SHARED_MEMORY = 1 / 8

@@ -13,7 +13,7 @@ import numpy as np
 from rayft.config.objectives import Feedback
 from rayft.data.chat import Marked
 from rayft.data.chat.replies import Reply, ReplyParser
-from rayft.data.examples import TOO_LONG, BadRow, Images, Origin, Reject, Row, Sequence
+from rayft.data.examples import Images, Sequence
 from rayft.data.fetching import fetched
 from rayft.data.formats import Document, Reading, interpret
 from rayft.data.formats.preferences import is_pair
@@ -22,6 +22,7 @@ from rayft.data.images.references import Reference, images_of
 from rayft.data.lines import LineNumbers, line_spans
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import valid_unicode
+from rayft.data.rows import TOO_LONG, BadRow, Origin, Reject, Row
 from rayft.data.sources.base import Record
 from rayft.data.split import Split, content_hash
 from rayft.data.tokenization import Encoder, check_unicode, parse_record

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from rayft.data.examples import LEFT_OUT, TOO_LONG, Reject, RowOutcomes
 from rayft.data.lines import LineNumbers
+from rayft.data.rows import LEFT_OUT, TOO_LONG, Reject, RowOutcomes
 from rayft.errors import InputError
 
 # The rejected fraction of fewer rows than this says little about the rest.

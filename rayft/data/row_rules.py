@@ -10,11 +10,11 @@ from typing import Any
 from rayft.config.objectives import Feedback
 from rayft.data.chat import ChatTemplate
 from rayft.data.columns import Renames
-from rayft.data.examples import BadRow
 from rayft.data.formats import Reading, read_row
 from rayft.data.images.files import ImageRules
 from rayft.data.images.processor import ProcessorSpec
 from rayft.data.images.references import HAS_IMAGE, MISTAKES
+from rayft.data.rows import BadRow
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from rayft.data.examples import BadRow, Example, Row, image_key
+from rayft.data.examples import Example, image_key
 from rayft.data.formats.chat import add_system_prompt
 from rayft.data.messages import Conversation
 from rayft.data.row_rules import RowRules
+from rayft.data.rows import BadRow, Row
 from rayft.data.shuffle import order
 from rayft.data.sources.base import Record, Source
 from rayft.data.tokenization import Encoder, parse_record

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rayft.config import Config
-from rayft.data.examples import LEFT_OUT, Row, RowOutcomes
 from rayft.data.rejects import RowStats
+from rayft.data.rows import LEFT_OUT, Row, RowOutcomes
 from rayft.data.sample import Sample
 from rayft.data.split import Split
 from rayft.data.windows import Corpus

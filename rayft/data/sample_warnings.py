@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from rayft.config import Config
 from rayft.data.column_warnings import column_warnings
-from rayft.data.examples import Example, RowKind
+from rayft.data.examples import Example
+from rayft.data.rows import RowKind
 from rayft.data.sample import Sample
 from rayft.data.tokenization import Encoder
 

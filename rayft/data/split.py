@@ -10,11 +10,12 @@ from posixpath import basename
 from typing import Any
 
 from rayft import storage
-from rayft.data.examples import Origin, Row, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.formats import Content, Document, Reading
 from rayft.data.images.files import digest_of
 from rayft.data.images.references import IMAGES
 from rayft.data.messages import Message
+from rayft.data.rows import Origin, Row
 from rayft.data.shuffle import derive_seed
 from rayft.data.sources.base import Record
 

@@ -15,7 +15,7 @@ from rayft.config.objectives import Feedback
 from rayft.data.column_warnings import unused_column
 from rayft.data.columns import IGNORE, check_renames
 from rayft.data.corpora import held_out_side, open_corpora, passes_for, with_both_sides_filled
-from rayft.data.examples import BadRow, RowKind, image_spans
+from rayft.data.examples import image_spans
 from rayft.data.images.processor import ProcessorSpec
 from rayft.data.images.setup import count_images, set_up_images, window_parts
 from rayft.data.label_columns import meanings_of_labels
@@ -23,6 +23,7 @@ from rayft.data.max_length import default_max_length, longest_allowed
 from rayft.data.prefixes import sort_by_prefix
 from rayft.data.prepared import Stamp, image_flags
 from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.rows import BadRow, RowKind
 from rayft.data.sample import Sample, estimate_tokens
 from rayft.data.sample_checks import (
     check_both_sides,
@@ -90,6 +91,10 @@ class Data:
     def processor(self) -> ProcessorSpec | None:
         """None for a run without images."""
         return self.tokenizer_spec.processor
+
+    @property
+    def file_locations(self) -> list[str]:
+        return [file.location for sample in self.samples for file in sample.source.files]
 
     @property
     def _training_samples(self) -> list[Sample]:

@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from rayft.data.examples import Row, RowOutcomes, SourceCounts, count_labels, image_spans, next_power_of_two
+from rayft.data.examples import count_labels, image_spans, next_power_of_two
 from rayft.data.lines import LineNumbers, line_spans
 from rayft.data.rejects import RowStats
+from rayft.data.rows import Row, RowOutcomes
+from rayft.data.steps import SourceCounts
 from rayft.data.tokenization import Encode
 from rayft.data.windows import Corpus
 

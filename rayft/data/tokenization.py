@@ -14,7 +14,7 @@ from rayft.config.objectives import Feedback
 from rayft.config.template_kwargs import ENABLE_THINKING
 from rayft.data.chat import LengthLimit, Marked
 from rayft.data.columns import NO_COLUMN, SIDES
-from rayft.data.examples import TOO_LONG, BadRow, Reject, Row, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.fitting import Limits, supervised_examples
 from rayft.data.formats import Document, Layout, Reading
 from rayft.data.formats.chat import add_system_prompt
@@ -24,6 +24,7 @@ from rayft.data.messages import Conversation
 from rayft.data.parsing import parse_json, valid_unicode
 from rayft.data.preferences import preference_examples
 from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.rows import TOO_LONG, BadRow, Reject, Row
 from rayft.data.sources.base import Record
 from rayft.data.split import Split, content_hash
 from rayft.data.text_tokenizer import BATCH_CHARACTERS, TextTokenizer

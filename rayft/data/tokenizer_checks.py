@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from rayft.data.examples import Origin, Row
+from rayft.data.rows import Origin, Row
 from rayft.data.sample import Sample
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import Encoder

@@ -6,9 +6,9 @@ import json
 import re
 from typing import Any
 
-from rayft.data.examples import BadRow
 from rayft.data.marks import refuse_marks
 from rayft.data.parsing import as_list, parse_if_text
+from rayft.data.rows import BadRow
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from rayft.data.chat import Marked
-from rayft.data.examples import TOO_LONG, BadRow, Images
+from rayft.data.examples import Images
+from rayft.data.rows import TOO_LONG, BadRow
 
 # The end of a prompt asks for the answer, so a prompt loses its middle.
 _KEPT_END_OF_PROMPT = 16

@@ -7,8 +7,8 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from rayft.data.examples import BadRow
 from rayft.data.messages import Conversation
+from rayft.data.rows import BadRow
 from rayft.data.tokenization import Encoder
 from rayft.data.windows import Corpus
 

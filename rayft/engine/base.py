@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rayft.data.examples import ComputedWork, MicroBatch, RankBatch
 from rayft.data.partition import Partitioner
+from rayft.data.steps import ComputedWork, MicroBatch, RankBatch
 from rayft.model.outputs import LossFunction, Outputs
 from rayft.model.packed_model import PackedModel
 

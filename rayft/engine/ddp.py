@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.engine.base import EngineOptions, Sums, as_sums
 from rayft.engine.torch_engine import TorchEngine
 from rayft.model.experts import has_separate_experts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.engine.base import EngineOptions, Sums, as_sums, sequence_logprobs
 from rayft.engine.fsdp import offload_policy
 from rayft.model.groups import sharding_mesh

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.engine.base import EngineOptions, Sums, as_sums
 from rayft.engine.torch_engine import TorchEngine
 from rayft.model.groups import sharding_mesh

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rayft.data.examples import ComputedWork, MicroBatch, RankBatch
 from rayft.data.partition import Partitioner
+from rayft.data.steps import ComputedWork, MicroBatch, RankBatch
 from rayft.engine.base import EngineOptions, Prepare, Sums, add_up, as_sums
 from rayft.engine.ddp import DdpEngine
 from rayft.model.packed_model import PackedModel

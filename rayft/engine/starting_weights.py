@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.engine.base import Engine
 
 # Small weights are swapped together, up to this many values. One by one, LoRA's would take thousands of kernels.

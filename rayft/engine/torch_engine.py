@@ -32,7 +32,8 @@ class TorchEngine(Engine):
             clipping = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
             factor = clipping / self.loss_scale
             if factor != 1:
-                torch._foreach_mul_(gradients, factor)
+                for gradient in gradients:
+                    gradient.mul_(factor)
             self._update(learning_rate)
         for parameter in self.trained:
             parameter.grad = None

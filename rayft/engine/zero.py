@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.engine.base import MOMENTS, Engine, EngineOptions, Sums, as_sums
 from rayft.engine.optimizer import allocate_state, build_adamw, parameters_of, set_learning_rate
 from rayft.engine.zero_images import gathering_towers_once

@@ -15,7 +15,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.errors import first_line
 from rayft.model.cross_entropy import LossHead, cross_entropy_in_place, cross_entropy_to_fuse
 from rayft.model.module_paths import last_name

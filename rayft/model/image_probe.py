@@ -17,13 +17,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rayft.data.examples import Example, ImageFile, Images, MicroBatch, Sequence
+from rayft.data.examples import Example, ImageFile, Images, Sequence
 from rayft.data.images.decoding import as_png
 from rayft.data.images.files import digest_of
 from rayft.data.images.loading import probe_images
 from rayft.data.images.pixels import PixelSupply
 from rayft.data.images.processor import ProcessedImages, ProcessorSpec
 from rayft.data.prefixes import PrefixGroup, sort_by_prefix
+from rayft.data.steps import MicroBatch
 from rayft.errors import first_line
 from rayft.model.architecture import repeated_layers, text_decoder
 from rayft.model.capabilities import ModelCapabilities

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rayft.data.examples import MicroBatch
 from rayft.data.shuffle import derive_seed
+from rayft.data.steps import MicroBatch
 
 
 @dataclass(kw_only=True)

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.model.cross_entropy import LabelLoss, LossHead
 from rayft.model.experts import Routing, load_balancing_loss
 from rayft.model.kernels import to_device

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 
 
 class PackedInputs(NamedTuple):

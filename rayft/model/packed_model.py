@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayft.data.examples import Example, MicroBatch
+from rayft.data.examples import Example
 from rayft.data.images.pixels import PixelSupply
+from rayft.data.steps import MicroBatch
 from rayft.model.architecture import layer_config, output_layer_of, repeated_layers, text_decoder
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.cpu_products import use_onednn_if_faster

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.steps import MicroBatch
 from rayft.errors import first_line
 from rayft.model.architecture import auto_class, layer_config, output_layer_of, text_decoder
 from rayft.model.capabilities import ModelCapabilities

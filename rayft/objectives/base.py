@@ -9,7 +9,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from rayft.data.examples import MicroBatch, StepInfo
+from rayft.data.steps import MicroBatch, StepInfo
 from rayft.model.outputs import Outputs
 
 # A micro-batch's loss, and metrics by their names in metrics.jsonl.

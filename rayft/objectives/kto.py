@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.model.kernels import to_device
 from rayft.model.outputs import Outputs
 from rayft.objectives.base import NO_CONTEXT, Context, LossAndMetrics, Objective

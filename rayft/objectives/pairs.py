@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.model.outputs import Outputs
 from rayft.objectives.base import NO_CONTEXT, Context, LossAndMetrics, Objective
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from rayft.data.examples import MicroBatch
+from rayft.data.steps import MicroBatch
 from rayft.model.outputs import Outputs
 from rayft.objectives.base import NO_CONTEXT, Context, LossAndMetrics, Objective
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from rayft.config.objectives import OBJECTIVES
-from rayft.data.examples import LEFT_OUT, TOO_LONG
+from rayft.data.rows import LEFT_OUT, TOO_LONG
 from rayft.plan.fitting import USABLE, gibibytes
 from rayft.report.history import History
 

@@ -9,8 +9,9 @@ from typing import IO, Any, NamedTuple
 
 from rich.text import Text
 
-from rayft.data.examples import TOO_LONG, ImageFile, Row, Sequence
+from rayft.data.examples import ImageFile, Sequence
 from rayft.data.lines import LineNumbers
+from rayft.data.rows import TOO_LONG, Row
 from rayft.errors import printable
 from rayft.report.console import plain_console
 

@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 
 from rayft import storage
-from rayft.data.examples import Row
 from rayft.data.images.files import thumbnail_of
 from rayft.data.lines import LineNumbers
+from rayft.data.rows import Row
 from rayft.errors import InputError, first_line, printable
 from rayft.ownership import is_rows_page, refuse_others_file
 from rayft.report.inspection import runs_of, summary

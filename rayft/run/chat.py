@@ -19,12 +19,13 @@ from rayft.config.options import check_option
 from rayft.config.template_kwargs import ENABLE_THINKING
 from rayft.data.chat import Marked
 from rayft.data.chat.replies import ReplyParser
-from rayft.data.examples import BadRow, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.images.placing import ImagePlacer
 from rayft.data.images.references import images_of
 from rayft.data.images.setup import image_rules, spec_with_processor
 from rayft.data.messages import Conversation
 from rayft.data.row_rules import TokenizerSpec
+from rayft.data.rows import BadRow
 from rayft.data.tokenizer_loading import load_tokenizer, make_tokenizer_spec
 from rayft.data.tools import tool_calls, tool_schemas
 from rayft.errors import InputError

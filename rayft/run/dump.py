@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import IO
 
 from rayft import storage
-from rayft.data.examples import Row
 from rayft.data.prepared import labels_of
+from rayft.data.rows import Row
 from rayft.data.startup import Data
 from rayft.errors import InputError
 from rayft.ownership import begins_with, refuse_others_file
@@ -43,8 +43,7 @@ def open_dump(path: str, data: Data, console: Console) -> Iterator[IO[str]]:
 
 
 def _open_file(path: str, data: Data, console: Console) -> IO[str]:
-    inputs = [file.location for sample in data.samples for file in sample.source.files]
-    local_inputs = [location for location in inputs if not storage.is_uri(location)]
+    local_inputs = [location for location in data.file_locations if not storage.is_uri(location)]
     if os.path.exists(path) and any(os.path.samefile(path, location) for location in local_inputs):
         raise InputError(f"--dump would overwrite {path}, which is part of the data. Choose another file.")
     for notice in moved_output_notice(path):

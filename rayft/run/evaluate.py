@@ -15,9 +15,9 @@ from rayft.checkpoint.locate import find_base, find_start, read_identity
 from rayft.cluster.launcher import LaunchSpec
 from rayft.config import Config
 from rayft.config.metrics import metric_name
-from rayft.data.examples import Origin, RowOutcomes
 from rayft.data.lines import LineNumbers
 from rayft.data.rejects import RowStats
+from rayft.data.rows import Origin, RowOutcomes
 from rayft.data.tokenizer_loading import load_tokenizer
 from rayft.errors import InputError
 from rayft.events import ExampleLosses, Metrics, Notice, Phase, RowsRead, Waiting

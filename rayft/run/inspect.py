@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from rayft.config import Config
-from rayft.data.examples import Row
 from rayft.data.lines import LineNumbers
 from rayft.data.rejects import RowStats
+from rayft.data.rows import Row
 from rayft.data.startup import Data, open_data
 from rayft.data.survey import Survey, all_rows
 from rayft.data.windows import Corpus

@@ -263,7 +263,7 @@ def _describe_method(spec: PoolSpec) -> str:
 
 
 def _check_output(location: str, inputs: TrainedInputs) -> None:
-    files = [file.location for sample in inputs.data.samples for file in sample.source.files]
+    files = inputs.data.file_locations
     # A pattern would find the file in the next launch.
     patterns = [entry for entry in inputs.config.dataset if "*" in entry]
     if any(storage.same(location, file) for file in files) or any(matches_glob(location, own) for own in patterns):

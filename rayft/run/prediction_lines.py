@@ -9,9 +9,10 @@ from typing import Any
 
 from rayft.config import Config
 from rayft.data.chat.replies import Reply
-from rayft.data.examples import Reject, image_key
+from rayft.data.examples import image_key
 from rayft.data.lines import LineNumbers
 from rayft.data.prompts import Prompt, Prompter
+from rayft.data.rows import Reject
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
 from rayft.generate.answers import reply_to, request_for

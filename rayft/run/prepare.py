@@ -126,7 +126,7 @@ def _find_earlier_files(config: Config, data: Data) -> dict[str, list[str]]:
     folder = config.output_dir
     entries = storage.children(folder)
     existing = [name for name in (*_SPLITS, REJECTED_FILE, MANIFEST) if name in entries]
-    inputs = [file.location for sample in data.samples for file in sample.source.files]
+    inputs = data.file_locations
     for name in existing:
         location = storage.join(folder, name)
         if any(storage.is_within(path, location) for path in inputs):

@@ -10,7 +10,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from rayft import storage
 from rayft.checkpoint.format import Run
 from rayft.config import Config
-from rayft.errors import InputError, TrainingError, first_line
+from rayft.errors import InputError, TrainingError, command_to_resume, first_line
 from rayft.storage.retries import has_passing_status
 
 
@@ -43,7 +43,7 @@ def push_to_hub(config: Config, model_dir: str) -> str:
             commit = partial(HfApi().create_commit, repo_id, files, commit_message="Upload a model trained with rayft")
             storage.retrying(commit, repo_id, passes=has_passing_status)
     except Exception as error:
-        cure = f"The model is in {model_dir}. Run the command again with --overwrite_output_dir false to upload it."
+        cure = f"The model is in {model_dir}. Run {command_to_resume(overwrites=True)} to upload it."
         raise TrainingError(f"The upload failed: {first_line(error)}\n{cure}") from error
     return repo_id
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from rayft import storage
 from rayft.checkpoint.format import METRICS_FILE, CheckpointIndex, checkpoint_folder
-from rayft.data.examples import Origin, Reject
 from rayft.data.lines import LineNumbers, place_by_byte
 from rayft.data.prepared import REJECTED_FILE, rejected_file
+from rayft.data.rows import Origin, Reject
 from rayft.errors import InputError
 from rayft.report.history import Line, parse_lines, read_lines
 from rayft.report.logs import Log

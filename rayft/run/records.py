@@ -32,11 +32,11 @@ from rayft.checkpoint.training_record import describe_training, write_record
 from rayft.config import Config, ResolvedConfig
 from rayft.config.declaration import OnResume
 from rayft.config.lookup import settings_with
-from rayft.data.examples import RowOutcomes
 from rayft.data.held_out import remove_held_out
 from rayft.data.lines import LineNumbers
 from rayft.data.prepared import REJECTED_FILE, rejected_file
 from rayft.data.rejects import RowStats
+from rayft.data.rows import RowOutcomes
 from rayft.data.sources import anchored
 from rayft.errors import TrainingError, first_line, printable
 from rayft.events import Event, Metrics, RowsRead, Running

@@ -16,7 +16,7 @@ from rayft.config.declaration import Group, OnEval
 from rayft.config.grid import GridPoint
 from rayft.config.lookup import declaration_of, settings_with
 from rayft.config.options import check_option
-from rayft.errors import InputError, TrainingError, first_line, printable
+from rayft.errors import InputError, TrainingError, command_to_resume, first_line, printable
 from rayft.ownership import REPORT_FILE
 from rayft.paths import moved_output_notice, write_path, writing
 from rayft.report.console import Console, describe_evaluation
@@ -135,9 +135,7 @@ def _follow(
                     outcome = f"has failed: {event.error}" if event.error else "has ended."
                     console.say(f"{event.name} {outcome}")
     except KeyboardInterrupt as interruption:
-        command = "the same command"
-        if any(config.overwrite_output_dir for config in spec.tasks.values()):
-            command += " with --overwrite_output_dir false"
+        command = command_to_resume(any(config.overwrite_output_dir for config in spec.tasks.values()))
         interruption.args = (f" Run {command} to resume.",)
         raise
     return {name: errors.get(name, "Ray Tune did not run it.") for name in spec.tasks}

@@ -16,7 +16,7 @@ from rayft.checkpoint.lease import Lease, LeaseLost, check_lease
 from rayft.checkpoint.ownership import survey_output
 from rayft.cluster.launcher import LaunchSpec
 from rayft.config import Config, ResolvedConfig
-from rayft.errors import InputError, TrainingError, first_line
+from rayft.errors import InputError, TrainingError, command_to_resume, first_line
 from rayft.events import Asking, Metrics
 from rayft.ownership import REPORT_FILE
 from rayft.paths import moved_output_notice, writing
@@ -217,10 +217,7 @@ def _explaining_how_to_resume(config: ResolvedConfig, records: Records) -> Itera
         if isinstance(error, Exception):
             records.note_failure(error)
         step = records.saved_step()
-        command = "the same command"
-        if config.overwrite_output_dir:
-            # Not "without the flag", since a recipe may have set it.
-            command += " with --overwrite_output_dir false"
+        command = command_to_resume(config.overwrite_output_dir)
         if step:
             error.args = (f"{error}\nThe work up to step {step} is saved. Run {command} to resume.",)
         elif isinstance(error, KeyboardInterrupt):

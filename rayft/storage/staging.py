@@ -8,6 +8,7 @@ import shutil
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from rayft.errors import first_line
@@ -30,16 +31,18 @@ def staged_folder(location: str, added_later: Sequence[str] = ()) -> Iterator[Pa
     scratch = ScratchFolder() if is_uri(location) else None
     if scratch:
         folder = scratch.path
+        remove_folder = scratch.close
     else:
         target = Path(os.path.realpath(location))
         folder = target.with_name(f".{target.name}.rayft-partial")
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder = partial(shutil.rmtree, folder, ignore_errors=True)
+        remove_folder()
         folder.mkdir(parents=True)
     try:
         yield folder
         _apply_umask(folder)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder()
         raise
     try:
         _publish(folder, location, added_later)
@@ -47,7 +50,7 @@ def staged_folder(location: str, added_later: Sequence[str] = ()) -> Iterator[Pa
         folder = scratch.keep() if scratch else folder
         kept = f"The files are kept in {folder} on {socket.gethostname()}"
         raise OSError(f"{kept}, since storing them failed: {first_line(error)}") from error
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_folder()
 
 
 def _publish(folder: Path, location: str, added_later: Sequence[str]) -> None:

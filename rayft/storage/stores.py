@@ -41,6 +41,9 @@ def operate(location: str, operation: Callable[[pafs.FileSystem, str], _Result])
         except OSError as error:
             if not location.startswith("s3://"):
                 raise
+            if "NO_SUCH_BUCKET" in str(error):
+                cure = "Create it, or check its name and the store's endpoint."
+                raise OSError(f"The bucket does not exist. {cure}") from error
             _adapt_to(error, filesystem, bucket=path.partition("/")[0])
             # Another thread may have made the change.
             if _resolve(location)[0] is filesystem:

@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import ComputedWork, Cursor, Example, MicroBatch, RankBatch, RowOutcomes, Sequence, StepInfo
+from rayft.data.examples import Example, Sequence
+from rayft.data.rows import RowOutcomes
+from rayft.data.steps import ComputedWork, Cursor, MicroBatch, RankBatch, StepInfo
 from rayft.engine.base import Engine
 from rayft.engine.collectives import first_problem
 from rayft.errors import TrainingError, first_line

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from rayft.data.examples import MicroBatch, RankBatch, RowOutcomes
+from rayft.data.rows import RowOutcomes
+from rayft.data.steps import MicroBatch, RankBatch
 from rayft.engine.base import Sums
 from rayft.engine.collectives import from_all_ranks
 from rayft.errors import TrainingError

@@ -7,7 +7,8 @@ from hashlib import blake2b
 import numpy as np
 from torch import Tensor
 
-from rayft.data.examples import MicroBatch, image_key
+from rayft.data.examples import image_key
+from rayft.data.steps import MicroBatch
 from rayft.engine.collectives import from_all_ranks
 from rayft.events import ExampleLosses
 from rayft.model.outputs import LossFunction, Outputs

@@ -10,10 +10,10 @@ import torch
 
 from rayft.checkpoint.trained import TrainedModel
 from rayft.config import ResolvedConfig
-from rayft.data.examples import Cursor, RankBatch
 from rayft.data.images.pixels import ProcessAhead
 from rayft.data.images.processor import ProcessorSpec
 from rayft.data.rejects import RowStats
+from rayft.data.steps import Cursor, RankBatch
 from rayft.events import Asking, Command, Emit
 from rayft.generate.requests import Completion, GenerationOptions, Request
 from rayft.model.outline import ModelOutline

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from rayft.config import ResolvedConfig
-from rayft.data.examples import Cursor
+from rayft.data.steps import Cursor
 
 # From the fraction of the decay that remains, to the fraction of the peak.
 _DECAYS: dict[str, Callable[[float], float]] = {

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rayft.config.objectives import Feedback
-from rayft.data.examples import MicroBatch, RankBatch
+from rayft.data.steps import MicroBatch, RankBatch
 from rayft.model.outputs import Outputs
 from rayft.objectives.base import Context, LossAndMetrics, Teach
 from rayft.trainer.job import Job

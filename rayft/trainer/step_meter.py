@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rayft.data.examples import ComputedWork, RankBatch
+from rayft.data.steps import ComputedWork, RankBatch
 from rayft.plan.flops import Flops
 from rayft.trainer.job import Job
 

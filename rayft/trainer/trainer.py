@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from rayft.checkpoint.format import TrainerState
 from rayft.checkpoint.writing import CheckpointWriter
-from rayft.data.examples import Cursor, RankBatch
 from rayft.data.shuffle import derive_seed
+from rayft.data.steps import Cursor, RankBatch
 from rayft.engine.base import Engine, Sums
 from rayft.engine.collectives import from_all_ranks
 from rayft.engine.loss_scale import overflow_cure

@@ -16,9 +16,9 @@ from rayft.checkpoint.reading import fetch_newest_checkpoint, trainable_shapes
 from rayft.checkpoint.retention import remove_checkpoints_after
 from rayft.checkpoint.writing import CheckpointWriter, storing
 from rayft.data.batching import in_longer_run
-from rayft.data.examples import Cursor, RankBatch
 from rayft.data.images.pixels import PixelSupply
 from rayft.data.rejects import RowStats
+from rayft.data.steps import Cursor, RankBatch
 from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions, OptimizerOptions
 from rayft.engine.frozen import FrozenModel

@@ -4,7 +4,7 @@ import re
 
 import torch
 from peft import LoraConfig
-from support import architectures, plain, plain_images, ranks, tiny, vlms
+from support import architectures, plain, plain_cases, plain_images, plain_objectives, ranks, tiny, vlms
 
 from architectures import with_processor
 from architectures.judging import RATES, wrong_on_error
@@ -79,7 +79,7 @@ def _write_pictures(folder):
 def _check_that_images_matter(base, encoder):
     """Otherwise a run that mixed up the images would pass."""
     model = plain.load(base)
-    light, dark, *_ = (plain_images.sft(model, None, encoder, [row]).item() for row in ROWS)
+    light, dark, *_ = (plain_objectives.evaluate(model, None, encoder, [row], "sft")["loss"] for row in ROWS)
     assert abs(light - dark) > 1e-3, "its loss does not depend on the image"
 
 
@@ -89,7 +89,7 @@ def _check_lora(base, encoder, output_dir, settings):
     targets = LoraConfig.from_pretrained(output_dir / "model")
     targets.inference_mode = False
     model = plain_images.with_adapters(plain.load(base), targets)
-    steps = plain_images.loop(model, encoder, ROWS, batch=len(ROWS), rates=[RATES["lora"]] * STEPS)
+    steps = plain_cases.loop_on_images(model, encoder, ROWS, batch=len(ROWS), rates=[RATES["lora"]] * STEPS)
     plain.assert_same_steps(metrics, steps)
     plain_images.assert_same_model(base, output_dir / "model", model, encoder, ROWS[-1])
     # Whatever loads the base model's processor loads the result's.
@@ -101,6 +101,6 @@ def _check_full_training(base, encoder, output_dir, settings):
     everything = {"train_type": "full", "train_projector": True, "train_vision_tower": True}
     metrics = ranks.train(output_dir=output_dir, learning_rate=RATES["full"], **everything, **settings)
     model = plain.load(base)
-    steps = plain_images.loop(model, encoder, ROWS, batch=len(ROWS), rates=[RATES["full"]] * STEPS)
+    steps = plain_cases.loop_on_images(model, encoder, ROWS, batch=len(ROWS), rates=[RATES["full"]] * STEPS)
     plain.assert_same_steps(metrics, steps)
     plain_images.assert_same_model(base, output_dir / "model", model, encoder, ROWS[-1])

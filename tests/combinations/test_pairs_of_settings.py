@@ -14,6 +14,7 @@ from support import objective_runs, pairwise, plain, plain_cases, ranks, tiny, v
 from support.cases import STRATEGIES, slow
 from support.resuming import IN_ORDER, stop_after
 from support.rounding import save_rounded
+from support.tracing import compile_without_codegen
 
 from rayft import InputError
 from rayft.config.objectives import OBJECTIVES
@@ -168,7 +169,7 @@ def test_the_cases_hold_every_pair():
 @pytest.mark.parametrize("case", [case if case in QUICK else slow(case) for case in TRAINING_CASES], ids=name_of)
 def test_a_case_equals_the_plain_loop(settings_for, tmp_path, monkeypatch, case):
     # Generating code would take a minute in each case. tests/model/test_compile.py does that.
-    monkeypatch.setattr(compiling, "_compile", lambda code: torch.compile(code, dynamic=True, backend="aot_eager"))
+    monkeypatch.setattr(compiling, "_compile", compile_without_codegen)
     settings = settings_for(case)
     notices = []
     if case["resume"]:

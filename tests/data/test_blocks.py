@@ -12,8 +12,9 @@ from support.templates import as_lists, contents
 from rayft import InputError
 from rayft.data import blocks
 from rayft.data.batching import StepBatcher
-from rayft.data.examples import Example, Origin, Reject, Row, RowKind, Sequence
+from rayft.data.examples import Example, Sequence
 from rayft.data.partition import Partitioner
+from rayft.data.rows import Origin, Reject, Row, RowKind
 from rayft.data.tokenization import EncodedWindow, Encoder
 
 

@@ -12,8 +12,8 @@ from support import files, ranks, servers, stores, vlms
 from support.image_rows import content_of
 
 from rayft import InputError
-from rayft.data.examples import BadRow
 from rayft.data.images.files import ImageReader, ImageRules, read_again
+from rayft.data.rows import BadRow
 from rayft.data.sources import open_source
 from rayft.data.sources.hub_splits import paths_by_split
 from rayft.events import Command

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from support.templates import as_lists
 
-from rayft.data.examples import Example, RowOutcomes, Sequence, Step
+from rayft.data.examples import Example, Sequence
 from rayft.data.partition import Partitioner
 from rayft.data.prefixes import SHARED_MEMORY
+from rayft.data.rows import RowOutcomes
+from rayft.data.steps import Step
 
 
 def random_examples(rng, most_sequences, prefixes):

@@ -7,8 +7,8 @@ from support import templates, tiny
 from support.templates import as_lists, encode, learned_texts, sequences
 
 from rayft.data import columns, formats
-from rayft.data.examples import RowKind
 from rayft.data.messages import Conversation
+from rayft.data.rows import RowKind
 
 TOKENIZER = tiny.tokenizer()
 

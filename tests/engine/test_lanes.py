@@ -12,8 +12,9 @@ from support import plain, ranks, tiny
 from support.cases import every
 
 from rayft import Config
-from rayft.data.examples import ComputedWork, Example, Sequence
+from rayft.data.examples import Example, Sequence
 from rayft.data.partition import Partitioner
+from rayft.data.steps import ComputedWork
 from rayft.engine.lanes import split_into_lanes
 from rayft.model.packed_model import PackedModel
 from rayft.plan.accelerators import CPU, Hardware

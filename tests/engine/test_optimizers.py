@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from bitsandbytes.optim import AdamW8bit
 from peft import LoraConfig, get_peft_model
 from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file
-from support import plain, ranks, tiny
+from support import plain, plain_cases, ranks, tiny
 from support.cases import STRATEGIES, TRAIN_TYPES, every
 from support.resuming import IN_ORDER, next_of, train_in_two_parts
-from transformers import Adafactor, AutoTokenizer
+from transformers import AutoTokenizer
 
 from rayft import InputError
 
@@ -38,21 +37,7 @@ def plain_model(folder, train_type):
 
 
 def plain_optimizers(model, optim):
-    optimizers = []
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
-            continue
-        decay = 0.0 if "norm" in name else 0.5
-        if optim == "adafactor":
-            made = Adafactor([parameter], lr=1, weight_decay=decay, scale_parameter=False, relative_step=False)
-        elif optim == "muon" and "_proj" in name:
-            made = torch.optim.Muon([parameter], weight_decay=decay, adjust_lr_fn="match_rms_adamw")
-        elif optim == "adamw_8bit" and "embed" not in name:
-            made = AdamW8bit([parameter], weight_decay=decay, **ADAM)
-        else:
-            made = torch.optim.AdamW([parameter], weight_decay=decay, **ADAM)
-        optimizers.append(made)
-    return optimizers
+    return plain_cases.optimizers_for(model, optim, weight_decay=0.5, **ADAM)
 
 
 def plain_steps(folder, model, optimizers):

@@ -14,7 +14,7 @@ from rayft.config import Config
 from rayft.config.objectives import Feedback
 from rayft.data import blocks
 from rayft.data.columns import COLUMN_NAMES
-from rayft.data.examples import Origin
+from rayft.data.rows import Origin
 from rayft.data.sources.base import Record
 from rayft.data.startup import open_data
 from rayft.data.tokenization import Encoder

@@ -4,8 +4,8 @@ import pytest
 from support import templates
 
 from rayft.data.chat.replies import ReplyParser
-from rayft.data.examples import BadRow
 from rayft.data.messages import Conversation
+from rayft.data.rows import BadRow
 
 NAMES = sorted(path.stem for path in templates.FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 TYPES = {"city": "string", "zip": "string", "days": "integer", "exact": "boolean", "tags": "array", "more": "object"}

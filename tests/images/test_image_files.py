@@ -11,10 +11,10 @@ from support import servers, stores, vlms
 from support.image_rows import content_of, in_base64
 
 from rayft import storage
-from rayft.data.examples import BadRow
 from rayft.data.images import files
 from rayft.data.images.decoding import decode, fitted_size
 from rayft.data.images.files import ImageReader, ImageRules, read_again
+from rayft.data.rows import BadRow
 from rayft.errors import InputError, TrainingError
 
 PICTURE = vlms.picture(0, (6, 4))

@@ -12,10 +12,10 @@ from support.image_rows import chat, content_of, in_base64
 
 from rayft.config import Config
 from rayft.data import blocks
-from rayft.data.examples import Origin
 from rayft.data.fetching import fetched
 from rayft.data.images import setup
 from rayft.data.images.processor import Processor
+from rayft.data.rows import Origin
 from rayft.data.sources.base import Record
 from rayft.data.startup import open_data
 from rayft.data.tokenization import Encoder

@@ -9,11 +9,11 @@ from support import clusters, image_rows, plain, ranks, tiny
 from support.image_rows import chat
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from rayft.data.examples import Cursor
 from rayft.data.images import pixels
 from rayft.data.images.pixels import PixelSupply
 from rayft.data.images.processor import Processor
 from rayft.data.partition import Partitioner
+from rayft.data.steps import Cursor
 from rayft.errors import InputError
 from rayft.model import image_features
 from rayft.model.loading import load_model

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import plain, plain_images, ranks, tiny, vlms
+from support import plain, plain_cases, plain_images, ranks, tiny, vlms
 from support.cases import STRATEGIES, TRAIN_TYPES, combinations, slow
 
 FAMILIES = list(vlms.FAMILIES)
@@ -105,7 +105,7 @@ def compare(settings_for, tmp_path):
             shared["teacher_model"] = teacher_model
         metrics = ranks.train(**settings, **shared)
         base = settings["model"]
-        wanted, trained = plain_images.train(base, rows, tmp_path, batch=BATCH, rates=[RATE] * 3, **shared)
+        wanted, trained = plain_cases.train_on_images(base, rows, tmp_path, batch=BATCH, rates=[RATE] * 3, **shared)
         plain.assert_same_steps(metrics, wanted)
         # No loss shows the last update.
         encoder = plain_images.encoder_of(base, tmp_path)
@@ -180,7 +180,7 @@ def test_one_question_on_two_images_gives_two_losses(settings_for, tmp_path, fam
     rows = [chat("<image>what is this?", "noise", pictures=[number]) for number in (0, 0, 1, 1, 0, 1)]
     settings = settings_for(family, rows) | {"global_batch_size": 2, "learning_rate": 1e-12}
     first, second, both = (line["loss"] for line in ranks.train(**settings, num_workers=1) if "loss" in line)
-    wanted, _ = plain_images.train(settings["model"], rows, tmp_path, "lora", batch=2, rates=[0, 0, 0])
+    wanted, _ = plain_cases.train_on_images(settings["model"], rows, tmp_path, "lora", batch=2, rates=[0, 0, 0])
     assert [first, second, both] == pytest.approx([step["loss"] for step in wanted], rel=1e-5)
     assert abs(first - second) > 1e-4 * first
 

@@ -1,7 +1,7 @@
 """Images on a device, where those of several examples pass through the tower together."""
 
 import pytest
-from support import devices, image_rows, plain_images, resuming
+from support import devices, image_rows, plain_cases, resuming
 from support.cases import slow
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ def test_a_device_gives_the_plain_loops_steps(vlm, tmp_path, family, strategy, t
     metrics = devices.train(
         model=vlm(family), dataset=dataset, output_dir=tmp_path / "out", **resuming.IN_ORDER | settings
     )
-    wanted = plain_images.train(vlm(family), ROWS, tmp_path, train_type, batch=5, rates=[1e-3] * 2, **parts)[0]
+    wanted = plain_cases.train_on_images(vlm(family), ROWS, tmp_path, train_type, batch=5, rates=[1e-3] * 2, **parts)[0]
     for name in ("loss", "grad_norm"):
         actual = [line[name] for line in metrics if "loss" in line]
         assert actual == pytest.approx([line[name] for line in wanted], rel=TOLERANCES[dtype]), name

@@ -7,6 +7,7 @@ import torch
 import yaml
 from support import plain
 from support.cases import slow
+from support.tracing import compile_without_codegen
 
 from rayft.model import compiling, cross_entropy
 
@@ -33,10 +34,6 @@ def run(train, tmp_path):
         return metrics
 
     return run
-
-
-def compile_without_codegen(function):
-    return torch.compile(function, dynamic=True, backend="aot_eager")
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from support import tiny
 from support.cases import combinations, slow
 from transformers import AutoModelForCausalLM
 
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, Sequence
 from rayft.data.partition import Partitioner
+from rayft.data.steps import MicroBatch
 from rayft.model import mixers
 from rayft.model.attention import FLAT_ATTENTION
 from rayft.model.packed_model import PackedModel, decoder_layers

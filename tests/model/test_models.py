@@ -8,7 +8,8 @@ from support import kernels, plain, tiny
 from support.cases import combinations, slow
 from transformers import AutoModelForCausalLM
 
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.steps import MicroBatch
 from rayft.errors import InputError
 from rayft.model import attention
 from rayft.model.capabilities import ModelCapabilities

@@ -13,9 +13,11 @@ from support.cases import combinations, slow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayft.data.batching import Step
-from rayft.data.examples import Cursor, Example, RowOutcomes, Sequence, StepInfo
+from rayft.data.examples import Example, Sequence
 from rayft.data.partition import Partitioner
 from rayft.data.prefixes import SHARED_MEMORY, sort_by_prefix
+from rayft.data.rows import RowOutcomes
+from rayft.data.steps import Cursor, StepInfo
 from rayft.model import attention
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.packed_model import PackedModel

@@ -9,7 +9,8 @@ from support.processes import on_ranks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayft import InputError
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.steps import MicroBatch
 from rayft.events import Command
 from rayft.model.capabilities import ModelCapabilities
 from rayft.model.packed_inputs import PackedInputs

@@ -7,8 +7,9 @@ from support import plain, ranks, tiny
 from support.cases import STRATEGIES, TRAIN_TYPES, every
 from transformers import AutoTokenizer
 
-from rayft.data.examples import Example, Sequence, Step
+from rayft.data.examples import Example, Sequence
 from rayft.data.partition import Partitioner
+from rayft.data.steps import Step
 from rayft.objectives import Objective
 from rayft.plan.memory import LOSS_CHUNK
 

@@ -15,11 +15,12 @@ from rayft import storage
 from rayft.checkpoint.format import CheckpointIndex
 from rayft.cli import main
 from rayft.data import held_out
-from rayft.data.examples import Cursor, Row
 from rayft.data.fetching import fetched
 from rayft.data.lines import LineNumbers, line_spans
 from rayft.data.rejects import RowStats
+from rayft.data.rows import Row
 from rayft.data.sources import mixes, open_source
+from rayft.data.steps import Cursor
 from rayft.data.windows import Corpus
 from rayft.errors import InputError
 

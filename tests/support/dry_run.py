@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from rayft import Config
-from rayft.data.examples import Example, MicroBatch, Sequence
+from rayft.data.examples import Example, Sequence
+from rayft.data.steps import MicroBatch
 from rayft.engine import build_engine
 from rayft.engine.base import EngineOptions
 from rayft.engine.frozen import FrozenModel

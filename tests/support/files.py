@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rayft import storage
-from rayft.data.examples import BadRow
 from rayft.data.lines import LineNumbers
 from rayft.data.parsing import parse_json
+from rayft.data.rows import BadRow
 from rayft.data.sources import open_source
 from rayft.data.sources.base import Use
 from rayft.data.windows import Corpus

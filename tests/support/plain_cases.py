@@ -33,8 +33,8 @@ def starting_model(folder, settings):
     return with_new_adapter(model, with_vision, r=settings["lora_rank"], **options)
 
 
-def optimizers_for(model, optim):
-    """One for each parameter."""
+def optimizers_for(model, optim, weight_decay=0.0, **adam):
+    """One for each parameter. Norms never decay."""
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     optimizers = []
     for name, parameter in model.named_parameters():
@@ -42,16 +42,34 @@ def optimizers_for(model, optim):
             continue
         is_embedding = id(parameter) in embeddings
         is_hidden_matrix = parameter.ndim == 2 and not is_embedding and "lm_head" not in name
+        decay = 0.0 if "norm" in name else weight_decay
         if optim == "adafactor":
-            made = Adafactor([parameter], lr=1, scale_parameter=False, relative_step=False)
+            made = Adafactor([parameter], lr=1, weight_decay=decay, scale_parameter=False, relative_step=False)
         elif optim == "muon" and is_hidden_matrix:
-            made = torch.optim.Muon([parameter], weight_decay=0, adjust_lr_fn="match_rms_adamw")
+            made = torch.optim.Muon([parameter], weight_decay=decay, adjust_lr_fn="match_rms_adamw")
         elif optim == "adamw_8bit" and not is_embedding:
-            made = AdamW8bit([parameter], weight_decay=0)
+            made = AdamW8bit([parameter], weight_decay=decay, **adam)
         else:
-            made = torch.optim.AdamW([parameter], weight_decay=0)
+            made = torch.optim.AdamW([parameter], weight_decay=decay, **adam)
         optimizers.append(made)
     return optimizers
+
+
+def loop_on_images(model, encoder, rows, batch, rates, objective="sft", teacher=None):
+    """With AdamW, on the rows in order. Returns each step's loss and gradient norm."""
+    other = copy.deepcopy(model) if objective in ("dpo", "kto") else teacher
+    optimizers = optimizers_for(model, "adamw")
+    steps = plain_objectives.loop(model.train(), other, encoder, rows, objective, batch, rates, optimizers)
+    model.eval()
+    return [{"loss": step["loss"], "grad_norm": step["grad_norm"]} for step in steps]
+
+
+def train_on_images(folder, rows, image_folder, train_type, batch, rates, objective="sft", teacher_model=None, **parts):
+    """`parts` are `train_projector` and `train_vision_tower`. Returns each step's figures, and the model."""
+    model = plain_images.starting_model(folder, train_type, **parts)
+    teacher = plain.load(teacher_model) if teacher_model else None
+    encoder = plain_images.encoder_of(folder, image_folder)
+    return loop_on_images(model, encoder, rows, batch, rates, objective, teacher), model
 
 
 def train(settings, rows, image_folder=None):

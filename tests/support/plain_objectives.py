@@ -60,8 +60,11 @@ def labelled_rows(lengths, seed=0):
 def answer_logits(model, tokenizer, row, answer):
     """The logits that predict the answer's tokens through its end-of-turn token, and those tokens.
 
-    The row gives the prompt. If it may have images, `tokenizer` is a `plain_images.Encoder`.
+    The row gives the prompt. If it may have images, `tokenizer` is a `plain_images.Encoder`, and the row may be a whole
+    chat, with any number of answers.
     """
+    if "messages" in row:
+        return plain_images.label_logits(model, tokenizer, row["messages"], row)
     prompt = row.get("prompt") or row["question"]
     if isinstance(tokenizer, plain_images.Encoder):
         return plain_images.label_logits(model, tokenizer, plain_images.exchange(prompt, answer), row)
@@ -118,7 +121,7 @@ def pair_metrics(chosen_rewards, rejected_rewards, chosen_logps, rejected_logps)
 
 
 def sft(model, _, tokenizer, rows, settings):
-    weighted = [row.get("weight", 1) * answer_logprobs(model, tokenizer, row, row["answer"]) for row in rows]
+    weighted = [row.get("weight", 1) * answer_logprobs(model, tokenizer, row, row.get("answer")) for row in rows]
     return -torch.cat(weighted).mean(), {}, []
 
 
@@ -223,9 +226,9 @@ def distill(model, teacher, tokenizer, rows, settings):
     divergences = []
     answers = []
     for row in rows:
-        logits, labels = answer_logits(model, tokenizer, row, row["answer"])
+        logits, labels = answer_logits(model, tokenizer, row, row.get("answer"))
         with torch.no_grad():
-            teacher_logits, _ = answer_logits(teacher, tokenizer, row, row["answer"])
+            teacher_logits, _ = answer_logits(teacher, tokenizer, row, row.get("answer"))
         # The supervised term is that of plain training: the student's whole vocabulary, and no temperature.
         answers.append(-F.cross_entropy(logits, labels, reduction="none"))
         vocabulary = min(logits.shape[-1], teacher_logits.shape[-1])

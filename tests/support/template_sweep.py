@@ -12,8 +12,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from rayft.data.examples import BadRow
 from rayft.data.formats import interpret
+from rayft.data.rows import BadRow
 from support import templates
 from support.template_oracle import Oracle, Wrong
 

@@ -12,8 +12,8 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from rayft.data.examples import Origin
 from rayft.data.row_rules import RowRules
+from rayft.data.rows import Origin
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_loading import make_tokenizer_spec

@@ -6,9 +6,9 @@ import re
 from itertools import islice
 
 from rayft.data.chat.dialect import REASONING
-from rayft.data.examples import BadRow
 from rayft.data.images.references import IMAGES, MARK
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 
 USE_OTHER_TEMPLATE = "use --chat_template with one that keeps it"
 # How many words of a system or tool message are looked for in the rendered text.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from rayft.data.examples import BadRow
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 
 TOOL_RESPONSE_TAG = "<tool_response>"
 _TOOL_RESPONSE = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.DOTALL)

@@ -11,9 +11,9 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from rayft.data.examples import BadRow
 from rayft.data.images.references import IMAGES, MARK
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 from rayft.data.tools import WrittenArguments
 
 OPEN_THINK = "<think>"

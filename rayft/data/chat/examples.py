@@ -16,8 +16,8 @@ from rayft.data.chat.checks import check_context_is_kept
 from rayft.data.chat.dialect import with_reasoning
 from rayft.data.chat.endings import shared_start
 from rayft.data.chat.turns import Marked, TurnWriter
-from rayft.data.examples import TOO_LONG, BadRow
 from rayft.data.messages import Message
+from rayft.data.rows import TOO_LONG, BadRow
 
 # Up to this many answers, every turn is rendered with its whole context.
 _FEW_ANSWERS = 16

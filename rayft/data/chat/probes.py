@@ -7,8 +7,8 @@ from itertools import product
 
 from rayft.data.chat.dialect import AS_PART, INLINE, REASONING
 from rayft.data.chat.renderer import Renderer
-from rayft.data.examples import BadRow
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 
 # Texts that no template holds, and that none would escape.
 QUESTION_TEXT = "RayftQuestion"

@@ -9,8 +9,8 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rayft.data.chat.dialect import Dialect
-from rayft.data.examples import BadRow
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 from rayft.errors import first_line
 
 _STRFTIME_CODES = [*"aAbBcdDeFGhHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I"]

@@ -13,8 +13,8 @@ from rayft.data.chat import calls, probes
 from rayft.data.chat.dialect import CLOSE_THINK, OPEN_THINK, REASONING
 from rayft.data.chat.template import ChatTemplate
 from rayft.data.chat.thinking import ThinkMarkers
-from rayft.data.examples import BadRow
 from rayft.data.messages import Conversation, Message
+from rayft.data.rows import BadRow
 
 _LAST_TAG = re.compile(rf"({calls.TAG.pattern})[^<\[]*\Z")
 _PROBE_CALL = {"type": "function", "function": {"name": calls.PROBE_NAME, "arguments": calls.PROBE_ARGUMENTS}}

@@ -19,8 +19,8 @@ from rayft.data.chat.renderer import Renderer, pin_date
 from rayft.data.chat.thinking import find_thinking
 from rayft.data.chat.turns import THINKING_IS_OFF, Marked, TurnWriter
 from rayft.data.chat.weights import with_weights
-from rayft.data.examples import BadRow
 from rayft.data.messages import Conversation, Message
+from rayft.data.rows import BadRow
 
 
 class ChatTemplate:

@@ -14,8 +14,8 @@ from rayft.data.chat.dialect import CLOSE_THINK, OPEN_THINK, REASONING, with_rea
 from rayft.data.chat.endings import Endings, shared_start
 from rayft.data.chat.renderer import Renderer
 from rayft.data.chat.thinking import Thinking
-from rayft.data.examples import BadRow
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 
 THINKING_IS_OFF = "reasoning while thinking is off"
 _END_OF_CONTEXT = "RayftEndOfContext"

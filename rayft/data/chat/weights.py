@@ -8,10 +8,10 @@ from itertools import count
 
 from rayft.data.chat.dialect import CLOSE_THINK, OPEN_THINK
 from rayft.data.chat.turns import Marked, WeightedRange
-from rayft.data.examples import BadRow
 from rayft.data.marks import UNSUPPORTED_WEIGHT, Piece
 from rayft.data.messages import TurnWeights
 from rayft.data.parts import joined
+from rayft.data.rows import BadRow
 
 _THINK_TAG = re.compile(f"{OPEN_THINK}|{CLOSE_THINK}")
 

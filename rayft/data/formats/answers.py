@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from rayft.data.columns import Renames, find_purposes, plain_name
-from rayft.data.examples import BadRow
 from rayft.data.formats.base import Content
 from rayft.data.formats.layouts import Reading, interpret
 from rayft.data.formats.transcripts import transcript_messages
@@ -15,6 +14,7 @@ from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import as_text, is_list_of_objects, lower_keys, parse_json
 from rayft.data.parts import texts_in
 from rayft.data.roles import role_of
+from rayft.data.rows import BadRow
 
 _JSON_BEGINNING = re.compile(r"\s*\[?\s*\{")
 # As pandas writes a list of messages into a cell.

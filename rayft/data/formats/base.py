@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rayft.data.columns import Columns
-from rayft.data.examples import RowKind, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.messages import Conversation
 from rayft.data.parsing import as_text
+from rayft.data.rows import RowKind
 
 
 class Document(NamedTuple):

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from rayft.data.columns import Columns
-from rayft.data.examples import BadRow
 from rayft.data.formats import anthropic, messages
 from rayft.data.formats.base import Fields
 from rayft.data.messages import Conversation, as_objects
 from rayft.data.parsing import is_missing, lower_keys, parse_if_text
+from rayft.data.rows import BadRow
 
 _OWN_KEYS = {"toolUse", "toolResult", "reasoningContent"}
 

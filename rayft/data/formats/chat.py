@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from rayft.config.template_kwargs import parse_template_kwargs
-from rayft.data.examples import MARKED_NO_LOSS, BadRow, flag_to_ignore
 from rayft.data.formats.base import Fields
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import as_text, is_list_of_objects, is_missing, lower_keys, parse_if_text
 from rayft.data.parts import only_text
+from rayft.data.rows import MARKED_NO_LOSS, BadRow, flag_to_ignore
 from rayft.data.tools import are_described_in, tool_schemas
 
 CHAT_PURPOSES = ("system", "tools", "documents", "chat_template_kwargs")

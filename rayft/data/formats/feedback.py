@@ -6,7 +6,7 @@ from typing import Any
 
 from rayft.config.objectives import Feedback
 from rayft.data.columns import NO_COLUMN, Renames, find_marks, find_sides
-from rayft.data.examples import BadRow, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.formats.answers import as_chat, column_for, is_plain_text, read_answer
 from rayft.data.formats.chat import check_answers
 from rayft.data.formats.layouts import Reading, interpret
@@ -15,6 +15,7 @@ from rayft.data.formats.transcripts import transcript_messages
 from rayft.data.marks import UNKNOWN_MARK, Mark, as_number
 from rayft.data.messages import Conversation
 from rayft.data.parsing import is_list_of_objects, is_missing
+from rayft.data.rows import BadRow
 
 _TO_SUPERVISED = "for answers that are all to be learned, use --objective sft"
 

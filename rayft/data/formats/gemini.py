@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from rayft.data.columns import Columns
-from rayft.data.examples import BadRow, RowKind
 from rayft.data.formats import anthropic
 from rayft.data.formats.base import Fields, Format
 from rayft.data.formats.chat import CHAT_PURPOSES
 from rayft.data.marks import compact_name
 from rayft.data.messages import Conversation, as_objects
 from rayft.data.parsing import as_list, parse_if_text
+from rayft.data.rows import BadRow, RowKind
 
 
 def _matches(columns: Columns) -> bool:

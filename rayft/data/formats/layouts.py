@@ -16,7 +16,7 @@ from rayft.data.columns import (
     plain_name,
     purpose_of,
 )
-from rayft.data.examples import MARKED_NO_LOSS, BadRow, RowKind, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.formats import anthropic, bedrock, gemini, messages, pairs, text, token_ids, turn_pairs
 from rayft.data.formats.base import Content, Document, Fields, Format
 from rayft.data.formats.chat import finish_chat
@@ -25,6 +25,7 @@ from rayft.data.marks import Mark, row_weight
 from rayft.data.messages import Conversation
 from rayft.data.parsing import as_list, is_list_of_objects, is_missing, valid_unicode
 from rayft.data.parts import REFUSED_MEDIA
+from rayft.data.rows import MARKED_NO_LOSS, BadRow, RowKind
 
 # By their columns. A format that has `recognizes` is also tried on the rows of the plain messages.
 FORMATS = [

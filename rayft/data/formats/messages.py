@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from rayft.data.columns import Columns
-from rayft.data.examples import RowKind
 from rayft.data.formats.base import Fields, Format
 from rayft.data.formats.chat import CHAT_PURPOSES, add_response, empty_chat
 from rayft.data.messages import Conversation
 from rayft.data.parsing import is_list_of_objects
+from rayft.data.rows import RowKind
 
 
 def _matches(columns: Columns) -> bool:

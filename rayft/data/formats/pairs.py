@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from rayft.data.columns import Columns
-from rayft.data.examples import BadRow, RowKind
 from rayft.data.formats.base import Fields, Format
 from rayft.data.formats.chat import CHAT_PURPOSES, add_response, empty_chat, refuse_beside_messages
 from rayft.data.messages import Conversation
 from rayft.data.parsing import as_list, as_text, is_list_of_objects
+from rayft.data.rows import BadRow, RowKind
 
 
 def _matches(columns: Columns) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rayft.data.columns import NO_COLUMN, SIDES, Renames, find_marks, find_sides, plain_name
-from rayft.data.examples import IDENTICAL_ANSWERS, BadRow, Sequence
+from rayft.data.examples import Sequence
 from rayft.data.formats.answers import as_chat, read_answer
 from rayft.data.formats.base import Content
 from rayft.data.formats.chat import check_answers
@@ -16,6 +16,7 @@ from rayft.data.formats.layouts import Reading, interpret
 from rayft.data.images.references import IMAGES
 from rayft.data.messages import Conversation, Message
 from rayft.data.parsing import is_missing
+from rayft.data.rows import IDENTICAL_ANSWERS, BadRow
 
 _DIFFERENT_PROMPTS = "different prompts"
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")

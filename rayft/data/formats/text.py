@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from rayft.data.columns import Columns
-from rayft.data.examples import RowKind
 from rayft.data.formats.base import Document, Fields, Format
+from rayft.data.rows import RowKind
 
 
 def _matches(columns: Columns) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rayft.data.columns import Columns
-from rayft.data.examples import IGNORE_INDEX, BadRow, RowKind, Sequence
+from rayft.data.examples import IGNORE_INDEX, Sequence
 from rayft.data.formats.base import Fields, Format
 from rayft.data.marks import UNKNOWN_MARK
 from rayft.data.parsing import as_list, is_missing
+from rayft.data.rows import BadRow, RowKind
 
 _PURPOSES = ("input_ids", "labels", "attention_mask", "label_mask", "token_weights")
 _INT32_LIMIT = 2**31

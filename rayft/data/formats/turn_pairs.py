@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from rayft.data.columns import find_purposes
-from rayft.data.examples import BadRow
 from rayft.data.formats import messages
 from rayft.data.formats.base import Fields
 from rayft.data.messages import Conversation
 from rayft.data.parsing import as_list, as_text, lower_keys
+from rayft.data.rows import BadRow
 
 # Names that say too little to be those of a row's columns.
 _ANSWER_KEYS = ("gpt", "bot", "ai", "model")

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from rayft.data.examples import BadRow
+from rayft.data.rows import BadRow
 from rayft.errors import first_line
 
 # Decoded, this is a third of a gigabyte.

@@ -16,10 +16,11 @@ from PIL import Image
 
 from rayft import storage
 from rayft.credentials import holds_credentials
-from rayft.data.examples import BadRow, ImageFile
+from rayft.data.examples import ImageFile
 from rayft.data.images.decoding import TOO_LARGE, decode, thumbnail_url
 from rayft.data.images.references import Reference
 from rayft.data.parsing import valid_unicode
+from rayft.data.rows import BadRow
 from rayft.errors import InputError, TrainingError, first_line
 from rayft.storage import hub_files
 

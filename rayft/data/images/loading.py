@@ -15,12 +15,12 @@ from PIL import Image
 
 from rayft.config import Config
 from rayft.data.chat import ChatTemplate
-from rayft.data.examples import BadRow, Origin
 from rayft.data.formats.answers import as_chat
 from rayft.data.images.decoding import as_png
 from rayft.data.images.processor import Processor, ProcessorSpec, as_arrays, with_pixel_limits
 from rayft.data.images.references import IMAGES, MARK
 from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.rows import BadRow, Origin
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import Encoder
 from rayft.data.tokenizer_loading import read_model_json

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from rayft.data.examples import ImageFile, Images, RankBatch
+from rayft.data.examples import ImageFile, Images
 from rayft.data.images.processor import ProcessedImages, Processor, ProcessorSpec
+from rayft.data.steps import RankBatch
 from rayft.errors import TrainingError
 
 # Of one step's pixels, about this much is made ahead.

@@ -11,11 +11,12 @@ import numpy as np
 
 from rayft.data.chat import Marked
 from rayft.data.chat.checks import USE_OTHER_TEMPLATE
-from rayft.data.examples import BadRow, ImageFile, Images, Sequence
+from rayft.data.examples import ImageFile, Images, Sequence
 from rayft.data.images.files import ImageReader, ImageRules
 from rayft.data.images.processor import Expansion, Processor, ProcessorSpec, find_spans
 from rayft.data.images.references import IMAGES, MARK, WRONG_COUNT, Reference, images_of
 from rayft.data.messages import Message
+from rayft.data.rows import BadRow
 
 # Each costs time and memory, before the row's length is known.
 MOST_IMAGES = 256

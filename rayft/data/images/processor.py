@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from rayft.data.examples import BadRow, ImageFile, Sequence
+from rayft.data.examples import ImageFile, Sequence
 from rayft.data.images.decoding import fitted_size
 from rayft.data.images.files import load_image
+from rayft.data.rows import BadRow
 from rayft.errors import InputError
 
 Size = tuple[int, int]

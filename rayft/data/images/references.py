@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rayft.data.examples import BadRow
 from rayft.data.parsing import is_missing, lower_keys, parse_if_text
+from rayft.data.rows import BadRow
 
 MARK = "<image>"
 IMAGES = "images"

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from rayft.config import Config
-from rayft.data.examples import BadRow
 from rayft.data.formats import interpret
 from rayft.data.images.files import ImageRules
 from rayft.data.images.loading import NoProcessor, add_processor, load_processor, takes_images
 from rayft.data.images.references import MISTAKES
 from rayft.data.row_rules import RowRules, TokenizerSpec
+from rayft.data.rows import BadRow
 from rayft.data.sample import Sample
 from rayft.data.sources.base import Record
 from rayft.data.tokenization import parse_record

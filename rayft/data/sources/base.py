@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from rayft.data.examples import Origin
 from rayft.data.prepared import Stamp
+from rayft.data.rows import Origin
 from rayft.data.shuffle import derive_seed, order
 
 MIB = 1 << 20

@@ -11,9 +11,9 @@ from typing import Any
 
 from PIL.Image import Image
 
-from rayft.data.examples import Origin
 from rayft.data.images.decoding import as_png
 from rayft.data.prepared import Stamp
+from rayft.data.rows import Origin
 from rayft.data.shuffle import lazy_order
 from rayft.data.sources.base import (
     CHUNK_BYTES,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from rayft.data.examples import BadRow
+from rayft.data.rows import BadRow
 from rayft.data.sources.splitters import MAX_ROW_BYTES, Item, Position, decode_text, read_line, too_large
 from rayft.errors import InputError
 

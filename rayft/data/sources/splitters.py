@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, Protocol
 
-from rayft.data.examples import BadRow
 from rayft.data.formats import Document
 from rayft.data.parsing import JsonScanner
+from rayft.data.rows import BadRow
 from rayft.data.sources.base import MIB
 from rayft.data.sources.wrapped_rows import check_outer_object
 from rayft.errors import InputError

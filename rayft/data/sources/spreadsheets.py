@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rayft import storage
-from rayft.data.examples import BadRow, Origin
+from rayft.data.rows import BadRow, Origin
 from rayft.data.sources.base import BLOCK_BYTES, MIB, File, InMemoryChunk, Piece, Record, group_records
 from rayft.data.sources.changes import open_unchanged
 from rayft.data.sources.csv_dialect import check_header, count_known_columns, find_header

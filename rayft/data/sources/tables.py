@@ -11,8 +11,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pyarrow as pa
 
-from rayft.data.examples import Origin
 from rayft.data.prepared import Stamp
+from rayft.data.rows import Origin
 from rayft.data.sources.base import MIB, Chunk, File, Opener, Piece, Record
 from rayft.data.sources.cells import table_rows
 from rayft.data.sources.changes import open_unchanged

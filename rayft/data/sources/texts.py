@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rayft import storage
-from rayft.data.examples import Origin
+from rayft.data.rows import Origin
 from rayft.data.sources.base import BLOCK_BYTES, MIB, Chunk, File, InMemoryChunk, Opener, Piece, Record, fills_a_buffer
 from rayft.data.sources.changes import check_unchanged, open_unchanged
 from rayft.data.sources.splitters import Item, JsonLines, PlainText, Position, Splitter
