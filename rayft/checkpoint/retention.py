@@ -7,7 +7,13 @@ import re
 from contextlib import suppress
 
 from rayft import storage
-from rayft.checkpoint.format import INDEX_FILE, CheckpointIndex, checkpoint_files, checkpoint_folder
+from rayft.checkpoint.format import (
+    INDEX_FILE,
+    CheckpointIndex,
+    checkpoint_files,
+    checkpoint_folder,
+    steps_with_a_folder,
+)
 from rayft.config import ResolvedConfig
 
 _OPTIMIZER_FILE = re.compile(r"optimizer-\d{5,}\.safetensors")
@@ -25,7 +31,10 @@ _OWN_FILE = re.compile(
 
 def remove_checkpoints_after(output_dir: str, last_step: int) -> None:
     """Also the earlier ones that are incomplete. No worker may be saving meanwhile."""
-    for step, names in checkpoint_files(output_dir).items():
+    files = checkpoint_files(output_dir)
+    # A process that is killed while it removes a checkpoint may leave an empty folder.
+    for step in steps_with_a_folder(output_dir):
+        names = files.get(step, [])
         if step > last_step or INDEX_FILE not in names:
             _remove(checkpoint_folder(output_dir, step), names)
 

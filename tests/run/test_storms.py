@@ -113,5 +113,6 @@ def test_no_step_changes_and_nothing_stays(s3, model_dir, vlm, tmp_path, name):
     assert record(output_dir, "rejected.jsonl") == record(whole, "rejected.jsonl") != b""
     assert last_tensors(output_dir, last_step) == last_tensors(whole, last_step) != {}
     assert not files_left
-    assert len(storage.children(storage.join(output_dir, "checkpoints"))) == settings["save_total_limit"]
+    checkpoints = storage.join(output_dir, "checkpoints")
+    assert len(storage.children(checkpoints)) == settings["save_total_limit"], list(storage.file_sizes(checkpoints))
     assert not [path for path in storage.file_sizes(output_dir) if ".rayft-" in path or path == "lease.json"]

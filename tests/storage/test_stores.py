@@ -15,6 +15,7 @@ from support import clusters, files, plain, ranks, stores, tiny, work
 from support.cases import slow
 
 from rayft import Config, InputError, credentials, storage
+from rayft.checkpoint.retention import remove_checkpoints_after
 from rayft.cli import main
 from rayft.credentials import Credentials
 from rayft.storage import azure, growing, retries
@@ -53,6 +54,16 @@ def test_every_kind_of_file_is_read_as_from_a_disk(store, tmp_path):
     assert files.rows(storage.join(store.folder, "rows.parq*") + "#30") == ROWS
     with pytest.raises(InputError, match="no file or folder"):
         files.rows(storage.join(store.folder, "absent"))
+
+
+def test_the_folder_of_a_checkpoint_whose_removal_was_cut_short_goes(store):
+    paths = ["step-000001/weights-00000.safetensors", "step-000002/checkpoint.json", "step-000003/notes.txt"]
+    checkpoints = storage.join(store.folder, "checkpoints")
+    for path in paths:
+        storage.write(storage.join(checkpoints, path), b"{}")
+    storage.remove(storage.join(checkpoints, paths[0]))
+    remove_checkpoints_after(store.folder, last_step=2)
+    assert storage.children(checkpoints) == ["step-000002", "step-000003"]
 
 
 def test_model_data_and_output_are_all_on_the_store(store, model_dir, tmp_path, monkeypatch):
