@@ -98,11 +98,13 @@ class Attempt:
     def close(self, grace_seconds: float) -> None:
         """Ends the run if it still runs. After `grace_seconds`, its processes are killed."""
         with suppress(ray.exceptions.RayError, Fault):
-            controller = self._running_controller()
+            controller = self._find_controller()
             if controller is not None:
-                compat.abort_controller(controller)
-                if not self._ends_within(grace_seconds):
-                    ray.kill(controller)
+                if not self.outcome.done():
+                    compat.abort_controller(controller)
+                    self._ends_within(grace_seconds)
+                # After a failure too: the error's traceback holds its handle, which would keep it alive.
+                ray.kill(controller)
         # A thread that is still inside Ray when Ray shuts down takes the process with it.
         self._ends_within(_CONTROLLER_SECONDS)
         ray.kill(self._mailbox)
@@ -111,13 +113,13 @@ class Attempt:
             ray.util.remove_placement_group(self._last_mail.placement_group)
         self._scratch.close()
 
-    def _running_controller(self) -> Any:
-        """None if the run has ended. A controller that is still starting is waited for."""
+    def _find_controller(self) -> Any:
+        """None if the run has ended without one. A controller that is still starting is waited for."""
         for _ in range(round(_CONTROLLER_SECONDS / _POLL_SECONDS)):
-            if self.outcome.done():
-                break
             if self._last_mail.controller is not None:
                 return ray.get(self._last_mail.controller, timeout=_CONTROLLER_SECONDS)
+            if self.outcome.done():
+                break
             self.exchange(Command.CONTINUE)
             self._ends_within(_POLL_SECONDS)
         return None

@@ -87,6 +87,8 @@ class Storm:
         # A controller that dies before its workers have started keeps their resources, as docs/resuming.md says.
         if self.rng.random() < 0.5 or victim == "controller":
             self.wait_for_step()
+            # Nothing of an earlier attempt may pile up while the run goes on.
+            clusters.wait_for(lambda: len(self._processes_of("controller")) == 1, seconds=60)
         self._wait(lambda: self._processes_of(victim))
         if self.rng.random() < 1 / 3:
             self._gate.fail(self.rng.choice(OUTAGES), seconds=self.rng.uniform(1, 5))
