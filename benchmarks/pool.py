@@ -14,9 +14,12 @@ from rayft.cluster.connection import connect
 from rayft.data.placement import PoolSize
 from rayft.data.pool import TokenizerPool
 from rayft.data.startup import open_data
+from rayft.data.windows import collect_garbage_rarely
 
 
 def main(model: str, rows: str, actors: str, result: str) -> None:
+    # This process stands for the coordinator.
+    collect_garbage_rarely()
     data = open_data(Config(model=model, dataset=rows))
     with connect("local"):
         pool = TokenizerPool(data.tokenizer_spec, data.rules, PoolSize(least=int(actors), most=int(actors)))

@@ -7,8 +7,6 @@ Every other text is left to `tokenizers`.
 from __future__ import annotations
 
 import os
-from bisect import bisect_left, bisect_right
-from itertools import accumulate
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -35,11 +33,14 @@ class FastTokenizer:
         if not isinstance(tokenizer.decoder, ByteLevel):
             raise ValueError("its tokens are not bytes")
         self._encode = fastokens.Tokenizer.from_json_str(tokenizer.to_str()).encode
-        self._token_bytes: dict[int, bytes] = {}
-        for token, token_id in tokenizer.get_vocab().items():
+        vocabulary = tokenizer.get_vocab()
+        # Arrays by token id, so that a text needs no Python loop over its tokens.
+        self._token_bytes = np.full(max(vocabulary.values()) + 1, b"", dtype=object)
+        for token, token_id in vocabulary.items():
             self._token_bytes[token_id] = token.translate(_CHARACTER_TO_BYTE).encode("latin-1", "ignore")
         for token_id, added in tokenizer.get_added_tokens_decoder().items():
             self._token_bytes[token_id] = added.content.encode()
+        self._token_sizes = np.array([len(spelling) for spelling in self._token_bytes])
 
     def label(self, marked: Marked) -> Sequence | None:
         """A token is a label if any of its bytes is learned.
@@ -48,23 +49,23 @@ class FastTokenizer:
         """
         text = marked.text
         try:
-            input_ids = self._encode(text).ids
+            input_ids = np.array(self._encode(text).ids, np.int32)
         except ValueError:
             return None
-        pieces = list(map(self._token_bytes.__getitem__, input_ids))
-        if b"".join(pieces) != text.encode():
+        if b"".join(self._token_bytes.take(input_ids).tolist()) != text.encode():
             return None
-        token_starts = list(accumulate(map(len, pieces), initial=0))
+        token_starts = np.zeros(len(input_ids) + 1, np.int64)
+        self._token_sizes.take(input_ids).cumsum(out=token_starts[1:])
         loss_mask = np.zeros(len(input_ids), bool)
         byte_offsets = _byte_offsets(marked)
         for start, end in marked.spans:
             first_byte = byte_offsets[start]
-            first = bisect_right(token_starts, first_byte) - 1
+            first = token_starts.searchsorted(first_byte, "right") - 1
             if token_starts[first] < first_byte:
                 return None
-            stop = bisect_left(token_starts, byte_offsets[end])
+            stop = token_starts.searchsorted(byte_offsets[end])
             loss_mask[first:stop] = True
-        return Sequence(input_ids=np.array(input_ids, np.int32), loss_mask=loss_mask)
+        return Sequence(input_ids=input_ids, loss_mask=loss_mask)
 
 
 def _byte_offsets(marked: Marked) -> dict[int, int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,16 +22,13 @@ from rayft.data.rejects import RowStats
 from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.steps import Cursor, RankBatch
 from rayft.data.tokenization import Encode, EncodedWindow, Encoder
-from rayft.data.windows import Corpus, Window
+from rayft.data.windows import Corpus, Window, collect_garbage_rarely
 
 _MESSAGES_AHEAD = 2
 # A call costs as much as partitioning thousands of tokens, so small steps travel together. A message is sent once it
 # has this many tokens for each rank, or this many steps.
 _MESSAGE_TOKENS = 8192
 _MESSAGE_STEPS = 16
-# A window is some ten thousand small objects with no cycles. At Python's default of 700 new objects between
-# collections, looking for cycles takes a fifth or more of the coordinator's time.
-_GC_THRESHOLD = 30_000
 
 _COORDINATOR_ENVIRONMENT = {
     # Ray Data's request for nodes would outlive the coordinator by three minutes, and its usage actor for ever.
@@ -116,7 +112,7 @@ class Tokenizers:
 
 class Coordinator:
     def __init__(self, ranks: int) -> None:
-        gc.set_threshold(_GC_THRESHOLD)
+        collect_garbage_rarely()
         self._queues: list[asyncio.Queue[Message]] = [asyncio.Queue(_MESSAGES_AHEAD) for _ in range(ranks)]
 
     async def run(self, spec: LoaderSpec, partitioner: Partitioner, cursor: Cursor, row_stats: RowStats) -> None:

@@ -30,7 +30,7 @@ from rayft.data.fetching import fetched
 from rayft.data.placement import PoolSize, avoiding, beside_this_process
 from rayft.data.row_rules import RowRules, TokenizerSpec
 from rayft.data.tokenization import EncodedWindow, Encoder
-from rayft.data.windows import Span, Window
+from rayft.data.windows import Span, Window, collect_garbage_rarely
 from rayft.errors import Fault, InputError, TrainingError, first_line
 
 logger = logging.getLogger(__name__)
@@ -97,6 +97,7 @@ class Tokenize:
     """A tokenizer actor. It gets one window, and returns that window's rows."""
 
     def __init__(self, tokenizer_spec: ray.ObjectRef, rules: RowRules, link: ray.ObjectRef) -> None:
+        collect_garbage_rarely()
         ray.get(link).adopt()
         self.encoder = Encoder(ray.get(tokenizer_spec), rules)
 

@@ -5,6 +5,7 @@ Nothing here depends on the hardware, so neither does the order of the rows.
 
 from __future__ import annotations
 
+import gc
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ WINDOW_CHUNKS = 64
 WINDOW_BYTES = 16 << 20
 # Reads from an object store mostly wait.
 _READER_THREADS = 16
+# Python's default is 700 new objects between collections.
+_GC_THRESHOLD = 30_000
 # A small source is cut so that it has about this many parts in each window.
 _PARTS_IN_A_WINDOW = 2
 
@@ -133,6 +136,14 @@ class _Part:
     def read(self) -> list[Record]:
         records = self.whole.records()
         return records[self.part * len(records) // self.parts : (self.part + 1) * len(records) // self.parts]
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that handles windows. Each is some ten thousand small objects with no cycles.
+
+    Looking for cycles would take a fifth or more of the coordinator's time, and a twentieth of a tokenizer's.
+    """
+    gc.set_threshold(_GC_THRESHOLD)
 
 
 def _read_chunk(chunk: Chunk) -> list[Record]:
