@@ -9,29 +9,23 @@ make bench FLAGS="large --skip defaults" without the peers whose names in the ta
 import argparse
 import compileall
 import json
-import os
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
+from running import BENCH, HERE, run_peer, run_rayft, running
 from transformers import AutoTokenizer
 from workload import TOKENIZER, questions, tool_calls, write_lines
 
-HERE = Path(__file__).resolve().parent
-BENCH = HERE.parent / ".bench"
 BATCH = 8
-# Of LoRA with rank 8 on every matrix.
-TRAINABLE_PARAMS = 2_442_240
+# The first warms up.
+STEPS = 4
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 NAMES = {"swift": "ms-swift", "trl": "TRL"}
 DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
@@ -39,9 +33,6 @@ DEFAULTS = {"trl": {}, "swift": {"gradient_accumulation_steps": BATCH}}
 TUNED = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH, "gradient_checkpointing": False}
 # With these, TRL tokenizes a row once and not twice, and makes two passes fewer.
 LEAN = {"trl": {"assistant_only_loss": True, "max_length": None}, "swift": {}}
-# What rayft tells glibc by itself. It is no setting of a peer, but any user could export it.
-MALLOC = {"hugetlb": 1, "trim_threshold": 2**31 - 1, "top_pad": 64 << 20, "mmap_threshold": 32 << 20}
-ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items())}
 Figures = Iterator[tuple[str, str, float]]
 
 
@@ -66,8 +57,10 @@ class Rows:
                 roles = [("system", row.get("system")), ("user", row["question"]), ("assistant", row["answer"])]
                 yield [{"role": role, "content": content} for role, content in roles if content]
 
-        self.model, self.chats = model, chats
-        self.messages, self.split = BENCH / f"{name}.jsonl", BENCH / f"{name}-split.jsonl"
+        self.model = model
+        self.chats = chats
+        self.messages = BENCH / f"{name}.jsonl"
+        self.split = BENCH / f"{name}-split.jsonl"
         write_lines(self.messages, ({"messages": chat} for chat in chats()))
         write_lines(self.split, ({"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats()))
 
@@ -77,63 +70,34 @@ class Rows:
         return [ids[start : start + BATCH] for start in range(0, len(ids), BATCH)]
 
 
-@contextmanager
-def running(command: list, allocator: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
-    """In a new folder that also takes its caches, and offline."""
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
-        open(BENCH / "last.log", "w") as log,
-    ):
-        variables = dict.fromkeys(["HF_DATASETS_CACHE", "MODELSCOPE_CACHE"], folder)
-        variables |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "USE_HF"], "1")
-        variables |= ALLOCATOR if allocator else {}
-        options = {"cwd": folder, "env": os.environ | variables, "stdout": log, "stderr": log}
-        process = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
-        try:
-            yield process, Path(folder)
-        finally:
-            with suppress(ProcessLookupError):  # Data loaders outlive a peer that ends abruptly.
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def run_peer(entrant: Entrant, rows: Rows, steps: int = 0) -> dict:
+def time_peer(entrant: Entrant, rows: Rows, steps: int = 0) -> dict:
     tool = entrant.tool
     order = {"tool": tool, "model": rows.model, "system": SYSTEM, "settings": entrant.settings, "steps": steps}
     apart = tool == "trl" and not entrant.settings.get("assistant_only_loss")
     order |= {"rows": str(rows.split if apart else rows.messages), "in_order": bool(steps), "ranks": entrant.ranks}
     launched = time.time()
     command = [BENCH / tool / "bin/python", HERE / "peers/train.py", json.dumps(order)]
-    with running(command, entrant.allocator) as (process, folder):
-        assert process.wait() == 0, f"{tool} failed: see {BENCH}/last.log"
-        result = json.loads((folder / "result.json").read_text())
-    found = (result["trained"], *result["precision"])
-    assert found == (TRAINABLE_PARAMS, "torch.float32"), f"other LoRA or precision: {found}"
+    result = run_peer(command, entrant.allocator)
     return result | {"launch": result["started"] - launched}
 
 
-def run_rayft(rows: Rows, steps: int, *flags: object) -> tuple[float, list[dict]]:
+def time_rayft(rows: Rows, steps: int, **more: object) -> tuple[float, list[dict]]:
     """The seconds until the first step has its data, and the lines of metrics.jsonl."""
-    command = [sys.executable, "-m", "rayft", "train", "--model", rows.model, "--dataset", rows.messages]
-    command += ["--address", "local", "--global_batch_size", BATCH, "--max_steps", steps, *flags]
+    settings = {"model": rows.model, "dataset": rows.messages, "global_batch_size": BATCH, "max_steps": steps}
     launched = time.time()
-    with running(command) as (process, folder):
-        assert process.wait() == 0, f"rayft failed: see {BENCH}/last.log"
-        lines = [json.loads(line) for line in (folder / "output/metrics.jsonl").read_text().splitlines()]
-    said = (BENCH / "last.log").read_text()
-    assert f"{TRAINABLE_PARAMS:,} trainable parameters" in said and "float32" in said, "other LoRA or precision"
+    lines = run_rayft(sys.executable, settings | more)
     return lines[0]["time"] - lines[0]["step_seconds"] + lines[0]["data_wait_seconds"] - launched, lines
 
 
-def training(title: str, rows: Rows, steps: int, entrants: list[Entrant]) -> Figures:
-    """The first step warms up."""
-    wanted, title = rows.steps(steps), f"Training on {title}, tokens/s"
+def training(title: str, rows: Rows, entrants: list[Entrant]) -> Figures:
+    wanted = rows.steps(STEPS)
+    title = f"Training on {title}, tokens/s"
     tokens = [sum(map(len, step)) for step in wanted]
-    _, ours = run_rayft(rows, steps, "--shuffle", "false")
+    _, ours = time_rayft(rows, STEPS, shuffle="false")
     assert [step["tokens"] for step in ours] == tokens, "other numbers of tokens"
     yield title, "rayft", sum(tokens[1:]) / (ours[-1]["time"] - ours[0]["time"])
     for entrant in entrants:
-        done = run_peer(entrant, rows, steps)["steps"]
+        done = time_peer(entrant, rows, STEPS)["steps"]
         for step, examples, own in zip(done, wanted, ours, strict=True):
             # A peer may leave out the newline after the end of the answer, or learn it.
             pairs = zip(sorted(step["examples"]), sorted(examples), strict=True)
@@ -144,9 +108,9 @@ def training(title: str, rows: Rows, steps: int, entrants: list[Entrant]) -> Fig
 
 def launch(rows: Rows, count: int, entrants: list[Entrant]) -> Figures:
     title = f"Launch to first step, {count:,} rows, s"
-    yield title, "rayft", run_rayft(rows, 1)[0]
+    yield title, "rayft", time_rayft(rows, 1)[0]
     for entrant in entrants:
-        result = run_peer(entrant, rows)
+        result = time_peer(entrant, rows)
         yield title, entrant.name, result["launch"]
         if count > BATCH and not entrant.settings.keys() & {"streaming", "lazy_tokenize"}:
             yield f"Tokenizing {count:,} rows, rows/s", entrant.name, count / result["tokenizing_seconds"]
@@ -168,7 +132,7 @@ def parts(options: argparse.Namespace) -> dict:
         return [entrant for entrant in entrants if not any(word in entrant.name for word in options.skip)]
 
     halved = TUNED | {"gradient_accumulation_steps": BATCH // 2, "ddp_find_unused_parameters": False}
-    trainers = entered("tuned", TUNED) + entered("tuned, two ranks", halved, allocator=True, ranks=2)
+    trainers = entered("one rank", TUNED) + entered("two ranks", halved, allocator=True, ranks=2)
     defaults = [entrant for tool in NAMES for entrant in entered("defaults", DEFAULTS[tool], [tool], lean=False)]
     trainers += defaults
     parallel = entered("two processes", TUNED | {"dataset_num_proc": 2})
@@ -188,8 +152,8 @@ def parts(options: argparse.Namespace) -> dict:
 
     title = "GSM8K" if options.gsm8k else "generated questions"
     return {
-        "questions": (asked, lambda rows: training(title, rows, 3, trainers)),
-        "tools": (lambda: tool_calls(8 * BATCH), lambda rows: training("tool calls", rows, 2, trainers)),
+        "questions": (asked, lambda rows: training(title, rows, trainers)),
+        "tools": (lambda: tool_calls(8 * BATCH), lambda rows: training("tool calls", rows, trainers)),
         "launch": (lambda: questions(BATCH), lambda rows: launch(rows, BATCH, entered("tuned", TUNED) + defaults)),
         "large": (lambda: questions(200_000), large),
         "huge": (lambda: questions(2_000_000), lambda rows: launch(rows, 2_000_000, lazy)),

@@ -11,8 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -48,6 +51,18 @@ def with_generate(questions: list[str], max_new_tokens: int, batch_size: int) ->
     return [answers[index] for index in range(len(questions))], time.perf_counter() - started
 
 
+def one_round(questions: list[str], options: argparse.Namespace) -> Iterator[tuple[str, float]]:
+    lines, seconds = with_rayft(questions, options.max_new_tokens)
+    tokens = sum(line["tokens"] for line in lines)
+    print(f"The answers have {tokens:,} tokens.", file=sys.stderr)
+    yield "rayft", seconds
+    for batch_size in options.batch_sizes:
+        count = options.alone if batch_size == 1 and options.alone else len(questions)
+        answers, seconds = with_generate(questions[:count], options.max_new_tokens, batch_size)
+        assert answers == [line["prediction"] for line in lines[:count]], f"other answers in batches of {batch_size}"
+        yield f"batches of {batch_size}", seconds * tokens / sum(line["tokens"] for line in lines[:count])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", type=Path)
@@ -55,23 +70,20 @@ def main() -> None:
     parser.add_argument("--max_new_tokens", type=int, default=256)
     parser.add_argument("--batch_sizes", type=int, nargs="*", default=[1, 25, 50, 100])
     parser.add_argument("--alone", type=int, help="at batch size 1, only this many questions; the time is scaled up")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each method gets")
     options = parser.parse_args()
     with options.rows.open() as file:
         questions = [json.loads(line)["question"] for line in islice(file, options.questions)]
 
-    lines, own_seconds = with_rayft(questions, options.max_new_tokens)
-    tokens = sum(line["tokens"] for line in lines)
-    print(f"rayft: {own_seconds:.0f} s for {tokens:,} tokens", flush=True)
-    all_agree = True
-    for batch_size in options.batch_sizes:
-        count = options.alone if batch_size == 1 and options.alone else len(questions)
-        answers, seconds = with_generate(questions[:count], options.max_new_tokens, batch_size)
-        seconds *= tokens / sum(line["tokens"] for line in lines[:count])
-        same = sum(answer == line["prediction"] for answer, line in zip(answers, lines, strict=False))
-        all_agree &= same == len(answers)
-        ratio = f"{seconds / own_seconds:.2f} times rayft's"
-        print(f"batches of {batch_size}: {seconds:.0f} s, {ratio}; {same} of {len(answers)} the same", flush=True)
-    sys.exit(0 if all_agree else 1)
+    times = defaultdict(list)
+    for _ in range(options.rounds):
+        for method, seconds in one_round(questions, options):
+            print(f"{method} | {seconds:.0f}", file=sys.stderr, flush=True)
+            times[method].append(seconds)
+    print("| Method | Seconds | Range | Beside rayft |\n|---|---|---|---|")
+    for method, values in times.items():
+        ratio = median(values) / median(times["rayft"])
+        print(f"| {method} | {median(values):,.0f} | {min(values):,.0f} to {max(values):,.0f} | {ratio:.2f}x |")
 
 
 if __name__ == "__main__":
