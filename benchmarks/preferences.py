@@ -63,22 +63,33 @@ def as_pair(row: dict) -> dict:
     return {"prompt": prompt, "chosen": turn("assistant", answers[0]), "rejected": turn("assistant", answers[1])}
 
 
-def token_counts(tokenizer, pair: dict) -> tuple[int, int, int]:
+def token_ids(tokenizer, pair: dict) -> tuple[list[int], list[int], list[int]]:
     """Of the prompt, and of each whole side."""
     prompt = tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True, return_dict=False)
     chosen = tokenizer.apply_chat_template(pair["prompt"] + pair["chosen"], return_dict=False)
     rejected = tokenizer.apply_chat_template(pair["prompt"] + pair["rejected"], return_dict=False)
-    return len(prompt), len(chosen), len(rejected)
+    return prompt, chosen, rejected
+
+
+def token_counts(tokenizer, pair: dict) -> list[int]:
+    return [len(ids) for ids in token_ids(tokenizer, pair)]
+
+
+def keeps_its_prompt(tokenizer, pair: dict) -> bool:
+    """An answer that opens with a line break may merge with the prompt's last token in TRL. rayft keeps them apart."""
+    prompt, *sides = token_ids(tokenizer, pair)
+    return all(side[: len(prompt)] == prompt for side in sides)
 
 
 def usable_pairs(path: Path, tokenizer, options: argparse.Namespace) -> Iterator[dict]:
-    """In a seeded order, and only those that neither tool would cut or drop."""
+    """In a seeded order, and only those that both tools tokenize alike, and neither would cut or drop."""
     with path.open() as file:
         rows = json.load(file) if path.suffix == ".json" else [json.loads(line) for line in file if line.strip()]
     random.Random(options.seed).shuffle(rows)
     for pair in map(as_pair, rows):
         answers = {pair[side][0]["content"].strip() for side in ("chosen", "rejected")}
-        if len(answers - {""}) == 2 and max(token_counts(tokenizer, pair)) <= options.max_length:
+        fits = max(token_counts(tokenizer, pair)) <= options.max_length
+        if len(answers - {""}) == 2 and fits and keeps_its_prompt(tokenizer, pair):
             yield pair
 
 
