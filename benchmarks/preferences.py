@@ -75,12 +75,6 @@ def token_counts(tokenizer, pair: dict) -> list[int]:
     return [len(ids) for ids in token_ids(tokenizer, pair)]
 
 
-def keeps_its_prompt(tokenizer, pair: dict) -> bool:
-    """An answer that opens with a line break may merge with the prompt's last token in TRL. rayft keeps them apart."""
-    prompt, *sides = token_ids(tokenizer, pair)
-    return all(side[: len(prompt)] == prompt for side in sides)
-
-
 def usable_pairs(path: Path, tokenizer, options: argparse.Namespace) -> Iterator[dict]:
     """In a seeded order, and only those that both tools tokenize alike, and neither would cut or drop."""
     with path.open() as file:
@@ -88,8 +82,11 @@ def usable_pairs(path: Path, tokenizer, options: argparse.Namespace) -> Iterator
     random.Random(options.seed).shuffle(rows)
     for pair in map(as_pair, rows):
         answers = {pair[side][0]["content"].strip() for side in ("chosen", "rejected")}
-        fits = max(token_counts(tokenizer, pair)) <= options.max_length
-        if len(answers - {""}) == 2 and fits and keeps_its_prompt(tokenizer, pair):
+        prompt, *sides = token_ids(tokenizer, pair)
+        fits = all(len(side) <= options.max_length for side in sides)
+        # An answer that opens with a line break may merge with the prompt's last token in TRL. rayft keeps them apart.
+        keeps_prompt = all(side[: len(prompt)] == prompt for side in sides)
+        if len(answers - {""}) == 2 and fits and keeps_prompt:
             yield pair
 
 

@@ -103,7 +103,7 @@ class Attempt:
                 if not self.outcome.done():
                     compat.abort_controller(controller)
                     self._ends_within(grace_seconds)
-                # After a failure too: the error's traceback holds its handle, which would keep it alive.
+                # Also after the run has ended, so that its end does not depend on who still holds its handle.
                 ray.kill(controller)
         # A thread that is still inside Ray when Ray shuts down takes the process with it.
         self._ends_within(_CONTROLLER_SECONDS)
