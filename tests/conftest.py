@@ -3,6 +3,8 @@ import os
 # Ranks are forked from this process, and thread pools do not survive a fork. Ray runs only in subprocesses.
 os.environ |= {"TOKENIZERS_PARALLELISM": "false", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# A stray call would start a stock Ray, which listens on the network and asks the cloud metadata addresses.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # A process that misses the S3 server's environment must still not turn to AWS.
 os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_REGION": "us-east-1"}
 os.environ |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}

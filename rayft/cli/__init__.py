@@ -27,6 +27,8 @@ def main(argv: list[str] | None = None) -> int:
     """Returns the exit status. With `argv`, another program is the caller, and keeps its signal handlers."""
     owns_process = argv is None
     if owns_process:
+        # A thread may outlive the connection after a second Ctrl-C. Ray would start a stock cluster for it.
+        os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
         signal.signal(signal.SIGTERM, interrupt)
         # A shell starts its background jobs with Ctrl-C ignored.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -126,9 +126,11 @@ def start_bookkeepers() -> None:
 def start_resource_coordinator() -> None:
     """Starts the actor that Ray Train asks for resources. Fallback: its controller does, seconds later."""
     with _if_available("start Ray Train's resource coordinator early"):
-        from ray.data._internal.cluster_autoscaler import default_autoscaling_coordinator
+        from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import (
+            get_or_create_autoscaling_coordinator,
+        )
 
-        default_autoscaling_coordinator.get_or_create_autoscaling_coordinator()
+        get_or_create_autoscaling_coordinator()
 
 
 def abort_controller(controller: Any) -> None:

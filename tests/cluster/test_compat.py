@@ -24,7 +24,7 @@ PRIVATE_NAMES = {
     "ray._private.state": ["available_resources_per_node", "state.get_draining_nodes"],
     "ray._raylet": ["Config.initialize", "AuthenticationTokenLoader.reset_cache"],
     "ray.autoscaler._private.kuberay.autoscaling_config": ["AutoscalingConfigProducer"],
-    "ray.data._internal.cluster_autoscaler": ["default_autoscaling_coordinator.get_or_create_autoscaling_coordinator"],
+    "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator": ["get_or_create_autoscaling_coordinator"],
     "ray.data._internal.stats": ["get_or_create_stats_actor"],
     "ray.data._internal.execution.node_trackers.actor_location": ["get_or_create_actor_location_tracker"],
 }

@@ -158,6 +158,25 @@ def test_the_head_is_told_to_be_quiet_and_does_not_outlive_a_killed_driver(tmp_p
         assert_nothing_is_left(family, told["HOME"])
 
 
+STRAY_CALL = """
+from unittest import mock
+import pytest, ray
+with mock.patch.object(ray, "init", side_effect=SystemExit("a stock Ray would start")):
+    with pytest.raises(ray.exceptions.RaySystemError, match="not been started"):
+        ray.put(1)
+"""
+
+
+@pytest.mark.parametrize("process", ["of the command", "of the tests"])
+def test_a_call_without_a_connection_starts_no_ray(process):
+    code, environment = STRAY_CALL, os.environ
+    if process == "of the command":
+        code = "from rayft.cli import main; main()" + STRAY_CALL
+        environment = os.environ | {"RAY_ENABLE_AUTO_CONNECT": "1"}
+    done = clusters.run([sys.executable, "-c", code, "--version"], environment)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_head_that_fails_to_start_is_quoted(monkeypatch):
     monkeypatch.setattr(PrivateHead, "_command", lambda self: [sys.executable, "-c", "exit('no shared memory')"])
     head = PrivateHead()

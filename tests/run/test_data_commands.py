@@ -249,7 +249,8 @@ def test_a_caller_s_dataset(head, model_dir, tmp_path):
         dataset = ray.data.range(12, override_num_blocks=4).map(lambda row: rows[row["id"]])
         print(rayft.train(rayft.Config(**{settings}), dataset).steps, dataset.context.execution_options.preserve_order)
     """
-    done = clusters.run([sys.executable, "-c", code], head)
+    # As in most programs, Ray Data connects by itself.
+    done = clusters.run([sys.executable, "-c", code], head | {"RAY_ENABLE_AUTO_CONNECT": "1"})
     assert done.returncode == 0, done.stderr
     assert "A Dataset is read in order" in done.stdout
     assert done.stdout.endswith("6 False\n")
