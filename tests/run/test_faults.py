@@ -9,10 +9,11 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from support import clusters
+from support import clusters, stores
 from support.faults import ACTORS, Run
 
 from rayft import storage
+from rayft.storage.staging import UNFINISHED_FILE
 
 pytestmark = pytest.mark.ray
 chaos = pytest.mark.chaos
@@ -110,6 +111,27 @@ def test_the_whole_cycle_on_s3(s3, new_run):
         assert len(storage.children("s3://bucket/cycle/checkpoints")) == 2
         run.start()
         assert "already finished" in run.process.communicate()[0]
+
+
+@chaos
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("victim", ["worker", "job"])
+def test_a_kill_while_the_final_model_is_stored(s3, new_run, tmp_path, victim):
+    model = f"s3://bucket/final-{victim}/model"
+    with ExitStack() as stack:
+        gate = stack.enter_context(stores.gate(s3["AWS_ENDPOINT_URL"].removeprefix("http://")))
+        head = stack.enter_context(clusters.head(cpus=3, variables={"AWS_ENDPOINT_URL": f"http://{gate.host}"}))
+        run = new_run(head, output_dir=f"s3://bucket/final-{victim}", max_steps=16)
+        run.start()
+        run.wait(lambda: storage.children(model))
+        # The upload must last until the kill.
+        gate.delay = 1
+        run.wait(lambda: len(storage.children(model)) > 1)
+        assert UNFINISHED_FILE in storage.children(model)
+        run.kill(victim)
+        gate.delay = 0
+        assert "Resuming from" in run.finish()
+    assert sorted(storage.children(model)) == sorted(os.listdir(tmp_path / "whole/model"))
 
 
 @chaos
