@@ -56,14 +56,25 @@ def read_recipe(path: str) -> dict[str, Any]:
         raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"The recipe {path} is not valid YAML{line}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"The recipe {path} is not valid YAML{line}: {_with_cure(str(error.problem))}") from None
+    except yaml.reader.ReaderError as error:
+        if error.encoding != "unicode":
+            raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
+        character = f"U+{error.character:04X} at character {error.position + 1}"
+        raise InputError(f"The recipe {path} has the control character {character}. Remove it.") from None
     except RecursionError:
         raise InputError(f"The recipe {path} is refused: {_TOO_DEEP}.") from None
     except Exception as error:  # For `!!int x` and the like, PyYAML passes on the error of the conversion.
         problem = f"a value does not fit its !!tag, or has a wrong escape ({first_line(error)})"
         raise InputError(f"The recipe {path} is not valid YAML: {problem}.") from None
+
+
+def _with_cure(problem: str) -> str:
+    if problem == "but found another document":
+        return "a second document begins. Remove this `---`, or give each recipe its own file."
+    if problem == "mapping values are not allowed here":
+        return f"{problem}. Put a value that holds `: ` in quotes, and check the line's indentation."
+    return f"{problem}."
 
 
 def _read_bytes(path: str) -> bytes:

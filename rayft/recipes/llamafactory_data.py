@@ -56,11 +56,12 @@ def read_datasets(key: str, value: Any, draft: Draft) -> None:
 
 def ignore_unnamed_columns(settings: Settings, draft: Draft) -> None:
     """`columns` holds for all of the data, so a column is left out only if no data set could mean it."""
-    if "columns" in draft.given or "columns" not in settings or draft.given.get("stage") == "pt":
+    if not settings.get("columns") or draft.given.get("stage") == "pt":
         return
     used = [_OPTIONAL_COLUMNS if info is None else _optional_columns(info) for info in _descriptions(draft)]
     in_any = set().union(*used)
-    settings["columns"] = {name: "ignore" for name in _OPTIONAL_COLUMNS if name not in in_any} | settings["columns"]
+    ignored = {name: "ignore" for name in _OPTIONAL_COLUMNS if name not in in_any}
+    settings["columns"] = ignored | as_mapping("columns", settings["columns"])
     in_some = [name for name in _OPTIONAL_COLUMNS if name in in_any and any(name not in own for own in used)]
     if in_some:
         draft.differs("dataset", f"a column {' or '.join(in_some)} is used in every data set that has it, named or not")

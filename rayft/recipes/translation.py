@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
@@ -14,7 +15,7 @@ from rayft.errors import InputError
 from rayft.recipes.files import read_recipe
 from rayft.recipes.own import RAYFT
 from rayft.recipes.recognition import TOOLS, describe_unknown_key, recognize, signed_by
-from rayft.recipes.rules import Draft, Rule, Settings, Tool, to
+from rayft.recipes.rules import Draft, Rule, Settings, Tool, as_mapping, to
 
 # A flag for the first replaces the recipe's value of the others, which says the same thing in another way.
 _REPLACES = {
@@ -97,7 +98,11 @@ class _Translator:
         overrides = self._apply(flags, self._of_flags, is_flag=True, replaced={})
         # Under rayft's own keys a replaced one may still set more, as zero2_offload does.
         kept = {key: value for key, value in recipe.items() if key not in flags or self._tool is RAYFT}
-        settings = self._apply(kept, self._of_recipe, is_flag=False, replaced=overrides)
+        # Keys that describe the data still hold beside --columns.
+        replaced = {name: value for name, value in overrides.items() if name != "columns" or self._tool is RAYFT}
+        settings = self._apply(kept, self._of_recipe, is_flag=False, replaced=replaced)
+        if "columns" in overrides:
+            overrides["columns"] = self._columns_with_flag(overrides["columns"], recipe, settings)
         replaces = _REPLACES if self._tool is RAYFT else _REPLACES | _REPLACES_IN_OTHER_TOOLS
         for name in overrides.keys() & replaces.keys():
             for other in replaces[name]:
@@ -114,6 +119,23 @@ class _Translator:
     def notes(self) -> list[str]:
         drafts = (self._of_recipe, self._of_flags, self._of_both)
         return list(dict.fromkeys(note for draft in drafts for note in draft.all_notes()))
+
+    def _columns_with_flag(self, flag: Any, recipe: Settings, settings: Settings) -> Any:
+        """The flag replaces the recipe's own `columns`, and adds to another tool's description of the data."""
+        try:
+            of_flag = as_mapping("columns", flag)
+            of_key = as_mapping("columns", recipe.get("columns", {}))
+            described = {} if self._tool is RAYFT else as_mapping("columns", settings.get("columns", {}))
+        except InputError:
+            # `Config` reports a wrong flag. A wrong key is replaced.
+            return flag
+        taken = [purpose for purpose in of_flag.values() if purpose != "ignore"]
+        columns = {name: purpose for name, purpose in described.items() if purpose not in taken} | of_flag
+        lost = {name: purpose for name, purpose in (described | of_key).items() if name not in columns}
+        if lost:
+            entries = json.dumps(lost, ensure_ascii=False, default=str)
+            self._of_both.notes.append(f"--columns replaces the recipe's {entries}. If that still holds, add it.")
+        return columns if described else flag
 
     def _find_objective(self, recipe: Settings, flags: Settings) -> str | None:
         """It comes first, since the meaning of other keys depends on it."""

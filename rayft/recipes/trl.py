@@ -86,10 +86,11 @@ def _text_field(key: str, value: Any, draft: Draft) -> None:
 
 def _prefer_text(draft: Draft) -> None:
     """TRL knows no Alpaca columns, so beside them it reads the text."""
-    if draft.objective != "sft":
+    if draft.objective != "sft" or "dataset_text_field" in draft.given or draft.is_on("assistant_only_loss"):
         return
-    if not draft.given.keys() & {"dataset_text_field", "columns"} and not draft.is_on("assistant_only_loss"):
-        draft.fallbacks["columns"] = {"text": "text"}
+    columns = as_mapping("columns", draft.given.get("columns") or {})
+    if "text" not in columns and all(purpose == "ignore" for purpose in columns.values()):
+        name_column(draft, "text", "text")
 
 
 def _accelerate_config(key: str, value: Any, draft: Draft) -> None:

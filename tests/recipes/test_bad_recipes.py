@@ -46,6 +46,19 @@ def test_yaml_that_cannot_become_settings(convert, value, message):
         convert(f"model: m\ndataset: {value}\n")
 
 
+@pytest.mark.parametrize(
+    ("line", "cure"),
+    [
+        ("system: Be brief: answer in German", "in quotes"),
+        ("---\nmodel: n", "line 2: a second document"),
+        ('system: "a\x1bb"', "control character U.001B at character 20"),
+    ],
+)
+def test_a_common_slip_in_yaml_names_its_cure(convert, line, cure):
+    with pytest.raises(InputError, match=cure):
+        convert(f"model: m\n{line}\n")
+
+
 def test_an_alias_of_the_usual_kind(convert):
     assert convert("model: m\ndataset: &data [a.csv, b.csv]\nval_dataset: *data\n").val_dataset == ["a.csv", "b.csv"]
 

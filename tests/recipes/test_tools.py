@@ -270,3 +270,22 @@ def test_a_harmless_key_brings_no_other_defaults(recipe):
     assert parse("--model m --tuner_type lora --run_name x --push_to_hub").weight_decay == 0
     with pytest.raises(InputError, match="logging_dir is a key of transformers' Trainer"):
         parse(recipe("model: m\nlogging_dir: logs\n"))
+
+
+@pytest.mark.parametrize("text", [LLAMA_FACTORY, AXOLOTL, TRL, TRL + "    dataset_text_field: body\n"])
+def test_ignoring_a_column_keeps_what_the_recipe_says_of_the_others(recipe, text):
+    wanted = parse(recipe(text)).columns | {"id": "ignore"}
+    assert len(wanted) > 1
+    assert parse(f"""{recipe(text)} --columns '{{"id": "ignore"}}'""").columns == wanted
+    assert parse(recipe(text, "columns: {id: ignore}\n")).columns == wanted
+
+
+def test_a_flag_wins_for_its_column_and_its_purpose_and_says_what_it_replaces(recipe):
+    translation = rayft.convert(recipe(LLAMA_FACTORY), columns={"draft": "response", "talk": "ignore"})
+    named = {name: purpose for name, purpose in translation.config.columns.items() if purpose != "ignore"}
+    assert named == {"ask": "prompt", "draft": "response", "system": "system"}
+    assert """replaces the recipe's {"tell": "response"}""" in " ".join(translation.notes)
+
+    translation = rayft.convert(recipe("model: m\ncolumns: {tell: response}\n"), columns={"id": "ignore"})
+    assert translation.config.columns == {"id": "ignore"}
+    assert """replaces the recipe's {"tell": "response"}""" in " ".join(translation.notes)
