@@ -94,7 +94,10 @@ def parse_json(raw: bytes | str) -> Any:
     except UnicodeDecodeError as error:
         raise BadRow("not UTF-8", f"byte {error.start + 1} of the row; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise BadRow("broken JSON", f"{error.msg.removesuffix(' at')} at character {error.pos + 1}") from None
+        problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        if error.msg == "Extra data" and text[error.pos :].strip() == ",":
+            problem += "; remove the comma after the row"
+        raise BadRow("broken JSON", problem) from None
     except ValueError as error:
         raise BadRow("broken JSON", str(error)) from None
 
@@ -121,6 +124,8 @@ def as_text(value: Any, field: str) -> str:
         return value
     if is_missing(value):
         return ""
+    if isinstance(value, dict) and "0" in value:
+        raise BadRow("not text", f'{field} is a whole column; from pandas, save with orient="records"')
     if isinstance(value, list | dict | bytes):
         raise BadRow("not text", f"{field} is {_TYPE_NAMES[type(value)]}")
     if isinstance(value, bool):

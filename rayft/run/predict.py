@@ -32,6 +32,7 @@ from rayft.plan.accelerators import Hardware
 from rayft.plan.fitting import USABLE, gibibytes
 from rayft.plan.precision import choose_precision
 from rayft.report.console import Console
+from rayft.report.summaries import counted
 from rayft.run.backend import OpenBackend, open_ray_backend
 from rayft.run.prediction_lines import PredictionLines
 from rayft.run.predictions_file import PredictionsFile, read_record
@@ -119,7 +120,7 @@ def predict(
         problem = f"No row can be answered. For example, {lines.first_reject}"
         raise InputError(problem if lines.first_reject else "The data has no rows. Check the files of --dataset.")
     if lines.first_reject:
-        console.warn(f"{lines.rejected.total():,} rows have no answer. For example, {lines.first_reject}")
+        console.warn(f"No answer for {counted(lines.rejected.total(), 'row')}. For example, {lines.first_reject}")
     for name, count in scorer.counts.items():
         if not count:
             console.warn(describe_unused(name))

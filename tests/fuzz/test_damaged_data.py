@@ -14,6 +14,8 @@ from fuzz.table_files import COLUMN_TYPES
 from support import files, templates, tiny
 
 from rayft import InputError
+from rayft.data.parsing import as_text, parse_json
+from rayft.data.rows import BadRow
 from rayft.data.sources import open_source, spreadsheets
 from rayft.data.sources.base import DATA_VERSION
 from rayft.data.sources.hub_splits import paths_by_split
@@ -228,3 +230,26 @@ def test_blank_reasoning_is_no_reasoning(row):
 def test_a_weight_that_is_zero_in_float32_gives_no_example():
     row = templates.encode(templates.encoder_for(tiny.tokenizer()), PAIRS[0] | {"weight": 1e-320})
     assert row.reject.reason == "no answer"
+
+
+@pytest.mark.parametrize("title", ["Prices, in January\n", "Prices, in January\nScrews, nuts\n"])
+def test_a_title_and_decimal_commas_do_not_choose_the_delimiter(read, title):
+    rows = [{"item": f"M{number}", "price": f"{number},50"} for number in range(60)]
+    assert read("rows.csv", title.encode() + files.delimited(rows, ";")) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(("first_line", "is_noted"), [("Question\tAnswer", True), ("Question\tone", False)])
+def test_a_table_with_the_ending_txt_gets_a_note(tmp_path, encoding, first_line, is_noted):
+    path = files.write(tmp_path / "rows.txt", f"{first_line}\r\nq\ta\r\n".encode(encoding))
+    assert ("give it the ending .tsv" in " ".join(open_source(path, 0).notes)) == is_noted
+
+
+def test_a_comma_after_a_row_names_its_cure():
+    with pytest.raises(BadRow, match="remove the comma"):
+        parse_json(b'{"text": "a"},\n')
+
+
+def test_pandas_default_layout_names_its_cure():
+    with pytest.raises(BadRow, match='orient="records"'):
+        as_text({"0": "q0", "1": "q1"}, "question")

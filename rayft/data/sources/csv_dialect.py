@@ -26,7 +26,7 @@ class _Fit(NamedTuple):
     """How well a dialect fits the sample. Fits compare field by field, and higher is better."""
 
     known_columns: int
-    # The fraction of the rows that have as many cells as the header. Rows above the header count as irregular.
+    # The fraction of the table's rows that have as many cells as the header.
     regular_fraction: float
 
 
@@ -80,7 +80,8 @@ def _try_dialect(candidate: Delimited, head: bytes) -> tuple[_Fit, Delimited]:
     regular_fraction = 0.0
     if len(header) > 1:
         table = rows[header_index:]
-        regular_fraction = sum(len(row) == len(header) for row in table) / len(rows)
+        # A table is longer than its title. A late row that looks like a header must not fit perfectly.
+        regular_fraction = sum(len(row) == len(header) for row in table) / max(len(table), header_index)
     fit = _Fit(known_columns=count_known_columns(header), regular_fraction=regular_fraction)
     return fit, replace(candidate, header=tuple(header), num_title_rows=header_index)
 

@@ -10,7 +10,7 @@ import sys
 from rayft import storage
 from rayft.data.sources.base import File
 from rayft.data.sources.changes import with_revision
-from rayft.data.sources.csv_dialect import detect_dialect
+from rayft.data.sources.csv_dialect import count_known_columns, detect_dialect
 from rayft.data.sources.listing import MARKDOWN, SUFFIXES, data_suffix
 from rayft.data.sources.splitters import PASSAGE_BYTES, JsonItems, JsonLines, PlainText, Splitter
 from rayft.data.sources.spreadsheets import SpreadsheetFile, is_spreadsheet
@@ -100,7 +100,8 @@ def _choose_splitter(file: File, head: bytes) -> Splitter:
     if suffix in ("csv", "tsv") and not _STARTS_LIKE_JSON.match(text):
         return detect_dialect(file.name, head, prefer_tabs=suffix == "tsv")
     if suffix in MARKDOWN or (suffix == "txt" and not _STARTS_LIKE_JSONL.match(text)):
-        return PlainText()
+        first_line = text.partition(b"\n")[0].decode(errors="replace")
+        return PlainText(starts_like_a_table=count_known_columns(first_line.strip().split("\t")) > 1)
     list_start = find_wrapped_rows(head) if text.startswith(b"{") else None
     if list_start:
         return JsonItems(file_name=file.name, depth=1, list_start=list_start)

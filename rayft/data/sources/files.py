@@ -15,9 +15,10 @@ from rayft.data.sources.base import MIB, File, FileChunk, Piece, interleave, shu
 from rayft.data.sources.delimited import Delimited
 from rayft.data.sources.file_kinds import FileReader, open_reader
 from rayft.data.sources.remote import RangeCache, RemoteChunk
+from rayft.data.sources.splitters import PlainText
 from rayft.data.sources.spreadsheets import SpreadsheetFile
 from rayft.data.sources.tables import LARGE_GROUP_BYTES, TableFile
-from rayft.data.sources.texts import ScannedFile, StreamedFile
+from rayft.data.sources.texts import RangedFile, ScannedFile, StreamedFile
 from rayft.errors import InputError
 
 _OPENING_THREADS = 16
@@ -122,11 +123,13 @@ def _notes_on(readers: list[FileReader]) -> list[str]:
         name = reader.file.name
         if isinstance(reader, StreamedFile):
             by_topic["stream"] = stream_note(f"{name} ({reader.packaging})")
-        if isinstance(reader, ScannedFile | StreamedFile):
+        if isinstance(reader, RangedFile | ScannedFile | StreamedFile):
             splitter = reader.splitter
             if isinstance(splitter, Delimited) and splitter.num_title_rows:
                 columns = ", ".join(splitter.header)[:80]
                 by_topic["titles"] = f"{name}: the rows above the header ({columns}) are skipped."
+            if isinstance(splitter, PlainText) and splitter.starts_like_a_table:
+                by_topic["table"] = f"{name} is read as one document. If it is a table, give it the ending .tsv."
         elif isinstance(reader, SpreadsheetFile):
             by_topic |= {note: note for note in reader.notes}
         elif isinstance(reader, TableFile):

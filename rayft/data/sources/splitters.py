@@ -89,6 +89,9 @@ class JsonLines:
 class PlainText:
     """A file is one document. Its rows are passages: the lines that start within the same 64 KiB."""
 
+    # Excel gives its tab-separated files the ending .txt.
+    starts_like_a_table: bool = False
+
     def items(self, stream: Any, start: Position, stop: float = math.inf) -> Iterator[Item]:
         """The passages that start before the byte `stop`. The stream must have `peek`."""
         position = start
