@@ -172,13 +172,19 @@ def test_a_case_equals_the_plain_loop(settings_for, tmp_path, monkeypatch, case)
     monkeypatch.setattr(compiling, "_compile", compile_without_codegen)
     settings = settings_for(case)
     notices = []
+    first_steps = []
     if case["resume"]:
         # The first two steps are taken on another layout.
         before = {"strategy": "fsdp" if case["strategy"] == "ddp" else "ddp", "compile": False}
-        assert len(ranks.train(**settings | before, commands=stop_after(2))) == 2
+        first_steps = ranks.train(**settings | before, commands=stop_after(2))
+        assert len(first_steps) == 2
     metrics = ranks.train(**settings, notices=notices, timeout=800)
+    # A line has its time, so a step that was taken again would differ.
+    assert metrics[: len(first_steps)] == first_steps
 
     plan = json.loads((tmp_path / "out/plan.json").read_text())
+    assert plan["strategy"] == case["strategy"], notices
+    assert plan["sequence_parallel_size"] == settings["sequence_parallel_size"], notices
     assert plan["compile"] == (case["compile"] and pairwise.pairs_in(case).isdisjoint(NOT_COMPILED)), notices
     has_shared = metrics[2]["computed_tokens"] < metrics[2]["tokens"]
     assert has_shared == (case["share"] and pairwise.pairs_in(case).isdisjoint(NOT_SHARED))

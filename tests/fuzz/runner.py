@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 from collections import Counter, deque
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import psutil
@@ -36,6 +37,15 @@ class Report:
     outcomes: Counter = field(default_factory=Counter)
     # For each case that failed: the folder that has its files, and the traceback.
     failures: dict = field(default_factory=dict)
+
+
+@contextmanager
+def never_refused(what):
+    """Elsewhere, an `InputError` is a case's good end."""
+    try:
+        yield
+    except InputError as error:
+        raise AssertionError(f"{what} is refused") from error
 
 
 def run_cases(check, seeds, folder):

@@ -27,6 +27,7 @@ TARGETS = {
     "recipes": (recipes.check_recipe, 200),
     "flags": (recipes.check_flags, 25),
 }
+WITHOUT_ORACLE = {"names", "cards", "rows", "image_rows"}
 LONG_PASS_FACTOR = 20
 
 
@@ -43,21 +44,23 @@ def fuzz(target, seed, factor, folder):
     return runner.run_cases(check, [f"{seed}-{number}" for number in range(count * factor)], folder)
 
 
-def assert_passes(report):
+def assert_passes(target, report):
     first = [f"{folder}\n{problem}" for folder, problem in report.failures.items()][:3]
     assert not first, f"{len(report.failures)} cases fail:\n" + "\n".join(first)
-    assert report.outcomes[runner.ACCEPTED] + report.outcomes[runner.COMPARED], "Every case was refused."
+    # A refusal is a good end for one case, so only their number shows a reader that refuses too much.
+    wanted = runner.ACCEPTED if target in WITHOUT_ORACLE else runner.COMPARED
+    assert report.outcomes[wanted] >= report.outcomes.total() / 20, report.outcomes
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_quick_pass(target, tmp_path):
-    assert_passes(fuzz(target, "quick", 1, tmp_path))
+    assert_passes(target, fuzz(target, "quick", 1, tmp_path))
 
 
 @pytest.mark.chaos
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_long_pass(target, tmp_path):
-    assert_passes(fuzz(target, os.environ.get("CHAOS_SEED", "0"), LONG_PASS_FACTOR, tmp_path))
+    assert_passes(target, fuzz(target, os.environ.get("CHAOS_SEED", "0"), LONG_PASS_FACTOR, tmp_path))
 
 
 @pytest.mark.parametrize(

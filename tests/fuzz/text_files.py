@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pyarrow as pa
 from fuzz.mutations import mutate_bytes, mutate_value
-from fuzz.runner import ACCEPTED, COMPARED
+from fuzz.runner import ACCEPTED, COMPARED, never_refused
 from support import files
 
 from rayft.data.formats import Document
@@ -52,15 +52,19 @@ def some_rows(rng):
 def read_in_every_way(rng, name):
     """Each row's line and value. They must not depend on the size of a chunk, on shuffling or on counting."""
     found = files.read(name)
-    if len(found) > _MANY_ROWS:
-        return found
+    if len(found) <= _MANY_ROWS:
+        with never_refused("a file that was read once"):
+            _read_in_other_ways(rng, name, found)
+    return found
+
+
+def _read_in_other_ways(rng, name, found):
     chunk_bytes = max(rng.choice([1, 7, 50, 300]), Path(name).stat().st_size // 20)
     assert repr(files.read(name, chunk_bytes=chunk_bytes)) == repr(found), f"chunks of {chunk_bytes}"
     shuffled = files.read(name, chunk_bytes=2 * chunk_bytes, shuffle=True, window_chunks=3)
     assert Counter(map(repr, shuffled)) == Counter(map(repr, found)), f"shuffled chunks of {2 * chunk_bytes}"
     if len(found) > 1:
         assert repr(files.read(f"{name}[1:]", chunk_bytes=chunk_bytes)) == repr(found[1:]), "counted rows"
-    return found
 
 
 def _write(rng, name, content):
@@ -214,7 +218,13 @@ def check_compressed(rng):
     library = rng.choice([gzip, bz2, None])
     compress = library.compress if library else _COMPRESSORS[-1]
     members = [compress(files.jsonl(rows[:1])), compress(files.jsonl(rows[1:]))]
-    content = mutate_bytes(rng, b"".join(members), [b"\0", b"\n", members[0]], keep_length=rng.random() < 0.5)
+    content = b"".join(members)
+    if rng.random() < 0.1:
+        Path("rows.jsonl.gz").write_bytes(content)
+        with never_refused("an intact file"):
+            _assert_same_json(files.read("rows.jsonl.gz"), rows)
+        return COMPARED
+    content = mutate_bytes(rng, content, [b"\0", b"\n", members[0]], keep_length=rng.random() < 0.5)
     Path("rows.jsonl.gz").write_bytes(content)
     found = files.read("rows.jsonl.gz")
     # With other first bytes, it is a file of text.

@@ -106,6 +106,8 @@ def test_no_step_changes_and_nothing_stays(s3, model_dir, vlm, tmp_path, name):
         clusters.wait_for(lambda: not storm.processes_left(), seconds=60)
         files_left = storm.files_left()
         print(f"{KILLS_IN_A_RUN} kills, {gate.failures:.0f} failed requests, {last_step} steps")
+        # A run on a disk reads only its data from the store, so an outage may meet no request.
+        assert gate.failures or place == "disk", "no outage met a request"
 
     whole = tmp_path / "whole"
     ranks.drive(**settings | {"output_dir": whole}, commands=stop_after(last_step), timeout=1800)
