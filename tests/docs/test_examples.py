@@ -41,7 +41,7 @@ FIRST_PAGE = "getting-started.md"
 # For each page that has something to run: the files that its commands must leave.
 RESULTS = {
     FIRST_PAGE: ["output/summaries/report.html", "merged/model.safetensors"],
-    "README.md": ["output/quickstart/model"],
+    "README.md": ["output/quickstart/model", "output/mine/model"],
     "switching.md": ["recipe.yaml", *(f"output/{name}/model" for name in ("llamafactory", "axolotl", "trl", "swift"))],
     "data.md": ["prepared/prepared.json", "output/from-prepared/model"],
     "sources.md": [],
