@@ -14,6 +14,7 @@ GPU_BENCHMARK = Path(__file__).parent.parent / "benchmarks/gpu.py"
 KINDS = {"large products", "adapter products", "attention", "cross-entropy", "elementwise"}
 
 
+@pytest.mark.chaos
 def test_the_gpu_benchmark_runs_on_the_pretend_device_without_ray(tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
     python_path = os.pathsep.join([str(tmp_path), str(GPU_BENCHMARK.parents[1])])

@@ -84,7 +84,7 @@ def test_every_engine_gives_plain_answers_and_the_same_steps(settings, model_dir
     assert last["eval_chrf"] == pytest.approx(mean_chrf(expected))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [slow("ddp"), "fsdp"])
 def test_on_a_device_in_16_bits(settings, strategy):
     hardware = Hardware(by_name("A100-80G"), count=2)
     lines = train(

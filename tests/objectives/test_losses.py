@@ -138,7 +138,7 @@ def test_pairs_in_a_model_that_cannot_share_their_prompt(compare, model_dir, fam
     assert metrics[0]["computed_tokens"] == metrics[0]["tokens"]
 
 
-@pytest.mark.parametrize("objective", ["dpo", slow("kto"), "distill"])
+@pytest.mark.parametrize("objective", ["dpo", slow("kto"), slow("distill")])
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch has room for only one kind of device")
 def test_on_a_device_the_waits_do_not_grow_with_the_micro_batches(settings_for, tmp_path, objective):
     def last_step(batch):

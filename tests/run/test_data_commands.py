@@ -181,6 +181,7 @@ def test_an_end_token_that_the_base_model_never_learned_is_noticed_and_can_be_tr
 
 
 @pytest.mark.ray
+@pytest.mark.chaos
 def test_prepare_through_the_pool_from_s3_to_s3(head, s3, settings, tmp_path):
     rows = [row | {"unused": "x" * 9000} for row in tiny.numbered(300)]
     storage.write("s3://bucket/raw/rows.jsonl", files.jsonl(rows))

@@ -60,7 +60,7 @@ def ending(folder):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("for_good", [False, True])
+@pytest.mark.parametrize("for_good", [slow(False), True])
 @pytest.mark.parametrize("part", [0, *map(slow, range(1, PARTS))])
 def test_the_run_ends_as_an_unbroken_one_or_stops_clearly_and_resumes_to_that(settings, gated_s3, part, for_good):
     folder = new_folder()

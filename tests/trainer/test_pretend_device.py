@@ -45,7 +45,7 @@ def test_waits_are_counted():
         {"strategy": "ddp", "sequence_parallel_size": 2},
         {"strategy": "zero1", "torch_dtype": "float16"},
         slow({"strategy": "zero2", "train_type": "full"}),
-        {"strategy": "zero3"},
+        slow({"strategy": "zero3"}),
         {"strategy": "fsdp", "train_type": "full", "gradient_checkpointing": True},
     ],
     ids=lambda settings: settings["strategy"],
